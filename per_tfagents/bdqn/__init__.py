@@ -1,0 +1,1 @@
+"""Bayesian DDQN: learned features under a Bayesian linear regression head for each action."""
