@@ -1,0 +1,1 @@
+"""Pure maths: priority schemes, importance weights, schedules and losses."""

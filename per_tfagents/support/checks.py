@@ -1,0 +1,34 @@
+"""Argument checks whose errors name the argument and the value."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns `value` as an int. Whole floats such as 1e6 pass."""
+    whole = isinstance(value, numbers.Real) and math.isfinite(value) and value % 1 == 0
+    if isinstance(value, bool) or not whole or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def number(
+    name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Returns `value` as a finite float in [low, high], or in (low, high] if `above`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and math.isfinite(value) and low <= value <= high) or (above and value == low):
+        wanted = f"{'above' if above else 'of at least'} {low:g}"
+        if high < math.inf:
+            wanted += f" and at most {high:g}"
+        raise ValueError(f"{name} must be a finite number {wanted}, got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
+    return value
