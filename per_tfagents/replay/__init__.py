@@ -1,0 +1,1 @@
+"""The two prioritized buffers and what they share."""

@@ -1,0 +1,89 @@
+"""What prioritization is doing, measured on the most recent draws."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from per_tfagents.prioritization import weights
+from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.support import graphs
+
+WINDOW = 1024  # Draws.
+_COLUMNS = ("priority", "relative_chance", "effective_share", "age", "times_sampled")
+_BINS = 16
+
+
+class Diagnostics(tf.Module):
+    """Keeps a few numbers for each recent draw. The summing waits until someone asks."""
+
+    def __init__(self) -> None:
+        super().__init__(name="diagnostics")
+        self._recent = graphs.variable(np.zeros([WINDOW, len(_COLUMNS)]), tf.float32, "recent")
+        self._draws = graphs.variable(0, tf.int64, "draws")
+        self._warned = False
+
+    def record(self, info: SampleInfo, age: tf.Tensor) -> None:
+        columns = (
+            info.priority,
+            info.probability * tf.cast(info.table_size, tf.float64),
+            weights.effective_sample_share(info.weight) * tf.ones_like(info.weight),
+            age,
+            info.times_sampled,
+        )
+        rows = tf.stack([tf.cast(column, tf.float32) for column in columns], 1)
+        count = rows.shape[0]
+        if count > WINDOW:  # A stratified batch is ordered, so thin it evenly.
+            rows = tf.gather(rows, np.linspace(0, count - 1, WINDOW).astype(np.int32))
+        self._recent.assign(tf.concat([rows, self._recent[: WINDOW - rows.shape[0]]], 0))
+        self._draws.assign_add(count)
+
+    def reset(self) -> None:
+        self._draws.assign(0)
+
+    def summary(self, size: int, inserts: int) -> dict[str, Any]:
+        """The diagnostics; one that has no data yet is None. Warns once of lopsided draws."""
+        draws = int(graphs.read(self._draws))
+        recent = graphs.read(self._recent)[:draws].astype(np.float64)
+        priority, chance, effective_share, age, times_sampled = recent.T
+        # Items drawn at this multiple of the uniform rate are at most 1 / multiple of the buffer.
+        multiple = np.clip(size / 4, 4, 50)
+        top_share = _mean(chance >= multiple)
+        if draws >= WINDOW and (top_share or 0) > 0.5 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"At most {1 / multiple:.0%} of the replay items took {top_share:.0%} of the last "
+                f"{WINDOW:,} draws. Lower alpha, raise epsilon, scale or clip the rewards, or use "
+                "RankBased, which outliers do not move. If one outlier has raised the insert "
+                "priority, set insert_priority_decay below 1.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return {
+            "draws": draws,
+            "replays_per_insert": draws / inserts if inserts else None,
+            "effective_sample_size": _mean(effective_share),
+            "sample_age": _mean(age[~np.isnan(age)]),
+            "first_draw_share": _mean(times_sampled == 1),
+            "top_share": top_share,
+            "priority_histogram": _histogram(priority, chance) if draws else None,
+        }
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size else None
+
+
+def _histogram(priority: np.ndarray, chance: np.ndarray) -> dict[str, list[float]]:
+    """Shares by priority bin, of the draws and (by inverse chance) of the stored items."""
+    logs = np.log10(np.maximum(priority, np.finfo(np.float32).tiny))
+    drawn, edges = np.histogram(logs, _BINS)
+    stored, _ = np.histogram(logs, edges, weights=1 / chance)
+    return {
+        "edges": (10**edges).tolist(),
+        "drawn": (drawn / drawn.sum()).tolist(),
+        "stored": (stored / stored.sum()).tolist(),
+    }

@@ -1,0 +1,1 @@
+"""Prioritized replay held in `tf.Variable`s."""

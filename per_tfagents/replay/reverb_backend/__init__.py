@@ -1,0 +1,1 @@
+"""Prioritized replay on Reverb. No other package imports `reverb`."""

@@ -1,0 +1,238 @@
+"""Talks to one table, on one server or on several shards, and bounds every wait."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from per_tfagents.replay.reverb_backend import library, tables
+from per_tfagents.replay.reverb_backend.workers import Job
+from per_tfagents.support import checks
+
+POLL_SECONDS = 0.1
+_SYNC_SECONDS = 1.0
+_SLOW_STEP_SECONDS = 120.0
+
+# Looks at the table's info on each shard, and says which shard holds a call up and why.
+Obstacle = Callable[[Sequence[dict[str, Any]]], tuple[int, str] | None]
+
+
+class ReplayTimeoutError(TimeoutError):
+    """A Reverb call did not finish within the buffer's `timeout`."""
+
+
+class Shard:
+    def __init__(self, address: str) -> None:
+        host, _, port = str(address).rpartition(":")
+        if not (isinstance(address, str) and host and port.isdigit()):
+            raise ValueError(f"server_address must look like 'host:port', got {address!r}.")
+        reverb = library.load()
+        self.address = address
+        self.client = reverb.Client(address)
+        with tf.init_scope(), tf.device("CPU:0"):
+            # No shared name: the stock buffer's fixed one sends all updates to the first server.
+            self.tf_client = reverb.TFClient(address)
+        self.answered = False
+
+    def info(self) -> dict[str, Any] | None:
+        """The server's tables, or None after a second without an answer."""
+        try:
+            infos: dict[str, Any] = self.client.server_info(timeout=1)
+        except (library.load().DeadlineExceededError, RuntimeError):
+            return None
+        self.answered = True
+        return infos
+
+
+class Connection:
+    def __init__(self, addresses: Sequence[str], table: str, timeout: float | None) -> None:
+        if not addresses or len(set(addresses)) < len(addresses):
+            raise ValueError(f"server_address must list each shard once, got {addresses!r}.")
+        self.shards = [Shard(address) for address in addresses]
+        self.table = table
+        self.timeout = timeout
+        self.closed = False
+        self.generation = 0  # Goes up when readers and writers have to start afresh.
+        self.inserts = 0  # Counts our inserts at once, and those of others within a second.
+        self._synced_at = time.monotonic()
+        self._pid = os.getpid()
+        self._suspect = False
+
+    @property
+    def timeout(self) -> float | None:
+        return None if self._timeout == math.inf else self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._timeout = (
+            math.inf if seconds is None else checks.number("timeout", seconds, above=True)
+        )
+
+    def require_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "A Reverb buffer cannot be used in a forked child process, where gRPC hangs. Start "
+                "the child with the 'spawn' method, and give it the server_address."
+            )
+        if self.closed:
+            raise RuntimeError("This replay buffer is closed.")
+
+    def can_sample(self, table: str) -> Obstacle:
+        """Sampling can go on while any shard allows it."""
+
+        def obstacle(infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
+            causes = [tables.why_no_sample(info[table]) for info in infos]
+            return (0, str(causes[0])) if all(causes) else None
+
+        return obstacle
+
+    def can_insert(self, infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
+        causes = (tables.why_no_insert(info[self.table]) for info in infos)
+        return next(((index, cause) for index, cause in enumerate(causes) if cause), None)
+
+    def inserts_other_than(self, known: int) -> Obstacle:
+        def obstacle(infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
+            if sum(tables.inserts(info[self.table]) for info in infos) != known:
+                return None
+            size = sum(info[self.table].current_size for info in infos)
+            return 0, f"the table holds {size:,} items, and no actor is adding any"
+
+        return obstacle
+
+    def _look(self, obstacle: Obstacle | None) -> tuple[list[Any], tuple[int, str] | None]:
+        infos = []
+        for index, shard in enumerate(self.shards):
+            infos.append(shard.info())
+            if infos[-1] is None:
+                return infos, self._silence(index)
+        return infos, obstacle(infos) if obstacle else None  # type: ignore[arg-type]
+
+    def _silence(self, index: int) -> tuple[int, str]:
+        answered = self.shards[index].answered
+        return index, "the server stopped answering" if answered else "no server answers"
+
+    def _give_up(self, action: str, cause: tuple[int, str] | None) -> ReplayTimeoutError:
+        self._suspect = True
+        where = ", ".join(shard.address for shard in self.shards)
+        reason = "the server answers, but the call is stuck"
+        if cause is not None:
+            where, reason = self.shards[cause[0]].address, cause[1]
+        return ReplayTimeoutError(
+            f"Timed out after {self._timeout:g} s {action} table '{self.table}' at {where}: {reason}."
+        )
+
+    def infos(self, action: str, obstacle: Obstacle | None = None) -> list[dict[str, Any]]:
+        """Waits until all shards answer and `obstacle` is gone. Returns the info of each."""
+        started, cause = time.monotonic(), self._silence(0)
+        while True:
+            self.require_usable()
+            look = Job(lambda: self._look(obstacle))
+            while not look.wait(POLL_SECONDS):
+                if time.monotonic() - started > self._timeout:
+                    raise self._give_up(action, self._first_silent(cause))
+            infos, found = look.result()
+            if found is None:
+                self._suspect = False
+                return infos
+            cause = found
+            if time.monotonic() - started > self._timeout:
+                raise self._give_up(action, cause)
+            time.sleep(POLL_SECONDS / 5)
+
+    def _first_silent(self, last_known: tuple[int, str]) -> tuple[int, str]:
+        """For a look that has not come back. It is stuck at a shard that does not answer."""
+        looks = [Job(shard.info) for shard in self.shards]
+        for index, look in enumerate(looks):
+            if not look.wait(POLL_SECONDS) or look.result() is None:
+                return self._silence(index)
+        return last_known
+
+    def wait(
+        self,
+        done: Callable[[float], bool],
+        action: str,
+        obstacle: Obstacle | None = None,
+        progress: Callable[[], object] | None = None,
+    ) -> None:
+        """Polls `done(seconds)` until it is true, or the time-out has passed.
+
+        With `progress`, the work may be long: time counts only while a server is silent, while
+        `obstacle` holds, or once `progress()` has stood still for minutes. None from it means
+        that there is no telling.
+        """
+        healthy_at = moved_at = time.monotonic()
+        look, mark, cause = None, None, None
+        while not done(min(POLL_SECONDS, self._timeout)):
+            self.require_usable()
+            now = time.monotonic()
+            if progress is not None:
+                before, mark = mark, progress()
+                if mark is None or mark != before:
+                    moved_at = now
+                if None not in (mark, before) and mark != before:
+                    healthy_at = now
+            look = look or Job(lambda: self._look(obstacle))
+            if look.wait(POLL_SECONDS / 5):
+                cause, look = look.result()[1], None
+                if cause is None and progress is not None:
+                    healthy_at = now
+            if now - moved_at > max(self._timeout, _SLOW_STEP_SECONDS) and progress is not None:
+                raise self._give_up(action, cause)
+            if now - healthy_at > self._timeout:
+                blamed = cause if look is None else self._first_silent(cause)  # type: ignore[arg-type]
+                if blamed is not None or progress is None:
+                    raise self._give_up(action, blamed)
+
+    def run(
+        self,
+        function: Callable[[], Any],
+        action: str,
+        obstacle: Obstacle | None = None,
+        progress: Callable[[], object] | None = None,
+    ) -> Any:
+        """Calls `function`, which may block for ever, under the rules of `wait`."""
+        self.require_usable()
+        if self._suspect:  # Stuck calls cannot be ended, so do not let them pile up.
+            self.infos(action)
+        job = Job(function)
+        self.wait(job.wait, action, obstacle, progress)
+        return job.result()
+
+    def counts(self) -> tuple[int, int]:
+        """The items held and the items ever inserted, over all shards."""
+        infos = [info[self.table] for info in self.infos("reading")]
+        inserts = sum(map(tables.inserts, infos))
+        self.inserts = max(self.inserts, inserts)
+        return sum(info.current_size for info in infos), inserts
+
+    def clock(self) -> int:
+        """`inserts`. Now and then, this has it updated in the background."""
+        if (now := time.monotonic()) - self._synced_at > _SYNC_SECONDS:
+            self._synced_at = now
+            Job(self._sync)
+        return self.inserts
+
+    def _sync(self) -> None:
+        generation = self.generation
+        infos, cause = self._look(None)
+        if cause is None and generation == self.generation:
+            inserts = sum(tables.inserts(info[self.table]) for info in infos)
+            if inserts > self.inserts:
+                self.inserts = inserts
+
+    def start_afresh(self) -> None:
+        """For when the table's contents have been replaced."""
+        self.generation += 1
+        self.inserts = 0
+        self.counts()
+
+    def write_priorities(self, keys: tf.Tensor, priorities: tf.Tensor) -> None:
+        """The in-graph op. Every shard gets every key, and ignores those it does not hold."""
+        with tf.device("CPU:0"):
+            for shard in self.shards:
+                shard.tf_client.update_priorities(self.table, keys, priorities)

@@ -1,0 +1,55 @@
+"""Importance weights for the datasets of a stock `ReverbReplayBuffer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from tf_agents.trajectories import Trajectory
+
+from per_tfagents.prioritization import schedules, weights
+from per_tfagents.replay import sample_info
+from per_tfagents.replay.item_format import LAST
+from per_tfagents.support import checks, graphs
+
+
+def real_steps(experience: Any, shape: tf.Tensor) -> tf.Tensor:
+    """The `[B, T]` mask of a window in the stock layout: padding is a repeated boundary step."""
+    if not isinstance(experience, Trajectory):
+        return tf.ones(shape, tf.bool)
+    boundary = tf.equal(experience.step_type, LAST)
+    return ~(boundary & tf.pad(boundary[:, :-1], [[0, 0], [1, 0]]))
+
+
+def with_importance_weights(
+    dataset: tf.data.Dataset, beta: schedules.Beta = 0.4, *, normalize: str | None = "batch"
+) -> tf.data.Dataset:
+    """Turns a stock `ReverbReplayBuffer.as_dataset(sample_batch_size)` into `(experience, info)`.
+
+    The stock dataset repeats its info over time. Here each field is `[B]`, beside `weight` and
+    `mask`.
+    """
+    beta = schedules.checked_beta(beta)
+    checks.one_of("normalize", normalize, ("batch", None))
+    spec = dataset.element_spec
+    info_spec = spec[1] if isinstance(spec, tuple) and len(spec) == 2 else None
+    if not all(hasattr(info_spec, name) for name in sample_info.Draw._fields):
+        raise TypeError(
+            "with_importance_weights needs the (experience, info) dataset of a ReverbReplayBuffer, "
+            f"but the elements are {spec}."
+        )
+    if spec[1].key.shape.rank != 2:
+        raise ValueError(
+            f"with_importance_weights needs keys shaped [B, T], got {spec[1].key.shape}. Pass it "
+            "the dataset of a stock buffer, made with a sample_batch_size."
+        )
+    batches = graphs.variable(0, tf.int64, "batches")
+
+    def weigh(experience: Any, info: Any) -> tuple[Any, sample_info.SampleInfo]:
+        draw = sample_info.Draw(*(getattr(info, name)[:, 0] for name in sample_info.Draw._fields))
+        exponent = schedules.beta_at(beta, batches.assign_add(1) - 1)
+        weight = weights.importance_weights(draw.probability, draw.table_size, exponent, normalize)
+        mask = real_steps(experience, tf.shape(info.key))
+        return experience, sample_info.SampleInfo(*draw, weight, mask)
+
+    return dataset.map(weigh)

@@ -1,0 +1,118 @@
+"""Makes our Reverb tables, and reads the state of any."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from per_tfagents.prioritization import schemes
+from per_tfagents.replay.reverb_backend import layouts, library
+from per_tfagents.support import checks
+
+DEFAULT_NAME = "experience"
+_LEAST_SLACK = 4096  # Draws. The limiter must leave room for whole batches and their read-ahead.
+
+
+def uniform_name(name: str) -> str:
+    return f"{name}_uniform"
+
+
+def make(
+    name: str,
+    signature: Any,
+    capacity: int,
+    alpha: float,
+    min_size: int,
+    samples_per_insert: float | None,
+    uniform_view: bool,
+) -> list[Any]:
+    reverb = library.load()
+    min_size = checks.integer("min_size", min_size)
+    if min_size > capacity:
+        raise ValueError(
+            f"min_size={min_size:,} exceeds capacity={capacity:,}: nothing can be drawn."
+        )
+    limiter = reverb.rate_limiters.MinSize(min_size)
+    if samples_per_insert is not None:
+        ratio = checks.number("samples_per_insert", samples_per_insert, above=True)
+        slack = max(0.1 * ratio * min_size, 256 * ratio, _LEAST_SLACK)
+        limiter = reverb.rate_limiters.SampleToInsertRatio(ratio, min_size, float(slack))
+    plans = [(name, reverb.selectors.Prioritized(alpha), limiter)]
+    if uniform_view:  # Its items point to the same chunks.
+        everything = reverb.rate_limiters.MinSize(1)
+        plans.append((uniform_name(name), reverb.selectors.Uniform(), everything))
+    return [
+        reverb.Table(table, sampler, reverb.selectors.Fifo(), capacity, limit, signature=signature)
+        for table, sampler, limit in plans
+    ]
+
+
+def choose(infos: dict[str, Any], name: str | None, address: str) -> str:
+    """The table meant: the named one, else ours, else the server's only prioritized one."""
+    prioritized = [n for n, info in infos.items() if info.sampler_options.HasField("prioritized")]
+    if name is None:
+        candidates = prioritized or list(infos)
+        name = candidates[0] if len(candidates) == 1 else DEFAULT_NAME
+    if name not in infos:
+        raise ValueError(
+            f"The Reverb server at {address} has no table '{name}'. Set table_name to one of "
+            f"{sorted(infos)}."
+        )
+    if name not in prioritized:
+        raise ValueError(
+            f"Table '{name}' at {address} is not prioritized, so priorities would change nothing. "
+            "Create it with sampler=reverb.selectors.Prioritized(alpha)."
+        )
+    return name
+
+
+def scheme_for(info: Any, scheme: schemes.Scheme | None, where: str) -> schemes.Scheme:
+    """The table applies alpha and cannot change it, so the scheme has to agree."""
+    alpha = info.sampler_options.prioritized.priority_exponent
+    if scheme is None:
+        return schemes.Proportional(alpha=alpha)
+    if abs(scheme.alpha - alpha) > 1e-7:
+        raise ValueError(f"{where} has alpha={alpha}, which conflicts with {scheme}.")
+    return scheme
+
+
+def inserts(info: Any) -> int:
+    return int(info.rate_limiter_info.insert_stats.completed)
+
+
+def _draws_owed(info: Any) -> float:
+    limiter = info.rate_limiter_info
+    return inserts(info) * limiter.samples_per_insert - limiter.sample_stats.completed
+
+
+def why_no_sample(info: Any) -> str | None:
+    limiter = info.rate_limiter_info
+    if info.current_size < limiter.min_size_to_sample:
+        return f"the table holds {info.current_size:,} items, needs {limiter.min_size_to_sample:,}"
+    if _draws_owed(info) - 1 < limiter.min_diff:
+        return "the table's samples-per-insert limiter is waiting for more inserts"
+    return None
+
+
+def why_no_insert(info: Any) -> str | None:
+    limiter = info.rate_limiter_info
+    filling = info.current_size < limiter.min_size_to_sample
+    if not filling and _draws_owed(info) + limiter.samples_per_insert > limiter.max_diff:
+        return "the table's samples-per-insert limiter is waiting for more samples"
+    return None
+
+
+def settings(infos: dict[str, Any], name: str) -> dict[str, Any]:
+    """What a Reverb checkpoint would silently impose on the server that loads it."""
+    limiter = infos[name].rate_limiter_info
+    return {
+        "buffer": "Reverb",
+        "tables": sorted(infos),
+        "layout": "packed" if layouts.is_packed(infos[name].signature) else "columns",
+        "min_size": limiter.min_size_to_sample,
+        "samples_per_insert": limiter.samples_per_insert if has_limiter(infos[name]) else None,
+    }
+
+
+def has_limiter(info: Any) -> bool:
+    return bool(info.rate_limiter_info.max_diff < sys.float_info.max)

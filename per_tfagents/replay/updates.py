@@ -1,0 +1,82 @@
+"""Checks and reshapes the arguments of the two priority updates, eagerly or in a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from per_tfagents.prioritization import schemes
+
+
+def flat_keys(keys: Any) -> tf.Tensor:
+    """`[B]` or `[B, T]` keys as `[B]`."""
+    keys = keys if tf.is_tensor(keys) else np.asarray(keys)
+    if keys.dtype != np.uint64:
+        raise TypeError(
+            f"keys must be uint64, got {keys.dtype.name}. Pass info.key as it is: a cast can "
+            "change a key."
+        )
+    keys = tf.convert_to_tensor(keys)
+    if keys.shape.rank not in (1, 2):
+        raise ValueError(f"keys must have shape [B] or [B, T], got {keys.shape}.")
+    return keys if keys.shape.rank == 1 else keys[:, 0]
+
+
+def _one_for_each_key(name: str, values: Any, keys: tf.Tensor, ranks: tuple[int, ...]) -> tf.Tensor:
+    values = tf.cast(values if tf.is_tensor(values) else np.asarray(values, np.float64), tf.float64)
+    if values.shape.rank not in ranks or not values.shape[:1].is_compatible_with(keys.shape):
+        raise ValueError(
+            f"{name} has shape {values.shape}, which does not match {keys.shape[0]} keys: it must "
+            f"be {' or '.join(['[B]', '[B, steps]'][: len(ranks)])}, with the length of the keys."
+        )
+    if None in (values.shape[0], keys.shape[0]):
+        same = tf.debugging.assert_equal(
+            tf.shape(values)[0], tf.shape(keys)[0], f"{name} and keys differ in length."
+        )
+        with tf.control_dependencies([same]):
+            return tf.identity(values)
+    return values
+
+
+def item_errors(keys: tf.Tensor, td_errors: Any, mask: Any, eta: float) -> tuple[Any, Any]:
+    """Returns an absolute error for each key, and whether the key has one."""
+    errors = _one_for_each_key("td_errors", td_errors, keys, (1, 2))
+    everything = tf.ones_like(errors, tf.bool)
+    mask = everything if mask is None else tf.cast(mask, tf.bool)
+    if errors.shape.rank == 1 and mask.shape.rank == 2:
+        mask = tf.reduce_any(mask, 1)
+    elif mask.shape.rank == 2 and errors.shape[1] == (mask.shape[1] or 0) - 1:
+        mask = mask[:, 1:]  # `info.mask` is by step; a transition is real if its end is.
+    if not mask.shape.is_compatible_with(errors.shape):
+        raise ValueError(f"mask has shape {mask.shape}, but td_errors has shape {errors.shape}.")
+    if errors.shape.rank == 1:
+        return tf.abs(errors), mask
+    return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
+
+
+def raw_priorities(keys: tf.Tensor, priorities: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the priorities, and for each key whether to apply it.
+
+    One bad value is an error. XLA drops that assertion, so there it turns every value into NaN,
+    and the update is skipped and counted.
+    """
+    priorities = _one_for_each_key("priorities", priorities, keys, (1,))
+    if tf.executing_eagerly():
+        check_priorities(priorities.numpy())
+    else:
+        sound = tf.reduce_all(tf.math.is_finite(priorities) & (priorities >= 0))
+        message = "priorities must be finite and not negative; none was applied:"
+        with tf.control_dependencies([tf.Assert(sound, [message, priorities])]):
+            priorities = tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
+    return priorities, tf.ones_like(priorities, tf.bool)
+
+
+def check_priorities(priorities: np.ndarray) -> None:
+    bad = np.flatnonzero(~(np.isfinite(priorities) & (priorities >= 0)))
+    if bad.size:
+        raise ValueError(
+            f"priorities must be finite and not negative, but priorities[{bad[0]}] is "
+            f"{priorities[bad[0]]}. None was applied."
+        )
