@@ -1,0 +1,1 @@
+"""Benchmarks and reproductions. Run each as `python -m benchmarks.NAME`."""

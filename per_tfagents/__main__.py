@@ -1,0 +1,5 @@
+"""`python -m per_tfagents COMMAND`."""
+
+from per_tfagents.cli.main import run
+
+run()

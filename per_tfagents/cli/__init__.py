@@ -1,0 +1,1 @@
+"""The `per-tfagents` command: flags in, calls out."""

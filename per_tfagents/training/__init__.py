@@ -1,0 +1,1 @@
+"""Wiring: train steps, learners, collection, checkpoints, run loops and reports."""

@@ -1,0 +1,20 @@
+"""Refits a BDQN's posterior on its schedule."""
+
+from __future__ import annotations
+
+from tf_agents.agents import TFAgent
+
+from per_tfagents.bdqn.agent import BdqnAgent
+from per_tfagents.replay.base import PrioritizedReplay
+from per_tfagents.support import graphs
+
+_CHUNK = 1024
+_COVERAGE = 0.8  # On Reverb, the last fifth of a table takes most of the draws.
+
+
+def refit_if_due(agent: TFAgent, replay: PrioritizedReplay, steps_taken: int) -> None:
+    """Refits if the last `steps_taken` train steps crossed a multiple of the period."""
+    if isinstance(agent, BdqnAgent):
+        step = int(graphs.read(agent.train_step_counter))
+        if step // agent.refit_period > (step - steps_taken) // agent.refit_period:
+            agent.fit_posterior(replay.snapshot(agent.refit_items, _CHUNK, min_coverage=_COVERAGE))

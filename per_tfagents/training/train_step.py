@@ -1,0 +1,173 @@
+"""Sample, train and update, many times over, in one compiled call."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+from absl import logging
+from tf_agents.agents import TFAgent
+from tf_agents.agents.tf_agent import LossInfo
+
+from per_tfagents.replay import updates
+from per_tfagents.replay.base import PrioritizedReplay
+from per_tfagents.support import checks, graphs
+from per_tfagents.training import agents, refits
+
+# How XLA says that it cannot compile something. It does so before anything has run.
+_NOT_COMPILABLE = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+
+
+class TrainStep:
+    """What `make_train_step` returns."""
+
+    def __init__(
+        self,
+        agent: TFAgent,
+        replay: PrioritizedReplay,
+        batch_size: int,
+        steps_per_call: int,
+        jit_compile: bool | None,
+    ) -> None:
+        self._train = agents.train_fn_for(agent, replay)
+        self._agent = agent
+        self._replay = replay
+        self._steps = checks.integer("steps_per_call", steps_per_call)
+        self._feed = replay._feed(checks.integer("batch_size", batch_size))
+        self._may_fall_back = checks.one_of("jit_compile", jit_compile, (None, True, False)) is None
+        self._jit = jit_compile is not False
+        self._call: graphs.Direct | None = None
+        self._traces = 0
+
+    @property
+    def jit_compile(self) -> bool:
+        """Whether the agent runs under XLA. It is settled by the first call."""
+        return self._jit
+
+    def experimental_get_tracing_count(self) -> int:
+        return self._traces
+
+    def _learn(self, batch: Any) -> tuple[LossInfo, Any]:
+        experience, info = self._feed.decode(batch)
+        with tf.summary.record_if(False) if self._jit else contextlib.nullcontext():
+            loss_info, errors = self._train(experience, info.weight)
+        errors, wanted = updates.item_errors(info.key, errors, info.mask, self._replay._ledger.eta)
+        return loss_info, self._feed.prioritize(batch, errors, wanted)
+
+    def _trace(self, source: Any) -> graphs.Direct:
+        self._traces += 1
+        feed = self._feed
+        fetched = tf.function(feed.fetch, autograph=False).get_concrete_function(source)
+        batch_spec = tf.nest.map_structure(_spec, fetched.structured_outputs)
+        # Traced on its own first, because the optimizer's variables cannot be made in a loop.
+        learn = tf.function(self._learn, jit_compile=self._jit, autograph=False)
+        learn = learn.get_concrete_function(batch_spec)
+        loss_spec = tf.nest.map_structure(_spec, learn.structured_outputs[0])
+
+        def rounds(source: Any) -> tuple[LossInfo, tf.Tensor]:
+            def one(step: tf.Tensor, _: Any, finite: tf.Tensor) -> tuple[Any, ...]:
+                loss_info, update = learn(feed.fetch(source))
+                feed.commit(source, update)
+                sound = tf.reduce_all(tf.math.is_finite(loss_info.loss))
+                return step + 1, _tensors(loss_info), finite & sound
+
+            zeros = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in _tensors(loss_spec)]
+            _, last, finite = tf.while_loop(
+                lambda step, _, finite: (step < self._steps) & finite,
+                one,
+                (0, zeros, True),
+                shape_invariants=(
+                    tf.TensorShape([]),
+                    [s.shape for s in _tensors(loss_spec)],
+                    tf.TensorShape([]),
+                ),
+                parallel_iterations=1,
+            )
+            return last, finite
+
+        devices = {variable.device for variable in self._agent.trainable_variables}
+        fused = self._jit and feed.in_graph and devices <= {feed.device}
+        inner = tf.function(rounds, jit_compile=True, autograph=False) if fused else rounds
+
+        def call(source: Any) -> tuple[LossInfo, tf.Tensor]:
+            last, finite = inner(source)
+            feed.after_rounds()
+            values = iter(last)
+            return tf.nest.map_structure(lambda s: s and next(values), loss_spec), finite
+
+        executor = graphs.CALLING_THREAD if fused else ""
+        with tf.experimental.function_executor_type(executor):
+            concrete = tf.function(call, autograph=False).get_concrete_function(source)
+        return graphs.Direct(concrete, executor)
+
+    def _prepare(self) -> None:
+        """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
+        self._call = self._call or self._trace(self._feed.source())
+
+    def _run(self) -> tuple[LossInfo, tf.Tensor]:
+        source = self._feed.source()
+        self._call = self._call or self._trace(source)
+        try:
+            result = self._feed.run(self._call, source)
+        except _NOT_COMPILABLE as error:
+            if not self._may_fall_back or "XLA" not in error.message.upper():
+                raise
+            reason = error.message.strip().partition("\n")[0]
+            logging.warning("Training without XLA, which cannot compile this agent: %.300s", reason)
+            self._may_fall_back, self._jit, self._call = False, False, None
+            return self._run()
+        self._may_fall_back = False
+        return result
+
+    def __call__(self) -> LossInfo:
+        """Takes `steps_per_call` steps, and returns the last `LossInfo`."""
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "The train step is already compiled, and its watchdog runs in Python. Call it "
+                "directly, not from a tf.function; steps_per_call sets the length of its loop."
+            )
+        loss_info, finite = self._run()
+        if not np.asarray(finite):
+            raise FloatingPointError(
+                f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
+                "model has diverged, or a reward or an observation is not finite."
+            )
+        refits.refit_if_due(self._agent, self._replay, self._steps)
+        self._replay._check_health()
+        return loss_info
+
+
+def _spec(value: tf.Tensor | None) -> tf.TensorSpec | None:
+    return None if value is None else tf.TensorSpec(value.shape, value.dtype)
+
+
+def _tensors(structure: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+@gin.configurable(denylist=["agent", "replay"])
+def make_train_step(
+    agent: TFAgent,
+    replay: PrioritizedReplay,
+    batch_size: int = 64,
+    steps_per_call: int = 1,
+    *,
+    jit_compile: bool | None = None,
+) -> TrainStep:
+    """Returns a function that samples, trains and updates priorities, and gives the `LossInfo`.
+
+    It raises `ReplayTimeoutError` rather than hang, and `FloatingPointError` if the loss is not
+    finite. It refits a `BdqnAgent`'s posterior on schedule.
+
+    Args:
+      agent: An agent that the library knows; see `register_agent`.
+      replay: Either prioritized buffer.
+      batch_size: Items in each gradient step.
+      steps_per_call: Gradient steps in each call. Each draws a new batch.
+      jit_compile: Whether the agent runs under XLA, which writes no summaries and ignores the
+        seeds of stateful random ops. By default it does if XLA can compile it.
+    """
+    return TrainStep(agent, replay, batch_size, steps_per_call, jit_compile)
