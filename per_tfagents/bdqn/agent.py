@@ -17,6 +17,10 @@ from per_tfagents.bdqn import exploration as rules
 
 _HISTOGRAM_STATES = 256
 
+# TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
+gin.external_configurable(common.element_wise_huber_loss)
+gin.external_configurable(common.element_wise_squared_loss)
+
 
 @gin.configurable
 class BdqnAgent(tf_agent.TFAgent):
