@@ -123,9 +123,7 @@ def _main(argv: list[str]) -> int:
         logging.set_verbosity(logging.WARNING)
     if not quiet.verbose():
         tf.get_logger().setLevel("ERROR")
-        logging.get_absl_logger().addFilter(
-            lambda record: "tensorflow/python" not in record.pathname
-        )
+        logging.get_absl_handler().addFilter(lambda record: "/tensorflow/" not in record.pathname)
     if command not in (*_COMMANDS, "report") or (arguments and command != "report"):
         problem = f"Unexpected argument {argv[-1]!r}." if command else "Give a command."
         print(f"{problem}\n\n{__doc__}", file=sys.stderr)

@@ -29,7 +29,7 @@ def register(name: str) -> None:
 
 @gin.configurable
 def atari_preprocessing(
-    env: gymnasium.Env[Any, Any], frame_stack: int = 4
+    env: gymnasium.Env[Any, Any], frame_stack: int = 4, clip_rewards: bool = True
 ) -> gymnasium.Env[Any, Any]:
     """84x84 grey frames, 4 emulator frames to an action, stacked on the last axis.
 
@@ -37,6 +37,8 @@ def atari_preprocessing(
     """
     extras.require("cv2", "atari", "Atari preprocessing")
     env = gymnasium.wrappers.AtariPreprocessing(env)
+    if clip_rewards:
+        env = gymnasium.wrappers.ClipReward(env, -1.0, 1.0)
     env = gymnasium.wrappers.FrameStackObservation(env, frame_stack)
     space = gymnasium.spaces.Box(0, 255, (84, 84, frame_stack), np.uint8)
     return gymnasium.wrappers.TransformObservation(env, lambda x: np.stack(x, -1), space)

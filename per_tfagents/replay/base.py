@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -63,6 +64,7 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
         self._ledger = ledger
         self._streams = _Streams()
         self._calls = 0
+        self._traced_update = functools.cache(updates.trace)
 
     @property
     def sequence_length(self) -> int:
@@ -231,8 +233,6 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
 
     def flush(self) -> None:
         """Returns once every item finished so far can be sampled."""
-        for recorder in self._streams.all():
-            recorder.sink.flush()
 
     # Reading.
 
@@ -319,15 +319,34 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
           td_errors: `[B]`, or `[B, steps]` for sequences.
           mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
         """
-        keys = updates.flat_keys(keys)
-        self._apply_errors(keys, *updates.item_errors(keys, td_errors, mask, self._ledger.eta))
-        if tf.executing_eagerly():
-            self._check_health()
+        arguments = updates.as_tensors(keys, "td_errors", td_errors, mask)
+        self._update(self._update_errors, arguments)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets raw priorities. If one is NaN, infinite or negative, none is applied."""
+        arguments = updates.as_tensors(keys, "priorities", priorities)
+        if tf.executing_eagerly():
+            updates.check_priorities(arguments[1].numpy().ravel())
+        self._update(self._update_raw, arguments)
+
+    def _update_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: Any = None) -> None:
+        keys = updates.flat_keys(keys)
+        self._apply_errors(keys, *updates.item_errors(keys, errors, mask, self._ledger.eta))
+
+    def _update_raw(self, keys: tf.Tensor, priorities: tf.Tensor) -> None:
         keys = updates.flat_keys(keys)
         self._apply_priorities(keys, *updates.raw_priorities(keys, priorities))
+
+    def _update(self, update: Callable[..., None], arguments: list[tf.Tensor]) -> None:
+        if not tf.executing_eagerly():
+            update(*arguments)
+            return
+        kinds = tuple((x.dtype, x._shape_tuple()[1:]) for x in arguments)
+        self._run_update(functools.partial(self._traced_update(update, kinds).flat, *arguments))
+        self._check_health()
+
+    def _run_update(self, call: Callable[[], Any]) -> None:
+        call()
 
     def rerank(self) -> None:
         """Gives each item with a reported error the priority 1 / rank, ties to the older."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops import iterator_ops
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -17,6 +18,35 @@ def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def on_demand(draw: Callable[[], Any]) -> tf.data.Dataset:
-    """An endless dataset of `draw()`. If one draw raises, the next can still succeed."""
-    return plain(tf.data.Dataset.from_tensors(0).repeat().map(lambda _: draw()))
+class _Iterator(iterator_ops.OwnedIterator):
+    def __init__(self, dataset: OnDemand, draw_eagerly: Callable[[], Any]) -> None:
+        super().__init__(dataset)
+        self._draw_eagerly = draw_eagerly
+
+    def _next_internal(self) -> Any:
+        return self._draw_eagerly() if tf.executing_eagerly() else super()._next_internal()
+
+
+class OnDemand(tf.data.Dataset):
+    """An endless dataset of draws. If one raises, the next can still succeed.
+
+    Its own iterator, used eagerly, skips the pipeline: that is faster, hears Ctrl-C, and keeps
+    the types of our exceptions.
+    """
+
+    def __init__(self, draw_in_graph: Callable[[], Any], draw_eagerly: Callable[[], Any]) -> None:
+        self._draw_eagerly = draw_eagerly
+        ticks = tf.data.Dataset.from_tensors(0).repeat()
+        draw = tf.autograph.experimental.do_not_convert(lambda _: draw_in_graph())
+        self._pipeline = plain(ticks.map(draw))
+        super().__init__(self._pipeline._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._pipeline]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._pipeline.element_spec
+
+    def __iter__(self) -> _Iterator:
+        return _Iterator(self, self._draw_eagerly)

@@ -60,13 +60,16 @@ class Packer:
 
     def pack(self, leaves: Sequence[np.ndarray], count: int, age: int = 0) -> np.ndarray:
         """`count` steps as `[count, width]`, with the frame `age` steps before the newest."""
+        leaves = self._with_frame(leaves, age)
+        if count == 1 and not self._stacks:
+            return np.frombuffer(b"".join([leaf.tobytes() for leaf in leaves]), np.uint8)[None]
         records = np.empty(count, self._record)
-        for name, leaf in zip(self._names, self._with_frame(leaves, age), strict=True):
+        for name, leaf in zip(self._names, leaves, strict=True):
             records[name] = leaf
         return records.view(np.uint8).reshape(count, self.width)
 
     def views(self, row: np.ndarray) -> list[np.ndarray]:
-        """Writable views of the fields of one row."""
+        """Views of the fields of one row."""
         record = row[: self.width].view(self._record)
         return [record[name][0, ...] for name in self._names]
 

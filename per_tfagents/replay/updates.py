@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from per_tfagents.prioritization import schemes
+from per_tfagents.support import graphs
 
 
-def flat_keys(keys: Any) -> tf.Tensor:
-    """`[B]` or `[B, T]` keys as `[B]`."""
+def as_tensors(keys: Any, name: str, values: Any, mask: Any = None) -> list[tf.Tensor]:
+    """Converts the arguments of an update, and checks that they have the same length."""
     keys = keys if tf.is_tensor(keys) else np.asarray(keys)
     if keys.dtype != np.uint64:
         raise TypeError(
             f"keys must be uint64, got {keys.dtype.name}. Pass info.key as it is: a cast can "
             "change a key."
         )
-    keys = tf.convert_to_tensor(keys)
-    if keys.shape.rank not in (1, 2):
-        raise ValueError(f"keys must have shape [B] or [B, T], got {keys.shape}.")
+    tensors = {
+        label: tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
+        for label, value in (("keys", keys), (name, values), ("mask", mask))
+        if value is not None
+    }
+    for label, tensor in tensors.items():
+        if tensor.shape.rank not in (1, 2):
+            raise ValueError(f"{label} must have shape [B] or [B, T], got {tensor.shape}.")
+        if None not in (tensor.shape[0], keys.shape[0]) and tensor.shape[0] != keys.shape[0]:
+            raise ValueError(
+                f"{label} has shape {tensor.shape} and keys has shape {keys.shape}: their lengths "
+                "must match."
+            )
+    return list(tensors.values())
+
+
+def trace(update: Callable[..., None], kinds: tuple[Any, ...]) -> graphs.Direct:
+    """For eager calls of any length. `kinds` has each argument's dtype and trailing shape."""
+    specs = [tf.TensorSpec([None, *shape], dtype) for dtype, shape in kinds]
+    return graphs.on_calling_thread(update, *specs)
+
+
+def flat_keys(keys: tf.Tensor) -> tf.Tensor:
+    """`[B]` or `[B, T]` keys as `[B]`."""
     return keys if keys.shape.rank == 1 else keys[:, 0]
 
 
 def _one_for_each_key(name: str, values: Any, keys: tf.Tensor, ranks: tuple[int, ...]) -> tf.Tensor:
     values = tf.cast(values if tf.is_tensor(values) else np.asarray(values, np.float64), tf.float64)
     if values.shape.rank not in ranks or not values.shape[:1].is_compatible_with(keys.shape):
-        raise ValueError(
-            f"{name} has shape {values.shape}, which does not match {keys.shape[0]} keys: it must "
-            f"be {' or '.join(['[B]', '[B, steps]'][: len(ranks)])}, with the length of the keys."
-        )
+        wanted = " or ".join(["[B]", "[B, steps]"][: len(ranks)])
+        raise ValueError(f"{name} must have shape {wanted}, one for each item, got {values.shape}.")
     if None in (values.shape[0], keys.shape[0]):
         same = tf.debugging.assert_equal(
             tf.shape(values)[0], tf.shape(keys)[0], f"{name} and keys differ in length."
@@ -63,13 +84,10 @@ def raw_priorities(keys: tf.Tensor, priorities: Any) -> tuple[tf.Tensor, tf.Tens
     and the update is skipped and counted.
     """
     priorities = _one_for_each_key("priorities", priorities, keys, (1,))
-    if tf.executing_eagerly():
-        check_priorities(priorities.numpy())
-    else:
-        sound = tf.reduce_all(tf.math.is_finite(priorities) & (priorities >= 0))
-        message = "priorities must be finite and not negative; none was applied:"
-        with tf.control_dependencies([tf.Assert(sound, [message, priorities])]):
-            priorities = tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
+    sound = tf.reduce_all(tf.math.is_finite(priorities) & (priorities >= 0))
+    message = "priorities must be finite and not negative; none was applied:"
+    with tf.control_dependencies([tf.Assert(sound, [message, priorities])]):
+        priorities = tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
     return priorities, tf.ones_like(priorities, tf.bool)
 
 

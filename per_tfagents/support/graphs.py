@@ -5,16 +5,14 @@ These reach below TensorFlow's public API, which is why the package pins TensorF
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import resource_variable_ops
-
-# An executor that runs every op on the thread that made the call. It has the least overhead, and
-# an op that blocks holds up none of TensorFlow's shared threads.
-CALLING_THREAD = "SINGLE_THREADED_EXECUTOR"
+from tensorflow.python.util import nest
 
 
 def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
@@ -30,6 +28,21 @@ def read(source: tf.Variable) -> np.ndarray:
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
 
 
+def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
+    """A fast `tf.nest.pack_sequence_as(structure, ...)`. A None in `structure` takes no value."""
+
+    def builder(part: Any) -> Callable[[Iterator[Any]], Any]:
+        if not tf.nest.is_nested(part):
+            return (lambda _: None) if part is None else next
+        children = [builder(child) for child in nest._yield_value(part)]
+        if isinstance(part, tuple) and hasattr(part, "_make"):
+            return lambda values: part._make([child(values) for child in children])
+        return lambda values: nest._sequence_like(part, [child(values) for child in children])
+
+    build = builder(structure)
+    return lambda values: build(iter(values))
+
+
 class Direct:
     """Calls a concrete function eagerly, without `tf.function`'s argument binding.
 
@@ -38,11 +51,12 @@ class Direct:
     """
 
     def __init__(self, concrete: Any, executor: str = "") -> None:
+        self.structure = concrete.structured_outputs
         self._concrete = concrete  # Keeps the function registered.
         self._name = concrete.name.decode()
         self._captured = list(concrete.captured_inputs)
         self._num_outputs = len(concrete.outputs)
-        self._pack = concrete.function_type.pack_output
+        self._pack = packer(concrete.structured_outputs)
         config = context.context().function_call_options.config_proto_serialized
         self._attrs = ("executor_type", executor, "config_proto", config)
 
@@ -55,3 +69,14 @@ class Direct:
 
     def __call__(self, *tensors: tf.Tensor, cancellation: Any = None) -> Any:
         return self._pack(self.flat(*tensors, cancellation=cancellation))
+
+
+def on_calling_thread(function: Callable[..., Any], *example: Any) -> Direct:
+    """Traces `function` for an executor that runs every op on the thread that makes the call.
+
+    That has the least overhead, and an op that blocks holds up none of TensorFlow's own threads.
+    """
+    executor = "SINGLE_THREADED_EXECUTOR"
+    with tf.experimental.function_executor_type(executor):
+        traced = tf.function(function, autograph=False).get_concrete_function(*example)
+    return Direct(traced, executor)

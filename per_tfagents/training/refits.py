@@ -8,7 +8,8 @@ from per_tfagents.bdqn.agent import BdqnAgent
 from per_tfagents.replay.base import PrioritizedReplay
 from per_tfagents.support import graphs
 
-_CHUNK = 1024
+_CHUNK_ITEMS = 1024
+_CHUNK_BYTES = 1 << 23
 _COVERAGE = 0.8  # On Reverb, the last fifth of a table takes most of the draws.
 
 
@@ -17,4 +18,6 @@ def refit_if_due(agent: TFAgent, replay: PrioritizedReplay, steps_taken: int) ->
     if isinstance(agent, BdqnAgent):
         step = int(graphs.read(agent.train_step_counter))
         if step // agent.refit_period > (step - steps_taken) // agent.refit_period:
-            agent.fit_posterior(replay.snapshot(agent.refit_items, _CHUNK, min_coverage=_COVERAGE))
+            item_bytes = replay._format.rows * replay._format.packer.width
+            chunk = min(max(_CHUNK_BYTES // item_bytes, 32), _CHUNK_ITEMS)
+            agent.fit_posterior(replay.snapshot(agent.refit_items, chunk, min_coverage=_COVERAGE))

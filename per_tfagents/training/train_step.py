@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import gin
@@ -60,48 +61,45 @@ class TrainStep:
     def _trace(self, source: Any) -> graphs.Direct:
         self._traces += 1
         feed = self._feed
-        fetched = tf.function(feed.fetch, autograph=False).get_concrete_function(source)
+        fetched = _traced(feed.fetch).get_concrete_function(source)
         batch_spec = tf.nest.map_structure(_spec, fetched.structured_outputs)
         # Traced on its own first, because the optimizer's variables cannot be made in a loop.
-        learn = tf.function(self._learn, jit_compile=self._jit, autograph=False)
-        learn = learn.get_concrete_function(batch_spec)
-        loss_spec = tf.nest.map_structure(_spec, learn.structured_outputs[0])
-
-        def rounds(source: Any) -> tuple[LossInfo, tf.Tensor]:
-            def one(step: tf.Tensor, _: Any, finite: tf.Tensor) -> tuple[Any, ...]:
-                loss_info, update = learn(feed.fetch(source))
-                feed.commit(source, update)
-                sound = tf.reduce_all(tf.math.is_finite(loss_info.loss))
-                return step + 1, _tensors(loss_info), finite & sound
-
-            zeros = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in _tensors(loss_spec)]
-            _, last, finite = tf.while_loop(
-                lambda step, _, finite: (step < self._steps) & finite,
-                one,
-                (0, zeros, True),
-                shape_invariants=(
-                    tf.TensorShape([]),
-                    [s.shape for s in _tensors(loss_spec)],
-                    tf.TensorShape([]),
-                ),
-                parallel_iterations=1,
-            )
-            return last, finite
+        learn = _traced(self._learn, self._jit).get_concrete_function(batch_spec)
+        loss_structure = learn.structured_outputs[0]
+        shapes = [tensor.shape for tensor in _tensors(loss_structure)]
 
         devices = {variable.device for variable in self._agent.trainable_variables}
-        fused = self._jit and feed.in_graph and devices <= {feed.device}
-        inner = tf.function(rounds, jit_compile=True, autograph=False) if fused else rounds
+        fuse_round = self._jit and feed.in_graph and devices <= {feed.device}
+        # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
+        fuse_loop = fuse_round and not ("CPU" in feed.device and _has_convolution(learn.graph))
+
+        def one_round(source: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
+            loss_info, update = learn(feed.fetch(source))
+            feed.commit(source, update)
+            return _tensors(loss_info), tf.reduce_all(tf.math.is_finite(loss_info.loss))
+
+        def rounds(source: Any) -> list[Any]:
+            body = _traced(one_round, True) if fuse_round else one_round
+            zeros = [
+                tf.zeros([size or 0 for size in tensor.shape], tensor.dtype)
+                for tensor in _tensors(loss_structure)
+            ]
+            return tf.while_loop(
+                lambda step, _, finite: (step < self._steps) & finite,
+                lambda step, *_: (step + 1, *body(source)),
+                (0, zeros, True),
+                shape_invariants=(tf.TensorShape([]), shapes, tf.TensorShape([])),
+                parallel_iterations=1,
+            )
 
         def call(source: Any) -> tuple[LossInfo, tf.Tensor]:
-            last, finite = inner(source)
+            _, last, finite = (_traced(rounds, True) if fuse_loop else rounds)(source)
             feed.after_rounds()
-            values = iter(last)
-            return tf.nest.map_structure(lambda s: s and next(values), loss_spec), finite
+            return graphs.packer(loss_structure)(last), finite
 
-        executor = graphs.CALLING_THREAD if fused else ""
-        with tf.experimental.function_executor_type(executor):
-            concrete = tf.function(call, autograph=False).get_concrete_function(source)
-        return graphs.Direct(concrete, executor)
+        if self._jit:
+            return graphs.on_calling_thread(call, source)
+        return graphs.Direct(_traced(call).get_concrete_function(source))
 
     def _prepare(self) -> None:
         """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
@@ -138,6 +136,17 @@ class TrainStep:
         refits.refit_if_due(self._agent, self._replay, self._steps)
         self._replay._check_health()
         return loss_info
+
+
+def _traced(function: Callable[..., Any], jit_compile: bool = False) -> Any:
+    """Without autograph, as TF-Agents traces agents: it would add seconds to the first call."""
+    return tf.function(function, jit_compile=jit_compile or None, autograph=False)
+
+
+def _has_convolution(graph: tf.Graph) -> bool:
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return any("Conv" in node.op for node in (*definition.node, *inner))
 
 
 def _spec(value: tf.Tensor | None) -> tf.TensorSpec | None:

@@ -106,7 +106,7 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
         self._lanes = lanes
         self._stamp = _Stamp(self)
         self._core = core
-        self._shared_sink = sink.InGraphSink(item_format, core, self._device)
+        self._shared_sink = sink.InGraphSink(item_format, core)
         self._snapshot_of = functools.cache(self._trace_snapshot)
 
     def _settings(self) -> dict[str, Any]:
@@ -173,6 +173,9 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
 
     def _draw(self, batch_size: int, uniform: bool = False) -> base.Sample:
         feed.require_items(self._core)
+        return self._draw_unchecked(batch_size, uniform)
+
+    def _draw_unchecked(self, batch_size: int, uniform: bool) -> base.Sample:
         with tf.device(self._device):
             return (self._core.draw_uniformly if uniform else self._core.draw)(batch_size)
 
@@ -201,7 +204,18 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
     ) -> tf.data.Dataset:
         if not uniform:
             self._core.sampler.check_batch_size(batch_size)
-        return datasets.on_demand(lambda: shape(*self._draw(batch_size, uniform)))
+
+        @functools.cache
+        def traced() -> graphs.Direct:
+            return graphs.on_calling_thread(
+                lambda: shape(*self._draw_unchecked(batch_size, uniform))
+            )
+
+        def eagerly() -> base.Sample:
+            feed.require_items(self._core)
+            return traced()()
+
+        return datasets.OnDemand(lambda: shape(*self._draw(batch_size, uniform)), eagerly)
 
     def _held_keys(self) -> tf.Tensor:
         with tf.device(self._device):

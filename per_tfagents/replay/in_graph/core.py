@@ -127,6 +127,10 @@ class Core(tf.Module):
         storage.times_sampled.scatter_nd_add(slots[:, None], tf.ones_like(slots))
         total = storage.tree.root()
         draw = self._describe(slots, storage.tree.get(slots) / total)
+        # Always true. It makes a later update, which needs the key, depend on these two reads;
+        # XLA would otherwise copy both arrays to keep them readable.
+        held = (draw.priority > 0) & (draw.probability > 0)
+        draw = draw._replace(key=tf.where(held, draw.key, tf.bitwise.invert(draw.key)))
         experience, mask = storage.read(slots)
         age = storage.item_head - 1 - tf.bitcast(draw.key, tf.int64)
         least = None if storage.min_tree is None else storage.min_tree.root() / total

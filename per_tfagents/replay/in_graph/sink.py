@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -29,14 +28,14 @@ def largest_call(row_bytes: int) -> int:
 
 
 class InGraphSink:
-    """Stateless: a row's `place` is its entry for `Core.commit`. So one sink serves all streams."""
+    """A row's `place` is its entry for `Core.commit`. One sink serves all of a buffer's streams."""
 
-    def __init__(self, item_format: ItemFormat, core: Core, device: str) -> None:
+    def __init__(self, item_format: ItemFormat, core: Core) -> None:
         self._format = item_format
         self._core = core
-        self._device = device
+        self._row_head = 0  # As of our last write.
         self._limit = max(largest_call(item_format.packer.width), call_size(item_format.rows))
-        self._calls: dict[int, Callable[..., Any]] = {}
+        self._calls: dict[int, graphs.Direct] = {}
 
     def write(self, windows: Sequence[Window], priorities: np.ndarray | None) -> None:
         storage, width = self._core.storage, self._format.rows
@@ -45,7 +44,7 @@ class InGraphSink:
         done = 0
         while done < len(windows):
             # A paused stream's rows may be close to being overwritten. Store those again.
-            stale = int(graphs.read(storage.row_head)) - storage.ring // 2
+            stale = self._row_head - storage.ring // 2
             rows: list[Row] = []
             items: list[list[int]] = []
             for window in windows[done : done + self._limit]:
@@ -75,8 +74,8 @@ class InGraphSink:
         arguments = [tf.constant(array) for array in (data, entries, values)]
         if size not in self._calls:
             self._calls[size] = graphs.Direct(self._core.commit.get_concrete_function(*arguments))
-        with tf.device(self._device):
-            base = int(self._calls[size](*arguments).numpy())
+        base = int(self._calls[size].flat(*arguments)[0].numpy())
+        self._row_head = base + len(rows)
         for index, row in enumerate(rows):
             row.place = base + index + 1
 

@@ -43,7 +43,7 @@ class Storage(tf.Module):
         self._format = item_format
         self._alpha = float(alpha)
         self._rows = _filled([ring + 1, item_format.packer.width], 0, tf.uint8, "rows")
-        # The item whose oldest row this is. It is evicted when the row is overwritten.
+        # The item whose oldest row this is. If still held, it goes when the row is overwritten.
         self._row_owners = _filled([ring + 1], _NONE, tf.int64, "row_owners")
         self._item_rows = _filled([capacity + 1, item_format.rows], 0, tf.int32, "item_rows")
         self.keys = _filled([capacity + 1], _NONE, tf.int64, "keys")
@@ -80,7 +80,6 @@ class Storage(tf.Module):
         nobody = tf.fill(tf.shape(places), tf.constant(_NONE, tf.int64))
         scatter(self.keys, evicted, nobody)
         scatter(self.priorities, evicted, tf.zeros_like(evicted, tf.float64))
-        scatter(self._row_owners, places, nobody)
         scatter(self._rows, places, rows)
         self.size.assign_sub(_count(evicted < self.capacity))
         self.row_head.assign(head)
@@ -100,7 +99,11 @@ class Storage(tf.Module):
         slots = tf.where(wanted, tf.cast(keys % self.capacity, tf.int32), self.capacity)
         held = wanted & (rows[:, 0] >= self.row_head - self.ring)
         replaced = wanted & (tf.gather(self.keys, slots) >= 0)
-        places = tf.cast(rows % self.ring, tf.int32)
+        # Always 0. It makes the writes depend on the reads before them, without which XLA would
+        # copy whole arrays to keep them readable.
+        zero = tf.minimum(_count(replaced) + _count(evicted < self.capacity), 0)
+        slots += tf.cast(zero, tf.int32)
+        places = tf.cast((rows + zero) % self.ring, tf.int32)
         scatter(self.keys, slots, tf.where(held, keys, tf.constant(_NONE, tf.int64)))
         scatter(self.priorities, slots, tf.where(held, priorities, tf.zeros_like(priorities)))
         scatter(self.times_sampled, slots, tf.zeros_like(slots))

@@ -25,9 +25,7 @@ from per_tfagents.replay.reverb_backend.feed import Backend, ReverbFeed
 from per_tfagents.replay.reverb_backend.ranks import Ranks
 from per_tfagents.replay.reverb_backend.server import EmbeddedServer
 from per_tfagents.replay.reverb_backend.sink import ReverbSink
-from per_tfagents.support import archive, checks, graphs
-
-_UPDATE_SIGNATURE = [tf.TensorSpec([None], dtype) for dtype in (tf.uint64, tf.float64, tf.bool)]
+from per_tfagents.support import archive, checks
 
 
 @gin.configurable
@@ -153,7 +151,6 @@ class PrioritizedReverbReplayBuffer(
         self._has_uniform_view = found.uniform_view
         self._backend = Backend(connection, found.layout, ledger, self._make_ranks())
         self._snapshots = sampling.Snapshots(self._backend, self._without_lone_time_axis)
-        self._updaters = functools.cache(self._trace_update)
         self._table_name = connection.table
         self._sequence_length = item_format.length
         self._server_address = addresses[0]
@@ -209,6 +206,9 @@ class PrioritizedReverbReplayBuffer(
         """Of the first shard, if there are several."""
         return self._connection.infos("reading")[0][self._table_name]
 
+    def flush(self) -> None:
+        self._connection.flush()
+
     def _num_frames(self) -> int:
         self.flush()
         return self._connection.counts()[0]
@@ -255,6 +255,10 @@ class PrioritizedReverbReplayBuffer(
             )
         recorder.record(leaves)
 
+    def _admit(self, priorities: np.ndarray) -> np.ndarray:
+        self._connection.send_waiting_items()  # At the insert priority that they were made under.
+        return super()._admit(priorities)
+
     def _add_item_tensors(self, leaves: list[tf.Tensor], priorities: tf.Tensor | None) -> None:
         def add(*arrays: np.ndarray) -> None:
             self._add_item_arrays(arrays[: len(leaves)], None if priorities is None else arrays[-1])
@@ -269,7 +273,7 @@ class PrioritizedReverbReplayBuffer(
         self._connection.require_usable()
         if uniform:
             self._require_uniform_view("as_uniform_dataset")
-        return sampling.EndlessDataset(self._backend, batch_size, shape, uniform)
+        return sampling.endless(self._backend, batch_size, shape, uniform)
 
     def _ordered_dataset(self, batch_size: int, shape: Callable[..., Any]) -> tf.data.Dataset:
         raise ValueError(
@@ -286,31 +290,16 @@ class PrioritizedReverbReplayBuffer(
 
     # Priorities.
 
-    def _write_errors(self, keys: tf.Tensor, errors: tf.Tensor, wanted: tf.Tensor) -> None:
+    def _apply_errors(self, keys: tf.Tensor, errors: tf.Tensor, wanted: tf.Tensor) -> None:
         unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
         self._backend.write(self._backend.from_errors(keys, errors, wanted, unknown))
 
-    def _write_priorities(self, keys: tf.Tensor, values: tf.Tensor, wanted: tf.Tensor) -> None:
+    def _apply_priorities(self, keys: tf.Tensor, values: tf.Tensor, wanted: tf.Tensor) -> None:
         self._connection.write_priorities(*self._backend.from_priorities(keys, values, wanted))
 
-    @staticmethod
-    def _trace_update(write: Callable[..., None]) -> graphs.Direct:
-        traced = tf.function(write, input_signature=_UPDATE_SIGNATURE, autograph=False)
-        return graphs.Direct(traced.get_concrete_function(), graphs.CALLING_THREAD)
-
-    def _update(self, write: Callable[..., None], *tensors: tf.Tensor) -> None:
-        self._connection.require_usable()
-        if tf.executing_eagerly():
-            call = functools.partial(self._updaters(write).flat, *tensors)
-            self._connection.run(call, "updating priorities in", progress=lambda: None)
-        else:
-            write(*tensors)
-
-    def _apply_errors(self, keys: tf.Tensor, errors: tf.Tensor, wanted: tf.Tensor) -> None:
-        self._update(self._write_errors, keys, errors, wanted)
-
-    def _apply_priorities(self, keys: tf.Tensor, values: tf.Tensor, wanted: tf.Tensor) -> None:
-        self._update(self._write_priorities, keys, values, wanted)
+    def _run_update(self, call: Callable[[], Any]) -> None:
+        self._connection.send_waiting_items()
+        self._connection.run(call, "updating priorities in", progress=lambda: None)
 
     def _rerank(self) -> None:
         assert self._backend.ranks is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ class Connection:
         self.table = table
         self.timeout = timeout
         self.closed = False
+        self.sinks: weakref.WeakSet[Any] = weakref.WeakSet()
         self.generation = 0  # Goes up when readers and writers have to start afresh.
         self.inserts = 0  # Counts our inserts at once, and those of others within a second.
         self._synced_at = time.monotonic()
@@ -81,6 +83,15 @@ class Connection:
             )
         if self.closed:
             raise RuntimeError("This replay buffer is closed.")
+
+    def send_waiting_items(self) -> None:
+        """So that what was written before a draw or an update also reaches the table before it."""
+        for sink in list(self.sinks):
+            sink.send_what_fits()
+
+    def flush(self) -> None:
+        for sink in list(self.sinks):
+            sink.flush()
 
     def can_sample(self, table: str) -> Obstacle:
         """Sampling can go on while any shard allows it."""
@@ -123,7 +134,8 @@ class Connection:
         if cause is not None:
             where, reason = self.shards[cause[0]].address, cause[1]
         return ReplayTimeoutError(
-            f"Timed out after {self._timeout:g} s {action} table '{self.table}' at {where}: {reason}."
+            f"Timed out after {self._timeout:g} s {action} table '{self.table}' at {where}: "
+            f"{reason}."
         )
 
     def infos(self, action: str, obstacle: Obstacle | None = None) -> list[dict[str, Any]]:

@@ -67,6 +67,7 @@ class Reader:
         connection = self._connection
         if self._generation != connection.generation:
             self._source, self._handles = None, []
+            connection.flush()  # Or the first batches would hold only the earliest items.
             connection.infos("sampling from", self._obstacle)
             self._source = connection.run(self._open, "sampling from")
             self._handles = tf.nest.flatten(self._source, expand_composites=True)
@@ -79,6 +80,7 @@ class Reader:
 
     def run(self, call: Any, *arguments: tf.Tensor, progress: Any = None) -> Any:
         """Calls a function of `(source, *arguments)`. If the wait fails, it is cancelled."""
+        self._connection.send_waiting_items()
         for attempts_left in (2, 1, 0):
             source, manager = self.source(), cancellation.CancellationManager()
             job = functools.partial(self._call, call, source, [*self._handles, *arguments], manager)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import iterator_ops
 
 from per_tfagents.replay import datasets
 from per_tfagents.replay.reverb_backend import readers, tables
@@ -56,10 +55,11 @@ class _Drawer:
             )
             return tf.nest.flatten(finish(batch, clock)) + seen
 
-        self._draw = tf.function(draw, autograph=False)
+        self._draw = draw
         traced = tf.function(finish, autograph=False).get_concrete_function(
             _batch_spec(backend, batch_size), tf.TensorSpec([], tf.float64)
         )
+        self._pack = graphs.packer(traced.structured_outputs)
         self.spec = tf.nest.map_structure(
             lambda x: tf.TensorSpec(x.shape, x.dtype), traced.structured_outputs
         )
@@ -68,7 +68,7 @@ class _Drawer:
         with self._lock:
             source, clock = self._reader.source(), self._backend.clock()
             if self._call is None:
-                self._call = graphs.Direct(self._draw.get_concrete_function(source, clock))
+                self._call = graphs.on_calling_thread(self._draw, source, clock)
             # The first call compiles, which may take longer than a short time-out.
             progress = None if self._compiled else lambda: None
             outputs = self._reader.run(self._call.flat, clock, progress=progress)
@@ -79,7 +79,7 @@ class _Drawer:
         return outputs[:-2]
 
     def eagerly(self) -> Any:
-        return tf.nest.pack_sequence_as(self.spec, self.flat())
+        return self._pack(self.flat())
 
     def in_graph(self) -> Any:
         specs = tf.nest.flatten(self.spec)
@@ -90,36 +90,12 @@ class _Drawer:
         return tf.nest.pack_sequence_as(self.spec, shaped)
 
 
-class _Iterator(iterator_ops.OwnedIterator):
-    """Eager code skips the pipeline: it is faster, hears Ctrl-C and gets our own exceptions."""
-
-    def __init__(self, dataset: EndlessDataset, drawer: _Drawer) -> None:
-        super().__init__(dataset)
-        self._drawer = drawer
-
-    def _next_internal(self) -> Any:
-        return self._drawer.eagerly() if tf.executing_eagerly() else super()._next_internal()
-
-
-class EndlessDataset(tf.data.Dataset):
+def endless(
+    backend: Backend, batch_size: int, shape: Callable[..., Any], uniform: bool
+) -> tf.data.Dataset:
     """Reverb's own dataset waits for ever, so each batch is fetched through Python."""
-
-    def __init__(
-        self, backend: Backend, batch_size: int, shape: Callable[..., Any], uniform: bool
-    ) -> None:
-        self._drawer = _Drawer(backend, batch_size, shape, uniform)
-        self._pipeline = datasets.on_demand(self._drawer.in_graph)
-        super().__init__(self._pipeline._variant_tensor)
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._pipeline]
-
-    @property
-    def element_spec(self) -> Any:
-        return self._pipeline.element_spec
-
-    def __iter__(self) -> _Iterator:
-        return _Iterator(self, self._drawer)
+    drawer = _Drawer(backend, batch_size, shape, uniform)
+    return datasets.OnDemand(drawer.in_graph, drawer.eagerly)
 
 
 class Snapshots:
@@ -160,8 +136,7 @@ class Snapshots:
 
     def _read(self) -> list[np.ndarray]:
         if self._call is None:
-            fetch = tf.function(self._reader.fetch, autograph=False)
-            self._call = graphs.Direct(fetch.get_concrete_function(self._reader.source()))
+            self._call = graphs.on_calling_thread(self._reader.fetch, self._reader.source())
         return [column.numpy() for column in self._reader.run(self._call.flat)]
 
     def _trace_dataset(self, batch_size: int) -> Callable[[readers.Batch], tf.data.Dataset]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,15 @@ from absl import logging
 
 from per_tfagents.replay.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import layouts, library
-from per_tfagents.replay.reverb_backend.connection import Connection, Shard
+from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, Connection, Shard
+from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.replay.windowing import Window
 from per_tfagents.support import graphs
 
 # Reverb's writer queues without limit, and complains on stderr from 50 unconfirmed items on.
 _MAX_PENDING = 48
+_BURST = 48
+_BURST_SECONDS = 0.02
 _SHARD_RUN = 32  # Consecutive items that go to one shard, so that they can share rows.
 
 
@@ -44,7 +48,11 @@ class _Stream:
 
 
 class ReverbSink:
-    """Items that a time-out leaves unsent wait here, and go first once the server is back."""
+    """Sends items in bursts, since one sent alone costs several times as much.
+
+    An item waits until the burst is full, the buffer is used, or 20 ms have passed. Items that a
+    time-out leaves unsent also wait here, and go first once the server is back.
+    """
 
     def __init__(
         self,
@@ -62,37 +70,69 @@ class ReverbSink:
         self._insert_priority = insert_priority
         self._keep_alive = 1 if layout.inline else (lanes + 2) * item_format.rows
         self._streams: dict[int, _Stream] = {}
-        self._backlog: collections.deque[tuple[Window, float]] = collections.deque()
+        self._backlog: collections.deque[tuple[Window, float | None]] = collections.deque()
         self._written = 0
+        self._timer_set = False
         self._lock = threading.RLock()  # The buffer may flush from another thread.
+        connection.sinks.add(self)
 
     def wait_for_room(self) -> None:
         self._connection.require_usable()
-        if self._backlog:
-            self._drain()
+        if len(self._backlog) >= _BURST:
+            self._send()
 
     def write(self, windows: Sequence[Window], priorities: np.ndarray | None) -> None:
-        if priorities is None:
-            priority = float(graphs.read(self._insert_priority))
-            self._backlog.extend([(window, priority) for window in windows])
-        else:
-            self._backlog.extend(zip(windows, priorities.tolist(), strict=True))
-        self._drain()
+        values = [None] * len(windows) if priorities is None else priorities.tolist()
+        self._backlog.extend(zip(windows, values, strict=True))
+        self._set_timer()
+        if len(self._backlog) > 2 * _BURST:
+            self._send()
 
-    def _drain(self) -> None:
+    def _set_timer(self) -> None:
+        if self._backlog and not (self._timer_set or self._connection.closed):
+            self._timer_set = True
+            Job(self._send_soon)
+
+    def _send_soon(self) -> None:
+        """Runs in the background. It leaves errors for the writing thread to meet."""
+        try:
+            time.sleep(_BURST_SECONDS)
+            self.send_what_fits()
+        finally:
+            self._timer_set = False
+        self._set_timer()
+
+    def send_what_fits(self) -> None:
+        """Sends waiting items, as far as that needs no long wait."""
+        if self._backlog and self._lock.acquire(timeout=POLL_SECONDS):
+            try:
+                self._send(patient=False)
+            finally:
+                self._lock.release()
+
+    def _send(self, patient: bool = True) -> None:
         connection, failures = self._connection, 0
         run = 1 if self._layout.inline else _SHARD_RUN
         with self._lock:
+            insert_priority = float(graphs.read(self._insert_priority))
+            connection.clock()
             while self._backlog:
                 index = self._written // run % len(connection.shards)
                 stream = self._streams.get(index) or self._open(index)
+                window, priority = self._backlog[0]
                 try:
                     if stream.pending + len(self._tables) > _MAX_PENDING:
-                        self._confirm(stream, _MAX_PENDING // 2)
-                    self._create(stream, *self._backlog[0], connection.clock())
+                        if patient:
+                            self._confirm(stream, 0)
+                        elif not stream.confirmed(0, _BURST_SECONDS):
+                            return
+                    self._create(stream, window, priority or insert_priority, connection.inserts)
                 except RuntimeError as error:
                     failures += 1
                     self._replace(index, error, give_up=failures > 2)
+                    if not patient:
+                        return
+                    connection.infos("writing to")
                     continue
                 self._backlog.popleft()
                 self._written += 1
@@ -115,7 +155,6 @@ class ReverbSink:
             error,
             stream.pending,
         )
-        self._connection.infos("writing to")
 
     def _create(self, stream: _Stream, window: Window, priority: float, birth: int) -> None:
         layout = self._layout
@@ -152,8 +191,10 @@ class ReverbSink:
         )
 
     def flush(self) -> None:
-        self.wait_for_room()
+        self._connection.require_usable()
         with self._lock:
+            if self._backlog:
+                self._send()
             for index, stream in list(self._streams.items()):
                 try:
                     if stream.pending:

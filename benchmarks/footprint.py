@@ -1,0 +1,105 @@
+"""Bytes for each stored step, start-up time and compile time, each in a fresh process."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import subprocess
+import sys
+import time
+from concurrent import futures
+
+import numpy as np
+import psutil
+
+import per_tfagents as per
+from benchmarks import results, stock
+from benchmarks.workloads import ATARI, CARTPOLE, MINATAR, Workload
+
+_WORKLOADS = {workload.name: workload for workload in (CARTPOLE, MINATAR, ATARI)}
+_STEPS = 30_000
+
+
+def _with_noise(workload: Workload) -> list[object]:
+    """The same steps, with frames that cannot be compressed."""
+    count = len(workload.steps)
+    frames = np.random.default_rng(0).integers(0, 256, (84, 84, count + 3), np.uint8)
+    return [
+        s._replace(observation=frames[..., i : i + 4].copy()) for i, s in enumerate(workload.steps)
+    ]
+
+
+def _bytes_per_step(name: str, buffer: str) -> float:
+    """Reverb: growth of resident memory after warm-up. In-graph: the size of the variables."""
+    workload = _WORKLOADS[name.removesuffix(" noise")]
+    spec, frame_stack = workload.agent().collect_data_spec, 4 if workload is ATARI else 1
+    if buffer == "in-graph":
+        replay = per.PrioritizedTFReplayBuffer(spec, capacity=100_000, frame_stack=frame_stack)
+        return sum(v.shape.num_elements() * v.dtype.size for v in replay.variables) / 100_000
+    steps = _with_noise(workload) if name.endswith("noise") else workload.steps
+    if buffer == "stock":
+        baseline = stock.StockReverb(workload, spec)
+        observer = baseline.observer
+    else:
+        remote = per.PrioritizedReverbReplayBuffer(spec, capacity=100_000, frame_stack=frame_stack)
+        observer = workload.fill(remote.observer())
+    before = psutil.Process().memory_info().rss
+    for step in itertools.islice(itertools.cycle(steps), _STEPS):
+        observer(step)
+    observer.flush()
+    return (psutil.Process().memory_info().rss - before) / _STEPS
+
+
+def _first_call_seconds(buffer: str) -> float:
+    agent = CARTPOLE.agent()
+    if buffer == "stock":
+        baseline = stock.StockReverb(CARTPOLE, agent.collect_data_spec)
+        step = baseline.train_step(agent)
+    else:
+        kind = (
+            per.PrioritizedReverbReplayBuffer
+            if buffer == "Reverb"
+            else per.PrioritizedTFReplayBuffer
+        )
+        replay = kind(agent.collect_data_spec, capacity=100_000)
+        CARTPOLE.fill(replay.observer())
+        step = per.make_train_step(agent, replay, 64, 8)
+    started = time.perf_counter()
+    step()
+    return time.perf_counter() - started
+
+
+def _import_seconds(module: str) -> float:
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"import {module}"], check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def measure() -> None:
+    def note(what: str, side: str, value: float) -> None:
+        results.record("footprint", {"measure": what, "side": side}, {"value": round(value, 1)})
+
+    spawn = multiprocessing.get_context("spawn")
+    with futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        for buffer in ("stock", "Reverb", "in-graph"):
+            for name in (*_WORKLOADS, "Atari noise"):
+                note(
+                    f"{name}: bytes a step",
+                    buffer,
+                    pool.submit(_bytes_per_step, name, buffer).result(),
+                )
+            seconds = pool.submit(_first_call_seconds, buffer).result()
+            note("Seconds to trace and compile the train step", buffer, seconds)
+            note(
+                "Seconds to import",
+                buffer,
+                _import_seconds("tf_agents" if buffer == "stock" else "per_tfagents"),
+            )
+
+
+def table() -> str:
+    rows: dict[str, list[str]] = {}
+    for row in results.load("footprint"):
+        rows.setdefault(row["measure"], []).append(f"{row['value']:,g}")
+    lines = ["| Measure | Stock | Reverb | In-graph |", "|---" * 4 + "|"]
+    return "\n".join(lines + [f"| {name} | {' | '.join(cells)} |" for name, cells in rows.items()])

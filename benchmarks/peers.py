@@ -1,0 +1,121 @@
+"""Sample and update alone, against cpprb and TorchRL, on CartPole-sized transitions."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import flags
+
+import per_tfagents as per
+from benchmarks.harness import Side, compare, race
+
+_TORCHRL = flags.DEFINE_string("torchrl_python", None, "A Python that has TorchRL installed.")
+_ROUNDS = 64
+_SHAPES = {"obs": (4,), "act": (1,), "rew": (1,), "next_obs": (4,), "done": (1,)}
+
+
+def _data(size: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    random = np.random.default_rng(0)
+    items = {name: random.random((size, *shape), np.float32) for name, shape in _SHAPES.items()}
+    return items, random.exponential(size=size) + 0.01
+
+
+def filled(buffer_class: Any, size: int, **options: Any) -> Any:
+    spec = {name: tf.TensorSpec(shape) for name, shape in _SHAPES.items()}
+    replay = buffer_class(spec, capacity=size, **options)
+    replay.add_items(*_data(size))
+    replay.flush()
+    return replay
+
+
+def _round(replay: Any, batch_size: int) -> tf.Tensor:
+    """Errors depend on all that was drawn, so that XLA cannot leave any of it out."""
+    items, info = replay.get_next(batch_size)
+    errors = info.weight * sum(tf.reduce_sum(column, 1) for column in items.values())
+    replay.update_from_td_errors(info.key, errors)
+    return errors
+
+
+def _compiled(replay: Any, batch_size: int) -> Side:
+    @tf.function(jit_compile=True)
+    def rounds() -> None:
+        for _ in tf.range(_ROUNDS):
+            _round(replay, batch_size)
+
+    return Side(rounds, _ROUNDS)
+
+
+def _from_python(replay: Any, batch_size: int) -> Side:
+    batches = iter(replay.as_dataset(batch_size))
+
+    def one() -> None:
+        _, info = next(batches)
+        replay.update_from_td_errors(info.key, info.weight)
+
+    return Side(one)
+
+
+def _cpprb(size: int) -> Callable[[int], Side]:
+    import cpprb
+
+    fields = {name: {"shape": shape} for name, shape in _SHAPES.items()}
+    replay = cpprb.PrioritizedReplayBuffer(size, fields, alpha=0.6, eps=0.01)
+    items, priorities = _data(size)
+    replay.add(**items, priorities=priorities)
+
+    def one(batch_size: int) -> None:
+        sample = replay.sample(batch_size, beta=0.4)
+        replay.update_priorities(sample["indexes"], sample["weights"])
+
+    return lambda batch_size: Side(lambda: one(batch_size))
+
+
+@contextlib.contextmanager
+def _torchrl(size: int) -> Iterator[Callable[[int], Side]]:
+    command = [_TORCHRL.value, str(Path(__file__).with_name("torchrl_peer.py")), str(size)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def rounds(batch_size: int) -> None:
+            assert peer.stdin and peer.stdout
+            print(batch_size, _ROUNDS, file=peer.stdin, flush=True)
+            while (line := peer.stdout.readline()) != "done\n":
+                if not line:
+                    raise RuntimeError("The TorchRL process has ended.")
+
+        yield lambda batch_size: Side(lambda: rounds(batch_size), _ROUNDS)
+
+
+def against_peers() -> None:
+    size = 2**20
+    replay = filled(per.PrioritizedTFReplayBuffer, size)
+    with contextlib.ExitStack() as stack:
+        peers = {"cpprb": _cpprb(size)}
+        if _TORCHRL.value:
+            peers["TorchRL"] = stack.enter_context(_torchrl(size))
+        for batch_size in (64, 512):
+            ours = {
+                "in-graph, compiled": _compiled(replay, batch_size),
+                "in-graph, from Python": _from_python(replay, batch_size),
+            }
+            times = race(ours | {name: side(batch_size) for name, side in peers.items()})
+            for peer in peers:
+                for own in ours:
+                    compare(f"2^20 items: sample and update {batch_size}", times, peer, own)
+
+
+def scaling() -> None:
+    for name, buffer_class, side in (
+        ("in-graph", per.PrioritizedTFReplayBuffer, _compiled),
+        ("Reverb", per.PrioritizedReverbReplayBuffer, _from_python),
+    ):
+        with filled(buffer_class, 10**6) as large, filled(buffer_class, 10**5) as small:
+            times = race({"1,000,000 items": side(large, 64), "100,000 items": side(small, 64)})
+            compare(f"Sample and update, {name}", times, "1,000,000 items", "100,000 items")
