@@ -1,0 +1,1 @@
+"""Whole runs, as the commands start them: configuration, loops, folders and reports."""
