@@ -1,0 +1,60 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import gin
+import hypothesis
+import pytest
+import tensorflow as tf
+
+import per_tfagents as per
+from tests import episodes
+
+# Two devices for the strategy tests. It has to be said before TensorFlow starts.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_gin():
+    yield
+    gin.clear_config()
+
+
+def _maker(buffer_class, **defaults):
+    made = []
+
+    def make(spec=episodes.SPEC, **options):
+        if "server_address" not in options:
+            options.setdefault("capacity", 100)
+        if buffer_class is per.PrioritizedReverbReplayBuffer:
+            options.pop("batch_size", None)
+        else:
+            options.pop("uniform_view", None)
+        made.append(buffer_class(spec, **{**defaults, **options}))
+        return made[-1]
+
+    yield make
+    for replay in reversed(made):
+        replay.close()
+
+
+@pytest.fixture
+def reverb_buffer():
+    yield from _maker(per.PrioritizedReverbReplayBuffer, timeout=20)
+
+
+@pytest.fixture
+def in_graph_buffer():
+    yield from _maker(per.PrioritizedTFReplayBuffer, seed=0)
+
+
+@pytest.fixture(params=["reverb", "in_graph"])
+def any_buffer(request):
+    """Makes buffers of each kind in turn, dropping the arguments that only the other takes."""
+    return request.getfixturevalue(f"{request.param}_buffer")

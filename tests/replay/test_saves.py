@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import per_tfagents as per
+from per_tfagents.support import archive
+from tests.episodes import ITEM_SPEC, add_ids, contents, episode, priorities, stack
+
+
+def test_a_new_buffer_takes_on_items_priorities_ranks_and_beta(any_buffer, tmp_path):
+    options = {"prioritization": per.RankBased(), "beta": per.LinearSchedule(0, 1, 100)}
+    replay = any_buffer(ITEM_SPEC, **options)
+    add_ids(replay, range(4), [1, 1, 1, 6])
+    keys = contents(replay)[1].key
+    replay.update_from_td_errors(keys[:3], [1.0, 3.0, 2.0])
+    replay.rerank()
+    (tmp_path / "notes.txt").write_text("mine")
+    replay.save(tmp_path)
+    restored = any_buffer(ITEM_SPEC, **options)
+    restored.restore(tmp_path)
+    assert restored.stats() == replay.stats()
+    np.testing.assert_allclose(priorities(restored), [1 / 3, 1, 1 / 2, 6])
+    restored.update_from_td_errors(keys[3:], [2.5])
+    assert priorities(restored)[3] == 1 / 2
+    restored.rerank()
+    np.testing.assert_allclose(1 / priorities(restored), [4, 1, 3, 2])
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_datasets_observers_and_traced_functions_outlive_a_restore(any_buffer, tmp_path):
+    replay = any_buffer()
+    replay.add_episode(stack(episode(2)))
+    replay.save(tmp_path)
+    observer, update = replay.observer(), tf.function(replay.update_priorities)
+    for step in episode(30, 100, "stopped"):
+        observer(step)
+    batches = iter(replay.as_dataset(16, 2))
+    update(next(batches)[1].key, tf.fill([16], 2.0))
+    replay.restore(tmp_path)
+    experience, info = next(batches)
+    assert np.max(experience.observation) <= 2
+    update(info.key, tf.fill([16], 3.0))
+    for step in episode(1, 10):
+        observer(step)
+    experience, info = contents(replay)
+    assert experience.observation[:, 0, 0].tolist() == [0, 1, 10]
+    assert info.priority[2] == 3
+
+
+def test_other_settings_are_reported_and_nothing_is_lost(any_buffer, tmp_path):
+    any_buffer(ITEM_SPEC).save(tmp_path)
+    other = any_buffer(
+        {"id": tf.TensorSpec([], tf.int32)}, capacity=50, prioritization=per.Proportional(0.5)
+    )
+    other.add_items({"id": np.int32([1])})
+    with pytest.raises(ValueError, match=r"alpha was 0.6.*capacity was 100.*field id was 'int64"):
+        other.restore(tmp_path)
+    with pytest.raises(FileNotFoundError, match="no saved replay"):
+        other.restore(tmp_path / "nothing")
+    assert other.num_frames() == 1
+
+
+def test_a_damaged_save_falls_back_to_the_one_before(any_buffer, tmp_path, caplog):
+    replay = any_buffer(ITEM_SPEC)
+    for index in range(3):
+        add_ids(replay, [index])
+        replay.save(tmp_path)
+    older, newer = sorted(tmp_path.iterdir())
+    largest = max(
+        (p for p in newer.rglob("*") if p.name != "manifest.json"),
+        key=lambda p: p.is_file() * p.stat().st_size,
+    )
+    largest.write_bytes(largest.read_bytes()[:-1])
+    replay.restore(tmp_path)
+    assert replay.num_frames() == 2
+    assert f"{newer} is damaged" in caplog.text
+    (older / "manifest.json").write_text("{")
+    with pytest.raises(ValueError, match="Every saved replay"):
+        replay.restore(tmp_path)
+    assert replay.num_frames() == 2
+
+
+def write(saves, text):
+    with saves.write({"text": text}) as path:
+        (path / "data").write_text(text)
+
+
+def test_a_failed_write_keeps_the_last_save_and_pruning_keeps_foreign_files(tmp_path):
+    saves = archive.Archive(tmp_path, "thing", 1)
+    write(saves, "first")
+    (saves.newest().path / "mine.txt").write_text("mine")
+    with pytest.raises(OSError, match="No space"), saves.write({}) as path:
+        (path / "data").symlink_to("/dev/full")
+        (path / "data").write_text("second")
+    assert saves.newest().meta == {"text": "first"}
+    assert len(list(tmp_path.iterdir())) == 1
+    write(saves, "second")
+    write(saves, "third")
+    assert [path.name for path in (tmp_path / "thing-00000001").iterdir()] == ["mine.txt"]
+
+
+def test_pruning_never_counts_a_damaged_save_as_the_fallback(tmp_path):
+    saves = archive.Archive(tmp_path, "thing", 1)
+    write(saves, "good")
+    write(saves, "bad")
+    (tmp_path / "thing-00000002/data").write_text("bug")
+    assert saves.newest().meta == {"text": "good"}
+    write(saves, "new")
+    assert (tmp_path / "thing-00000001/data").exists()
+
+
+def test_a_later_format_is_refused(tmp_path):
+    write(archive.Archive(tmp_path, "thing", 2), "future")
+    assert json.loads((tmp_path / "thing-00000001/manifest.json").read_text())["version"] == 2
+    with pytest.raises(RuntimeError, match="Upgrade"):
+        archive.Archive(tmp_path, "thing", 1).newest()
