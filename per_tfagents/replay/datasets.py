@@ -8,6 +8,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops
 
+# For functions given to tf.data. Autograph would spend seconds on rewriting all that they call.
+as_written = tf.autograph.experimental.do_not_convert
+
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Turns off tf.data's rewrites, one of which adds a prefetch of its own."""
@@ -37,8 +40,7 @@ class OnDemand(tf.data.Dataset):
     def __init__(self, draw_in_graph: Callable[[], Any], draw_eagerly: Callable[[], Any]) -> None:
         self._draw_eagerly = draw_eagerly
         ticks = tf.data.Dataset.from_tensors(0).repeat()
-        draw = tf.autograph.experimental.do_not_convert(lambda _: draw_in_graph())
-        self._pipeline = plain(ticks.map(draw))
+        self._pipeline = plain(ticks.map(as_written(lambda _: draw_in_graph())))
         super().__init__(self._pipeline._variant_tensor)
 
     def _inputs(self) -> list[tf.data.Dataset]:

@@ -75,8 +75,10 @@ def on_calling_thread(function: Callable[..., Any], *example: Any) -> Direct:
     """Traces `function` for an executor that runs every op on the thread that makes the call.
 
     That has the least overhead, and an op that blocks holds up none of TensorFlow's own threads.
+    It is not built for graphs that span devices, so with an accelerator the usual one serves.
     """
-    executor = "SINGLE_THREADED_EXECUTOR"
+    only_cpus = all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+    executor = "SINGLE_THREADED_EXECUTOR" if only_cpus else ""
     with tf.experimental.function_executor_type(executor):
         traced = tf.function(function, autograph=False).get_concrete_function(*example)
     return Direct(traced, executor)

@@ -38,6 +38,7 @@ def imports() -> Iterator[None]:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    warnings.filterwarnings("ignore", category=SyntaxWarning)  # From autograph, on TF-Agents.
     warnings.filterwarnings("ignore", module=r"(gym|gymnasium|pygame|keras|tensorflow)\b")
     sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     faulthandler.enable(sys.stderr)

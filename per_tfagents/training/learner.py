@@ -7,7 +7,7 @@ from typing import Any
 
 import gin
 import tensorflow as tf
-from tf_agents.agents import TFAgent
+from tf_agents.agents import Td3Agent, TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.train import learner
 
@@ -60,6 +60,11 @@ class PrioritizedLearner(learner.Learner):
                 f"batch_size={batch_size} cannot be split among {strategy.num_replicas_in_sync} "
                 "replicas."
             )
+        if isinstance(agent, Td3Agent) and strategy.num_replicas_in_sync > 1:
+            raise ValueError(
+                "Td3Agent cannot train on several replicas: it updates its actor inside a tf.cond, "
+                "where TensorFlow cannot sum gradients."
+            )
         feed = replay._feed(batch_size)
         super().__init__(os.fspath(root_dir), train_step, agent, **learner_options)
         self._experience_iterator = feed
@@ -104,6 +109,7 @@ class PrioritizedLearner(learner.Learner):
 
         return batch, self.strategy.experimental_distribute_values_from_function(part)
 
+    @tf.autograph.experimental.do_not_convert
     def single_train_step(self, iterator: Any) -> LossInfo:
         batch, sample = self._draw(iterator)
 

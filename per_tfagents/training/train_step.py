@@ -10,6 +10,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 from absl import logging
+from tensorflow.python.ops import resource_variable_ops
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
@@ -53,7 +54,8 @@ class TrainStep:
 
     def _learn(self, batch: Any) -> tuple[LossInfo, Any]:
         experience, info = self._feed.decode(batch)
-        with tf.summary.record_if(False) if self._jit else contextlib.nullcontext():
+        summaries = tf.summary.record_if(False) if self._jit else contextlib.nullcontext()
+        with summaries, tf.variable_creator_scope(_create_without_retracing):
             loss_info, errors = self._train(experience, info.weight)
         errors, wanted = updates.item_errors(info.key, errors, info.mask, self._replay._ledger.eta)
         return loss_info, self._feed.prioritize(batch, errors, wanted)
@@ -69,7 +71,8 @@ class TrainStep:
         shapes = [tensor.shape for tensor in _tensors(loss_structure)]
 
         devices = {variable.device for variable in self._agent.trainable_variables}
-        fuse_round = self._jit and feed.in_graph and devices <= {feed.device}
+        one_device = devices <= {feed.device}
+        fuse_round = self._jit and feed.in_graph and one_device
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
         fuse_loop = fuse_round and not ("CPU" in feed.device and _has_convolution(learn.graph))
 
@@ -93,11 +96,12 @@ class TrainStep:
             )
 
         def call(source: Any) -> tuple[LossInfo, tf.Tensor]:
-            _, last, finite = (_traced(rounds, True) if fuse_loop else rounds)(source)
+            with tf.device(feed.device) if fuse_round else contextlib.nullcontext():
+                _, last, finite = (_traced(rounds, True) if fuse_loop else rounds)(source)
             feed.after_rounds()
             return graphs.packer(loss_structure)(last), finite
 
-        if self._jit:
+        if self._jit and one_device:
             return graphs.on_calling_thread(call, source)
         return graphs.Direct(_traced(call).get_concrete_function(source))
 
@@ -136,6 +140,13 @@ class TrainStep:
         refits.refit_if_due(self._agent, self._replay, self._steps)
         self._replay._check_health()
         return loss_info
+
+
+def _create_without_retracing(create: Callable[..., Any], **arguments: Any) -> tf.Variable:
+    """Optimizers make their variables eagerly. If `tf.function` saw that, it would trace twice."""
+    if tf.executing_eagerly():
+        return resource_variable_ops.default_variable_creator_v2(**arguments)
+    return create(**arguments)
 
 
 def _traced(function: Callable[..., Any], jit_compile: bool = False) -> Any:

@@ -97,6 +97,8 @@ def test_two_buffers_in_one_process_stay_apart(reverb_buffer):
     for replay, priority in ((first, 2.0), (second, 3.0)):
         add_ids(replay, [0])
         tf.function(replay.update_priorities)(tf.constant(contents(replay)[1].key), [priority])
+    tf.random.set_seed(0)  # Drops cached kernels, and with them any client that has no name.
+    second.update_priorities(np.uint64([1]), [1.0])
     assert (priorities(first), priorities(second)) == (2, 3)
     first.close()
     first.close()

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay import base, datasets
+from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.in_graph import feed, sink, sizing
 from per_tfagents.replay.in_graph.core import Core
 from per_tfagents.replay.in_graph.sampler import Sampler
@@ -231,21 +232,21 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
 
     def _batches_of(self, keys: tf.Tensor, batch_size: int) -> tf.data.Dataset:
         starts = tf.data.Dataset.range(0, tf.size(keys, tf.int64), batch_size)
-        batches = starts.map(lambda at: self._read(keys[at : at + batch_size], batch_size))
-        return batches.filter(lambda _, info: tf.size(info.key) > 0)
+        read = as_written(lambda at: self._read(keys[at : at + batch_size], batch_size))
+        return starts.map(read).filter(as_written(lambda _, info: tf.size(info.key) > 0))
 
     def _ordered_dataset(
         self, batch_size: int, shape: Callable[..., base.Sample]
     ) -> tf.data.Dataset:
-        once = tf.data.Dataset.range(1)
-        return once.flat_map(lambda _: self._batches_of(self._held_keys(), batch_size)).map(shape)
+        everything = as_written(lambda _: self._batches_of(self._held_keys(), batch_size))
+        return tf.data.Dataset.range(1).flat_map(everything).map(as_written(shape))
 
     def _trace_snapshot(self, batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
         @tf.function(autograph=False)  # So that the dataset's functions are traced only once.
         def snapshot(count: tf.Tensor) -> tf.data.Dataset:
             keys = self._core.sampler.subset(self._held_keys(), count)
             batches = self._batches_of(keys, batch_size)
-            return batches.map(lambda x, info: (self._without_lone_time_axis(x), info))
+            return batches.map(as_written(lambda x, info: (self._without_lone_time_axis(x), info)))
 
         return snapshot
 

@@ -33,6 +33,7 @@ class InGraphSink:
     def __init__(self, item_format: ItemFormat, core: Core) -> None:
         self._format = item_format
         self._core = core
+        self._device = core.storage.size.device
         self._row_head = 0  # As of our last write.
         self._limit = max(largest_call(item_format.packer.width), call_size(item_format.rows))
         self._calls: dict[int, graphs.Direct] = {}
@@ -74,7 +75,8 @@ class InGraphSink:
         arguments = [tf.constant(array) for array in (data, entries, values)]
         if size not in self._calls:
             self._calls[size] = graphs.Direct(self._core.commit.get_concrete_function(*arguments))
-        base = int(self._calls[size].flat(*arguments)[0].numpy())
+        with tf.device(self._device):
+            base = int(self._calls[size].flat(*arguments)[0].numpy())
         self._row_head = base + len(rows)
         for index, row in enumerate(rows):
             row.place = base + index + 1

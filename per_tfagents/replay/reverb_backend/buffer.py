@@ -383,6 +383,6 @@ class PrioritizedReverbReplayBuffer(
             for recorder in self._streams.all():
                 recorder.closed = True
                 recorder.sink.close()
-            self._connection.closed = True
+            self._connection.close()
             if self._embedded is not None:
                 self._embedded.stop()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import secrets
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,12 +21,20 @@ POLL_SECONDS = 0.1
 _SYNC_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 120.0
 
+# What a TensorFlow op raises when its server shuts down or restarts.
+BROKEN = (tf.errors.CancelledError, tf.errors.UnavailableError, tf.errors.OutOfRangeError)
+
 # Looks at the table's info on each shard, and says which shard holds a call up and why.
 Obstacle = Callable[[Sequence[dict[str, Any]]], tuple[int, str] | None]
 
 
 class ReplayTimeoutError(TimeoutError):
     """A Reverb call did not finish within the buffer's `timeout`."""
+
+
+def _destroy(handle: tf.Tensor) -> None:
+    with tf.init_scope():
+        tf.raw_ops.DestroyResourceOp(resource=handle)
 
 
 class Shard:
@@ -36,8 +46,11 @@ class Shard:
         self.address = address
         self.client = reverb.Client(address)
         with tf.init_scope(), tf.device("CPU:0"):
-            # No shared name: the stock buffer's fixed one sends all updates to the first server.
-            self.tf_client = reverb.TFClient(address)
+            # A name of its own. The stock buffer's fixed one sends all updates to the first
+            # server, and a client with no name is lost whenever TensorFlow's seed is set.
+            self.tf_client = reverb.TFClient(address, f"per_tfagents_{secrets.token_hex(8)}")
+        self.release = weakref.finalize(self, _destroy, self.tf_client._handle)
+        self.release.atexit = False
         self.answered = False
 
     def info(self) -> dict[str, Any] | None:
@@ -215,6 +228,14 @@ class Connection:
         self.wait(job.wait, action, obstacle, progress)
         return job.result()
 
+    def retrying(self, function: Callable[[], Any], action: str) -> Any:
+        """`run`, for a call that is safe to repeat if a server's restart breaks it."""
+        for _ in range(2):
+            with contextlib.suppress(*BROKEN):
+                return self.run(function, action)
+            self.infos(action)
+        return self.run(function, action)
+
     def counts(self) -> tuple[int, int]:
         """The items held and the items ever inserted, over all shards."""
         infos = [info[self.table] for info in self.infos("reading")]
@@ -236,6 +257,12 @@ class Connection:
             inserts = sum(tables.inserts(info[self.table]) for info in infos)
             if inserts > self.inserts:
                 self.inserts = inserts
+
+    def close(self) -> None:
+        """Also makes an update op in a user's graph fail, where it would wait for ever."""
+        self.closed = True
+        for shard in self.shards:
+            shard.release()
 
     def start_afresh(self) -> None:
         """For when the table's contents have been replaced."""

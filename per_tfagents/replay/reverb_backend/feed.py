@@ -79,12 +79,12 @@ class Backend:
 
 class ReverbFeed(Feed):
     in_graph = False
-    device = "CPU:0"
 
     def __init__(self, backend: Backend, batch_size: int) -> None:
         self._backend = backend
         self._reader = backend.reader(batch_size, uniform=False)
         self._compiled = False
+        self.device = backend.ledger.batches.device
 
     def source(self) -> tuple[Any, tf.Tensor]:
         return self._reader.source(), self._backend.clock()

@@ -12,14 +12,12 @@ from tensorflow.python.eager import cancellation
 
 from per_tfagents.replay import datasets
 from per_tfagents.replay.reverb_backend import library, tables
-from per_tfagents.replay.reverb_backend.connection import Connection
+from per_tfagents.replay.reverb_backend.connection import BROKEN, Connection
 from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.replay.sample_info import Draw
 from per_tfagents.support import graphs
 
 _RECHECK_SECONDS = 0.5
-# What a reader gets when its server shuts down or restarts.
-_BROKEN = (tf.errors.CancelledError, tf.errors.UnavailableError, tf.errors.OutOfRangeError)
 
 
 class Batch(NamedTuple):
@@ -69,7 +67,7 @@ class Reader:
             self._source, self._handles = None, []
             connection.flush()  # Or the first batches would hold only the earliest items.
             connection.infos("sampling from", self._obstacle)
-            self._source = connection.run(self._open, "sampling from")
+            self._source = connection.retrying(self._open, "sampling from")
             self._handles = tf.nest.flatten(self._source, expand_composites=True)
             self._generation = connection.generation
         return self._source
@@ -89,7 +87,7 @@ class Reader:
             except BaseException as error:
                 self.restart()
                 Job(manager.start_cancel)  # This can take seconds.
-                if not (attempts_left and isinstance(error, _BROKEN)):
+                if not (attempts_left and isinstance(error, BROKEN)):
                     raise
         raise AssertionError("unreachable")
 
@@ -152,7 +150,7 @@ class ShardedReader(Reader):
             if index in self._iterators or tables.why_no_sample(infos[self._table]):
                 continue
             iterator = _iterator(shards[index].address, self._table, self._specs, self._block)
-            read = graphs.Direct(tf.function(iterator.get_next).get_concrete_function())
+            read = graphs.on_calling_thread(iterator.get_next)
             self._iterators[index] = (iterator, read)
 
     def _read_block(self, index: int) -> list[np.ndarray]:

@@ -148,6 +148,6 @@ class Snapshots:
                 return self._finish(experience), info
 
             starts = tf.data.Dataset.range(0, tf.size(items.draw.key, tf.int64), batch_size)
-            return starts.map(decode)
+            return starts.map(datasets.as_written(decode))
 
         return dataset

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_agents.trajectories import Trajectory
 
 from per_tfagents.prioritization import schedules, weights
-from per_tfagents.replay import sample_info
+from per_tfagents.replay import datasets, sample_info
 from per_tfagents.replay.item_format import LAST
 from per_tfagents.support import checks, graphs
 
@@ -52,4 +52,4 @@ def with_importance_weights(
         mask = real_steps(experience, tf.shape(info.key))
         return experience, sample_info.SampleInfo(*draw, weight, mask)
 
-    return dataset.map(weigh)
+    return dataset.map(datasets.as_written(weigh))

@@ -42,16 +42,24 @@ class WeightsChannel:
         self._container = self.connection.run(
             lambda: reverb_variable_container.ReverbVariableContainer(address), "connecting to"
         )
+        self._container._tf_client = self.connection.shards[0].tf_client
 
     def push(self) -> None:
         values = [variable.read_value() for variable in self._variables]
-        self.connection.run(lambda: self._container.push(values), "sending weights to")
+        self.connection.retrying(lambda: self._container.push(values), "sending weights to")
+
+    def _pull(self) -> Any:
+        """Sampling the table would block while it is empty."""
+        if tables.why_no_sample(self.connection.infos("reading weights from")[0][_TABLE]):
+            raise LookupError
+        return self._container.pull()
 
     def pull(self) -> bool:
         """Takes on the newest values. Returns false if the learner has sent none yet."""
-        if tables.why_no_sample(self.connection.infos("reading weights from")[0][_TABLE]):
+        try:
+            values = self.connection.retrying(self._pull, "reading weights from")
+        except LookupError:
             return False
-        values = self.connection.run(self._container.pull, "reading weights from")
         for variable, value in zip(self._variables, values, strict=True):
             variable.assign(value)
         return True

@@ -60,7 +60,6 @@ def collect(experiment: Experiment, servers: list[str]) -> Stop:
         link = broadcast.Link(experiment, agent, servers, stack)
         collector = supplies.make_collector(experiment, agent, link.replay, stack)
         connection = link.replay._connection
-        follow_with_target = tf.function(agent.initialize, autograph=False)
         print(f"Collecting for {', '.join(servers)} with seed {experiment.seed}.", flush=True)
         with stop.listening(link.connections):
             moved_at, last = time.monotonic(), None
@@ -73,7 +72,7 @@ def collect(experiment: Experiment, servers: list[str]) -> Stop:
                 room = 0 if allowance is None else allowance - connection.counts()[1]
                 if room > 0:
                     if experiment.actor_priorities:
-                        follow_with_target()
+                        agent.initialize()  # Copies the new weights into the target networks.
                     _collect(collector, int(min(room, experiment.sync_every)), experiment, stop)
                     moved_at = time.monotonic()
                 elif time.monotonic() - moved_at > (connection.timeout or float("inf")):

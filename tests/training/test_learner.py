@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.train import interval_trigger
+
+import per_tfagents as per
+from tests.episodes import priorities
+from tests.training import agent_zoo as zoo
+
+
+@pytest.fixture(scope="session")
+def strategy():
+    """One for the process: a second would reuse the first one's collective keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.mark.parametrize(
+    ("any_buffer", "name"), [("reverb", "ddqn"), ("in_graph", "sac")], indirect=["any_buffer"]
+)
+def test_two_replicas_write_all_priorities_and_share_one_normalization(
+    any_buffer, tmp_path, strategy, name
+):
+    with strategy.scope():
+        agent = zoo.make(name)
+        replay = any_buffer(agent.collect_data_spec, beta=1.0, prioritization=per.Proportional(1.0))
+        seen = tf.Variable(
+            tf.zeros([3, 4], tf.float64), synchronization=tf.VariableSynchronization.ON_READ
+        )
+
+    def note(sample, _):
+        experience, info = sample
+        seen.assign(
+            tf.stack(
+                [
+                    tf.cast(x, tf.float64)
+                    for x in (experience.observation[:, 0, 0], info.priority, info.weight)
+                ]
+            )
+        )
+
+    steps, first = zoo.data(name, 40), np.arange(1.0, 41.0)
+    replay.add_episode(steps, first)
+    learner = per.PrioritizedLearner(
+        tmp_path,
+        agent.train_step_counter,
+        agent,
+        replay,
+        8,
+        strategy=strategy,
+        after_train_strategy_step_fn=note,
+    )
+    learner.run(1)
+    ids, drawn, weights = np.concatenate(strategy.experimental_local_results(seen), 1)
+    np.testing.assert_allclose(weights, drawn.min() / drawn, rtol=1e-5)
+    ids = ids.astype(int)
+    first[ids] = zoo.errors(name, agent, steps)[ids] + 0.01
+    replay_priorities = priorities(replay)
+    np.testing.assert_allclose(replay_priorities, first, rtol=1e-3)
+
+
+def test_weights_reach_the_loss_and_triggers_and_checkpoints_work(any_buffer, tmp_path):
+    def build(**options):
+        agent = zoo.make("dqn", 0.01)
+        replay = any_buffer(beta=per.LinearSchedule(0.5, 1, 10))
+        replay.add_episode(zoo.data("dqn"), [1, 1, 1, 30])
+        learner = per.PrioritizedLearner(
+            tmp_path, agent.train_step_counter, agent, replay, 32, checkpoint_interval=4, **options
+        )
+        return agent, replay, learner
+
+    fired = []
+    agent, _, learner = build(
+        triggers=[interval_trigger.IntervalTrigger(3, lambda: fired.append(1))]
+    )
+    loss_info = learner.run(1)
+    assert loss_info.loss < 0.8 * loss_info.extra.td_loss / 32  # The second is an unweighted sum.
+    learner.run(4)
+    assert len(fired) == 1
+    resumed, replay, learner = build()
+    assert (learner.train_step_numpy, replay.stats()["beta"]) == (5, 0.75)
+    for ours, theirs in zip(resumed.trainable_variables, agent.trainable_variables, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_an_empty_table_times_out(reverb_buffer, tmp_path):
+    agent = zoo.make("dqn")
+    learner = per.PrioritizedLearner(
+        tmp_path, agent.train_step_counter, agent, reverb_buffer(timeout=0.5)
+    )
+    with pytest.raises(per.ReplayTimeoutError, match="holds 0 items"):
+        learner.run()

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import per_tfagents as per
+from tests.episodes import episode, priorities, stack
+from tests.training import agent_zoo as zoo
+
+
+def test_it_traces_once_takes_its_steps_and_outlives_a_restore(any_buffer, tmp_path):
+    traces = []
+
+    def loss(targets, predictions):
+        traces.append(1)
+        return tf.square(targets - predictions)
+
+    agent = zoo.make("ddqn", 0.01, td_errors_loss_fn=loss)
+    replay = any_buffer(prioritization=per.RankBased(rerank_period=8))
+    replay.add_episode(stack(episode(4)))
+    replay.save(tmp_path)
+    train_step = per.make_train_step(agent, replay, batch_size=32, steps_per_call=8)
+    first = train_step()
+    replay.restore(tmp_path)
+    losses = [train_step().loss for _ in range(10)]
+    assert first.extra.td_error.shape == (32,)
+    assert losses[-1] < first.loss
+    assert (len(traces), int(agent.train_step_counter), replay.stats()["batches"]) == (1, 88, 80)
+    np.testing.assert_allclose(sorted(1 / priorities(replay)), [1, 2, 3, 4])
+
+
+def test_an_empty_buffer_is_an_error_and_then_it_trains(reverb_buffer, in_graph_buffer):
+    for replay in (reverb_buffer(timeout=1), in_graph_buffer()):
+        agent = zoo.make("dqn")
+        train_step = per.make_train_step(agent, replay, batch_size=4)
+        for steps in (1, 2):
+            with pytest.raises((per.ReplayTimeoutError, ValueError), match="holds 0 items"):
+                train_step()
+            replay.add_episode(stack(episode(2)))
+            train_step()
+            assert agent.train_step_counter == steps
+            replay.clear()
+
+
+def test_divergence_is_raised_and_no_bad_priority_is_stored(any_buffer):
+    replay = any_buffer()
+    steps = stack(episode(2))
+    replay.add_episode(steps._replace(reward=np.float32([np.nan, np.inf, 0])))
+    agent = zoo.make("dqn")
+    with pytest.raises(FloatingPointError, match="train step 1:"):
+        per.make_train_step(agent, replay, batch_size=4, steps_per_call=8)()
+    assert priorities(replay).tolist() == [1, 1]
+
+
+def test_an_agent_that_xla_cannot_compile_runs_without_it(any_buffer, caplog):
+    def loss(targets, predictions):
+        return tf.square(
+            tf.ensure_shape(tf.numpy_function(np.copy, [targets], tf.float32), [4]) - predictions
+        )
+
+    agent, replay = zoo.make("dqn", td_errors_loss_fn=loss), any_buffer()
+    replay.add_episode(stack(episode(2)))
+    train_step = per.make_train_step(agent, replay, batch_size=4, steps_per_call=2)
+    train_step()
+    assert (train_step.jit_compile, int(agent.train_step_counter)) == (False, 2)
+    assert "without XLA" in caplog.text
+
+
+def test_a_buffer_on_another_device(in_graph_buffer):
+    agent, replay = zoo.make("dqn"), in_graph_buffer(device="CPU:1")
+    observer = replay.observer()
+    for step in episode(4):
+        observer(step)
+    per.make_train_step(agent, replay)()
+    np.testing.assert_allclose(
+        priorities(replay), zoo.errors("dqn", agent, zoo.data("dqn")) + 0.01, 1e-4
+    )
+
+
+def test_bdqn_is_refitted_on_schedule(any_buffer):
+    agent, replay = zoo.make("bdqn", refit_period=5), any_buffer(uniform_view=True)
+    replay.add_episode(stack(episode(20)))
+    train_step = per.make_train_step(agent, replay, batch_size=4, steps_per_call=3)
+    spreads = []
+    for _ in range(3):
+        spreads.append(float(agent.action_statistics(np.float32([[9]])).std[0, 0]))
+        train_step()
+    assert spreads[0] == spreads[1] > 2 * spreads[2]
+
+
+def test_mismatches_are_refused_at_set_up(reverb_buffer):
+    for name, options, message in [
+        ("dqn", {"sequence_length": 3, "gamma": zoo.GAMMA}, "trains on 2 steps.*sequence_length=3"),
+        ("dqn", {"gamma": 0.5}, "gamma=0.9.*gamma=0.5"),
+        ("bdqn", {}, "uniform_view=True"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            per.make_train_step(zoo.make(name), reverb_buffer(**options))
