@@ -38,7 +38,7 @@ setup(
         "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
         "bench": ["cpprb>=11"],
         "dev": [
-            "build",
+            "wheel",
             "hypothesis",
             "import-linter",
             "mypy",
