@@ -14,7 +14,7 @@ from typing import Any
 import gin
 from absl import app, flags
 
-from benchmarks import results
+from benchmarks import plots, results
 from per_tfagents.training.runs import gin_files, loop, supplies
 from per_tfagents.training.runs.experiment import Experiment
 
@@ -74,6 +74,7 @@ def main(_: list[str]) -> None:
             for seed in map(int, _SEEDS.value):
                 outcome = solve(rule, size, seed, _CAP.value)
                 results.record("deep_sea", {"rule": rule, "size": size, "seed": seed}, outcome)
+    plots.deep_sea()
 
 
 if __name__ == "__main__":

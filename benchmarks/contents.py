@@ -1,0 +1,38 @@
+"""Reads everything that a buffer holds, without drawing from it by priority."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import tensorflow as tf
+from reverb.cc import schema_pb2
+
+import per_tfagents as per
+
+
+def priorities(replay: Any) -> dict[int, float]:
+    """By key. Reverb lists its items nowhere but in a checkpoint."""
+    if isinstance(replay, per.PrioritizedTFReplayBuffer):
+        batches = replay.as_dataset(4096, single_deterministic_pass=True).as_numpy_iterator()
+        return {
+            k: p
+            for _, i in batches
+            for k, p in zip(i.key.tolist(), i.priority.tolist(), strict=True)
+        }
+    replay.flush()
+    records = tf.data.TFRecordDataset(f"{replay.py_client.checkpoint()}/items.tfrecord", "ZLIB")
+    items = [schema_pb2.PrioritizedItem.FromString(r) for r in records.as_numpy_iterator()]
+    replay._embedded.discard_checkpoints()
+    return {item.key: item.priority for item in items if item.table == replay.table_name}
+
+
+def digest(replay: Any) -> str:
+    """A hash of the items' steps, keys and priorities."""
+    steps = []
+    if replay.num_frames():
+        for experience, _ in replay.snapshot(replay.capacity, 4096).as_numpy_iterator():
+            rows = zip(*tf.nest.flatten(experience), strict=True)
+            steps += [b"".join(field.tobytes() for field in row) for row in rows]
+    everything = repr((sorted(steps), sorted(priorities(replay).items())))
+    return hashlib.sha256(everything.encode()).hexdigest()[:16]

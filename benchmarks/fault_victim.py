@@ -1,0 +1,41 @@
+"""A run that saves all the time, and prints what it holds when it starts and when it saves.
+
+usage: python -m benchmarks.fault_victim ROOT BUFFER
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+
+from benchmarks import contents
+from per_tfagents.training.runs import gin_files, loop
+from per_tfagents.training.runs.experiment import Experiment
+
+
+class Victim(loop.Run):
+    def announce(self, event: str) -> None:
+        optimizer = self.agent._optimizer.variables if self.train_steps else []
+        weights = b"".join(v.numpy().tobytes() for v in (*self.agent.variables, *optimizer))
+        state = contents.digest(self.replay), hashlib.sha256(weights).hexdigest()[:16]
+        print(event, self.supply.env_steps, *state, self.replay.stats()["beta"], flush=True)
+
+    def save(self) -> None:
+        self.announce("saving")
+        super().save()
+
+
+if __name__ == "__main__":
+    gin_files.parse(["cartpole_rank"], ["PrioritizedReverbReplayBuffer.uniform_view = True"])
+    experiment = Experiment(
+        buffer=sys.argv[2],
+        capacity=1000,
+        initial_steps=200,
+        checkpoint_every=256,
+        eval_every=512,
+        eval_max_steps=20,
+        target_return=None,
+    )
+    with Victim(experiment, sys.argv[1]) as run:
+        run.announce("starting")
+        run.train()

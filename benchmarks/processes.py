@@ -1,0 +1,71 @@
+"""Child processes whose output can be waited for. The tests use these too."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+ROOT = Path(__file__).parents[1]
+
+
+class Process:
+    """`python ARGUMENTS...`, with its two output streams read as one."""
+
+    def __init__(
+        self, *arguments: object, env: dict[str, str] | None = None, cwd: Path = ROOT
+    ) -> None:
+        self.popen = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            cwd=cwd,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT), **(env or {})},
+        )
+        self.output = ""
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self.popen.stdout or ():
+            self.output += line
+
+    def until(self, condition: Callable[[], Any], seconds: float = 180) -> Any:
+        """Polls `condition` while the process lives, and returns its first true value."""
+        deadline = time.monotonic() + seconds
+        while True:
+            ended = not self._reader.is_alive()
+            if value := condition():
+                return value
+            if ended or time.monotonic() > deadline:
+                raise RuntimeError(f"{self.popen.args!r} did not get that far:\n{self.output}")
+            time.sleep(0.002)
+
+    def expect(self, pattern: str, seconds: float = 180) -> re.Match[str]:
+        return self.until(lambda: re.search(pattern, self.output), seconds)
+
+    def wait(self, seconds: float = 180) -> int:
+        self.popen.wait(seconds)
+        self._reader.join(5)
+        return self.popen.returncode
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+
+def command(*arguments: object, **options: Any) -> Process:
+    return Process("-m", "per_tfagents", *arguments, **options)

@@ -1,0 +1,65 @@
+"""Resident memory over a long run through a small buffer, with evaluations and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing
+import tempfile
+from concurrent import futures
+
+import psutil
+from absl import app, flags
+
+from benchmarks import results
+from per_tfagents.training.runs import gin_files, loop
+from per_tfagents.training.runs.experiment import Experiment
+
+_STEPS = flags.DEFINE_integer("steps", 1_000_000, "Environment steps.")
+_BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
+_CAPACITY = 50_000
+
+
+def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
+    """The baseline is taken with the buffer full and the first checkpoint of it written."""
+    gin_files.parse([config])
+    experiment = Experiment(
+        buffer=buffer,
+        steps=steps,
+        capacity=_CAPACITY,
+        checkpoint_every=_CAPACITY,
+        eval_every=25_000,
+        target_return=None,
+        num_envs=32,
+        steps_per_round=256,
+        updates_per_step=1 / 32,
+    )
+    process, sizes = psutil.Process(), []
+    with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
+
+        def watch() -> bool:
+            if run.supply.env_steps > _CAPACITY + 1000:
+                sizes.append(process.memory_info().rss / 1e6)
+            return False
+
+        with contextlib.redirect_stdout(io.StringIO()):
+            run.train(until=watch)
+    return {
+        "full_mb": round(sizes[0]),
+        "halfway_mb": round(sizes[len(sizes) // 2]),
+        "end_mb": round(sizes[-1]),
+        "peak_growth_percent": round(100 * (max(sizes) / sizes[0] - 1), 1),
+    }
+
+
+def main(_: list[str]) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    with futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        for buffer in _BUFFERS.value:
+            for config in ("cartpole_per", "cartpole_rank"):
+                outcome = pool.submit(soak, config, buffer, _STEPS.value).result()
+                results.record("soak", {"config": config, "buffer": buffer}, outcome)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,98 @@
+"""Servers, actors and learners as real processes on the loopback interface."""
+
+import signal
+
+import portpicker
+import pytest
+
+import per_tfagents as per
+from benchmarks.cluster import Cluster
+from benchmarks.processes import Process
+from tests.episodes import contents, episode, stack
+from tests.training import agent_zoo as zoo
+
+HOST = """
+import sys, time
+import per_tfagents as per
+from tests.episodes import SPEC
+replay = per.PrioritizedReverbReplayBuffer(SPEC, capacity=100, port=int(sys.argv[1]))
+print("listening now")
+time.sleep(600)
+"""
+
+
+def test_a_killed_server_is_named_by_every_call_and_all_work_once_it_is_back(reverb_buffer):
+    port = portpicker.pick_unused_port()
+    with Process("-c", HOST, port) as server:
+        server.expect("listening now")
+        replay = reverb_buffer(server_address=f"localhost:{port}", timeout=2)
+        closing = reverb_buffer(server_address=f"localhost:{port}", timeout=1)
+        observer = replay.observer()
+        for step in episode(4):
+            observer(step)
+        batches = iter(replay.as_dataset(8, 2))
+        keys = next(batches)[1].key
+        train_step = per.make_train_step(zoo.make("dqn"), replay, batch_size=8, steps_per_call=4)
+        train_step()
+
+    def write():
+        for step in episode(2, 50):
+            observer(step)
+        observer.flush()
+
+    calls = [
+        train_step,  # Its read-ahead is still there, so it sticks in the update.
+        lambda: [next(batches) for _ in range(5)],
+        lambda: replay.update_from_td_errors(keys, [1.0] * 8),
+        replay.num_frames,
+        write,
+    ]
+    for call in calls:
+        with pytest.raises(
+            per.ReplayTimeoutError,
+            match=f"'experience' at localhost:{port}: the server stopped answering",
+        ):
+            call()
+    closing.add_episode(stack(episode(1)))
+    closing.close()
+
+    with Process("-c", HOST, port) as server:
+        server.expect("listening now")
+        assert contents(replay)[0].observation[:, 0, 0].tolist() == [50, 51]  # Nothing was lost.
+        for call in calls:
+            call()
+        assert replay.num_frames() == 4
+        replay.close()
+
+
+def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learner(
+    tmp_path, small_flags
+):
+    flags = [
+        "--gin_file=cartpole_bdqn_ts",
+        *small_flags,
+        "--gin_param=Experiment.actor_priorities=True",
+    ]
+    flags += ["--gin_param=Experiment.actor_lead=256", "--gin_param=BdqnAgent.refit_period=32"]
+    with Cluster(
+        tmp_path, *flags, "--steps=3000", "--gin_param=PrioritizedReverbReplayBuffer.timeout=120"
+    ) as cluster:
+        server, learner, doomed = cluster.serve(), cluster.learn(), cluster.collect(1)
+        learner.expect(r"step +\d")
+        doomed.kill()
+        server.popen.terminate()
+        assert server.wait() == 128 + signal.SIGTERM
+
+        learner.popen.send_signal(signal.SIGINT)  # While it waits for the server.
+        assert learner.wait(60) == 128 + signal.SIGINT, learner.output
+
+        server, learner, actor = cluster.serve(), cluster.learn(), cluster.collect(2)
+        assert int(server.expect(r"Serving ([\d,]+) items")[1].replace(",", "")) >= 200
+        learner.expect(r"(?s)Resumed.*step +\d")
+        server.kill()
+        cluster.serve()
+        assert (learner.wait(), actor.wait()) == (0, 0), learner.output + actor.output
+    steps = [record["env_steps"] for record in cluster.metrics()]
+    assert steps == sorted(set(steps))
+    assert steps[-1] >= 3000
+    assert cluster.metrics()[-1]["train_steps"] >= 0.25 * 2000
