@@ -191,7 +191,7 @@ class BdqnAgent(tf_agent.TFAgent):
         """Refits the heads to the present features, and writes the statistics' histograms.
 
         Args:
-            dataset: A finite dataset such as `replay.snapshot(n)`, read once for each sweep. It
+            dataset: A finite dataset such as `replay.snapshot(n)`, the same at each reading. It
                 yields `Trajectory` or `(Trajectory, info)`, as windows [T, ...] or chunks
                 [b, T, ...]. Items should be distinct and uniformly chosen: each counts as new
                 evidence.

@@ -158,6 +158,7 @@ class EpsilonGreedy(Exploration):
     ) -> tuple[tf.Tensor, types.NestedTensor]:
         """The means, or in the share epsilon of rows, random scores."""
         epsilon = self._epsilon() if callable(self._epsilon) else self._epsilon
-        uniform = tf.random.stateless_uniform(tf.shape(belief.mean) + [0, 1], next_seed())
+        rows, num_actions = tf.unstack(tf.shape(belief.mean))
+        uniform = tf.random.stateless_uniform([rows, 1 + num_actions], next_seed())
         explore = uniform[:, :1] < tf.cast(epsilon, tf.float32)
         return tf.where(explore, uniform[:, 1:], belief.mean), state

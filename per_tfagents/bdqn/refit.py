@@ -11,6 +11,7 @@ from per_tfagents.bdqn import checks, evidence, q_function, regression, targets
 _CHUNK_ITEMS = 1024
 # Sweeps reuse the features of a dataset that fits in this much memory, and recompute any other's.
 _SWEEP_CACHE_BYTES = 512 * 2**20
+_SAME_ROWS_TOLERANCE = 1e-3  # Well above the rounding of a chunk's float32 sums.
 
 
 class _SweepRows(NamedTuple):
@@ -78,6 +79,7 @@ class Refit(tf.Module):
         whitening = tf.cast(evidence.whitening(factor), tf.float32)
         if self._sweeps > 1:
             rows_of = self._row_reader(chunks, whitening, num_rows)
+            self._check_same_rows(rows_of(), total.gram - kept.gram)
             for _ in range(self._sweeps - 1):
                 mean = tf.cast(self._heads._solve(factor, total.moment), tf.float32)
                 moment = sum((self._sweep(rows, mean) for rows in rows_of()), kept.moment)
@@ -133,6 +135,22 @@ class Refit(tf.Module):
             return compute
         cached = list(compute())
         return lambda: cached
+
+    def _check_same_rows(self, chunks: Iterable[_SweepRows], gram: tf.Tensor) -> None:
+        """New targets fit the factor only if their rows are the ones that it was made from."""
+        expected = tf.linalg.diag_part(gram)
+        seen = sum(self._squares(rows.features, rows.action) for rows in chunks)
+        checks.require(
+            tf.norm(seen - expected) <= _SAME_ROWS_TOLERANCE * tf.norm(expected),
+            "The dataset gave other items when it was read again. With refit_sweeps above 1, pass "
+            "replay.snapshot(n), or add .cache().",
+        )
+
+    def _squares(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        squares = tf.math.unsorted_segment_sum(
+            tf.square(features), action, self._bellman.online.num_actions
+        )
+        return tf.cast(squares, tf.float64)
 
     def _transitions(self, chunk: trajectory.Trajectory) -> targets.Transitions:
         """Leaves out windows that start on an episode's boundary step, as stock buffers hold."""

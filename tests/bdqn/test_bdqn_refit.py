@@ -149,6 +149,7 @@ GOOD = random_windows()
         (items(GOOD._replace(action=GOOD.action + 1)), "outside the action spec"),
         (items(GOOD).take(0), "no transitions"),
         (items(GOOD).repeat(), "never ends"),
+        (items(GOOD).shuffle(32, seed=0).take(8), "other items when it was read again"),
         (items(GOOD).unbatch(), r"n_step_update \+ 1 = 2"),
         (items(windows(one_hot([[0, 1, 2]]), 0, 0.0, 1.0)), r"n_step_update \+ 1 = 2"),
         (items(GOOD.observation), "must yield Trajectory"),

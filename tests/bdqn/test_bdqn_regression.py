@@ -79,6 +79,14 @@ def test_draws_have_the_posterior_mean_and_covariance():
     np.testing.assert_allclose(np.cov(np.vstack(standardized)), np.eye(6), atol=0.1)
 
 
+def test_an_update_under_xla_skips_bad_rows():
+    model = BayesianLinearRegression(1, 2, 1.0, 1.0)
+    update = tf.function(model.update, jit_compile=True, autograph=False)
+    for target in (3.0, np.nan):
+        update(tf.constant([[2.0], [0.0]]), tf.constant([0, 1]), tf.constant([target, 0.0]))
+        np.testing.assert_allclose(model.mean, [[1.2], [0]])
+
+
 def test_a_seed_repeats_the_draws():
     a, b, c = (BayesianLinearRegression(3, 2, seed=s).sample_weights() for s in (1, 1, 2))
     np.testing.assert_array_equal(a, b)
