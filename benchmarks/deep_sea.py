@@ -21,10 +21,16 @@ from per_tfagents.training.runs.experiment import Experiment
 RULES = {
     "thompson": [],
     "ucb": ["bdqn_agent.exploration = @UpperConfidenceBound()"],
-    "ids": ["bdqn_agent.exploration = @InformationDirected()", "InformationDirected.rho = 0.1"],
+    "ids": ["bdqn_agent.exploration = @InformationDirected()", "InformationDirected.rho = 0.03"],
     "published": ["BdqnAgent.optimism = 0.0", "BdqnAgent.refit_sweeps = 1"],
-    "ddqn": [
+    "ddqn": [  # With the settings that suit it: a gradient step for each action, at a higher rate.
         "Experiment.agent = @dqn_agent",
+        "Experiment.updates_per_step = 1.0",
+        "Experiment.steps_per_round = 20",
+        "Experiment.steps_per_call = 20",
+        "Experiment.batch_size = 32",
+        "MlpFeatures.fc_layer_params = (64, 64)",
+        "dqn_agent.learning_rate = 0.001",
         "dqn_agent.epsilon = 0.05",
         "DdqnAgent.target_update_period = 4",
     ],

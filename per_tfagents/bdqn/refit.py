@@ -1,5 +1,6 @@
 """Refits the heads to a dataset, chunk by chunk."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -53,9 +54,10 @@ class Refit(tf.Module):
             window_spec._replace(policy_info=()),
         )
         whitening = tf.TensorSpec(bellman.online.whitening.shape)
-        self._gather = tf.function(self._gather_chunk, input_signature=[chunk])
-        self._prepare = tf.function(self._prepare_chunk, input_signature=[chunk, whitening])
-        self._sweep = tf.function(self._sweep_rows, reduce_retracing=True)
+        traced = functools.partial(tf.function, autograph=False)  # It would add seconds.
+        self._gather = traced(self._gather_chunk, input_signature=[chunk])
+        self._prepare = traced(self._prepare_chunk, input_signature=[chunk, whitening])
+        self._sweep = traced(self._sweep_rows, reduce_retracing=True)
 
     def __call__(self, dataset: tf.data.Dataset) -> trajectory.Trajectory:
         """Refits, changing nothing on an error. Returns the first chunk, as a sample."""
