@@ -59,9 +59,9 @@ def _learner(replay: Any, draw: Callable[[], Any], jit_compile: bool) -> Callabl
 
 
 def sweep(buffer: str, scheme: str, sizes: list[int], seeds: int) -> dict[int, list[int]]:
-    options = {"capacity": 2 ** (max(sizes) + 1), "prioritization": SCHEMES[scheme]}
+    options: dict[str, Any] = {"capacity": 2 ** (max(sizes) + 1), "prioritization": SCHEMES[scheme]}
     if buffer == "in_graph":
-        replay = per.PrioritizedTFReplayBuffer(_SPEC, seed=0, **options)
+        replay: Any = per.PrioritizedTFReplayBuffer(_SPEC, seed=0, **options)
         learn = _learner(replay, lambda: replay.get_next(1), jit_compile=True)
     else:
         replay = per.PrioritizedReverbReplayBuffer(_SPEC, **options)

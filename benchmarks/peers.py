@@ -78,7 +78,7 @@ def _cpprb(size: int) -> Callable[[int], Side]:
 
 @contextlib.contextmanager
 def _torchrl(size: int) -> Iterator[Callable[[int], Side]]:
-    command = [_TORCHRL.value, str(Path(__file__).with_name("torchrl_peer.py")), str(size)]
+    command = [str(_TORCHRL.value), str(Path(__file__).with_name("torchrl_peer.py")), str(size)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:

@@ -21,6 +21,7 @@ from per_tfagents.training.runs.experiment import Experiment
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:
     """The last error of each key; negative or NaN if it has none."""
     if isinstance(replay, per.PrioritizedTFReplayBuffer):
+        assert replay._core.ranks is not None
         return replay._core.ranks._errors.numpy()[(keys % replay.capacity).astype(int)]
     entries = replay._backend.ranks._merge()
     known = dict(zip(entries["key"].tolist(), entries["error"], strict=True))

@@ -113,7 +113,7 @@ def _run(
     """`steps` environment steps of the loop that `train` runs, without evaluation."""
     gin.clear_config()
     gin_files.parse(files, bindings)
-    never = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
+    never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
     root = stack.enter_context(tempfile.TemporaryDirectory())
     run = stack.enter_context(loop.Run(Experiment(**never, **settings), root))
     gin.clear_config()

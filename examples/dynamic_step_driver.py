@@ -1,5 +1,9 @@
 """Collects inside a `tf.function`, with `DynamicStepDriver` and `add_batch`, on either buffer."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 from absl import app, flags
 from tf_agents.agents.dqn.dqn_agent import DdqnAgent
@@ -28,11 +32,11 @@ def main(_: list[str]) -> None:
     )
     agent.initialize()
 
-    options = {"capacity": 100_000, "sequence_length": 4, "gamma": 0.99}  # 3-step windows.
+    buffer_class: Callable[..., Any] = per.PrioritizedReverbReplayBuffer
     if IN_GRAPH.value:
-        replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, batch_size=4, **options)
-    else:
-        replay = per.PrioritizedReverbReplayBuffer(agent.collect_data_spec, **options)
+        buffer_class = functools.partial(per.PrioritizedTFReplayBuffer, batch_size=env.batch_size)
+    # Three-step targets need four steps, and gamma for the padding.
+    replay = buffer_class(agent.collect_data_spec, capacity=100_000, sequence_length=4, gamma=0.99)
 
     returns = AverageReturnMetric(batch_size=4)
     driver = DynamicStepDriver(env, agent.collect_policy, [replay.add_batch, returns], num_steps=32)

@@ -12,8 +12,9 @@ from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
-from per_tfagents.bdqn import checks, policies, q_function, randomness, refit, regression, targets
 from per_tfagents.bdqn import exploration as rules
+from per_tfagents.bdqn import policies, q_function, randomness, refit, regression, targets
+from per_tfagents.support import checks
 
 _HISTOGRAM_STATES = 256
 
@@ -99,17 +100,17 @@ class BdqnAgent(tf_agent.TFAgent):
             )
         self._optimizer = optimizer
         self._gamma = checks.fraction("gamma", gamma)
-        self._n_step_update = checks.count("n_step_update", n_step_update)
-        self._refit_period = checks.count("refit_period", refit_period)
-        self._refit_items = checks.count("refit_items", refit_items)
+        self._n_step_update = n_step_update = checks.integer("n_step_update", n_step_update)
+        self._refit_period = checks.integer("refit_period", refit_period)
+        self._refit_items = checks.integer("refit_items", refit_items)
         self._td_errors_loss_fn = td_errors_loss_fn or common.element_wise_huber_loss
         self._gradient_clipping = gradient_clipping
         if gradient_clipping is not None:
             checks.positive("gradient_clipping", gradient_clipping)
-        checks.non_negative("optimism", optimism)
-        checks.count("refit_sweeps", refit_sweeps)
+        checks.number("optimism", optimism)
+        refit_sweeps = checks.integer("refit_sweeps", refit_sweeps)
         checks.fraction("target_update_tau", target_update_tau)
-        checks.count("target_update_period", target_update_period)
+        target_update_period = checks.integer("target_update_period", target_update_period)
 
         time_step_spec = tensor_spec.from_spec(time_step_spec)
         action_spec = tensor_spec.from_spec(action_spec)

@@ -8,7 +8,7 @@ import gin
 import tensorflow as tf
 from tf_agents.typing import types
 
-from per_tfagents.bdqn import checks
+from per_tfagents.support import checks
 
 # Keeps the information ratio finite for an action whose value is certain.
 _MIN_INFORMATION_GAIN = 1e-5
@@ -70,7 +70,7 @@ class ThompsonSampling(Exploration):
     def __init__(self, resample_period: int | None = None) -> None:
         super().__init__()
         if resample_period is not None:
-            checks.count("resample_period", resample_period)
+            resample_period = checks.integer("resample_period", resample_period)
         self._resample_period = resample_period
 
     def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
@@ -97,7 +97,7 @@ class UpperConfidenceBound(Exploration):
 
     def __init__(self, n_stds: float = 1.0) -> None:
         super().__init__()
-        self._n_stds = checks.non_negative("n_stds", n_stds)
+        self._n_stds = checks.number("n_stds", n_stds)
 
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
@@ -120,7 +120,7 @@ class InformationDirected(Exploration):
 
     def __init__(self, n_stds: float = 1.0, rho: float = 1.0) -> None:
         super().__init__()
-        self._n_stds = checks.non_negative("n_stds", n_stds)
+        self._n_stds = checks.number("n_stds", n_stds)
         self._rho = checks.positive("rho", rho)
 
     def statistics(self, belief: Belief) -> ActionStatistics:

@@ -9,7 +9,8 @@ from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
-from per_tfagents.bdqn import checks, randomness
+from per_tfagents.bdqn import randomness
+from per_tfagents.support import checks
 
 
 class _Features(network.Network):
@@ -41,7 +42,7 @@ class _Features(network.Network):
             for index, params in enumerate(conv_layer_params)
         ]
         self._dense_layers = [
-            tf.keras.layers.Dense(checks.count("A layer's size", units), **options(index))
+            tf.keras.layers.Dense(checks.integer("A layer's size", units), **options(index))
             for index, units in enumerate(fc_layer_params, start=len(conv_layer_params))
         ]
 

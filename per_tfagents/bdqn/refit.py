@@ -7,7 +7,8 @@ from typing import NamedTuple
 import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
-from per_tfagents.bdqn import checks, evidence, q_function, regression, targets
+from per_tfagents.bdqn import evidence, q_function, regression, targets
+from per_tfagents.support import graphs
 
 _CHUNK_ITEMS = 1024
 # Sweeps reuse the features of a dataset that fits in this much memory, and recompute any other's.
@@ -66,12 +67,12 @@ class Refit(tf.Module):
         sample, num_rows = None, 0
         for chunk in chunks():
             new, actions_known, rows = self._gather(chunk)
-            checks.require(actions_known, "The dataset holds an action outside the action spec.")
+            graphs.require(actions_known, "The dataset holds an action outside the action spec.")
             total, num_rows = total.plus(new), num_rows + int(rows)
             sample = chunk if sample is None else sample
         if not num_rows:
             raise ValueError("The dataset holds no transitions to fit the posterior to.")
-        checks.require(
+        graphs.require(
             total.is_finite(),
             "The evidence is not finite, so the posterior was left unchanged: an observation or "
             "reward is NaN or inf, or the feature network has diverged.",
@@ -86,7 +87,7 @@ class Refit(tf.Module):
                 mean = tf.cast(self._heads._solve(factor, total.moment), tf.float32)
                 moment = sum((self._sweep(rows, mean) for rows in rows_of()), kept.moment)
                 total = total._replace(moment=moment)
-            checks.require(
+            graphs.require(
                 total.is_finite(),
                 "The Bellman sweeps diverged, so the posterior was left unchanged. Lower "
                 "refit_sweeps or prior_variance.",
@@ -142,7 +143,7 @@ class Refit(tf.Module):
         """New targets fit the factor only if their rows are the ones that it was made from."""
         expected = tf.linalg.diag_part(gram)
         seen = sum(self._squares(rows.features, rows.action) for rows in chunks)
-        checks.require(
+        graphs.require(
             tf.norm(seen - expected) <= _SAME_ROWS_TOLERANCE * tf.norm(expected),
             "The dataset gave other items when it was read again. With refit_sweeps above 1, pass "
             "replay.snapshot(n), or add .cache().",

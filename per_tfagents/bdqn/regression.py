@@ -4,7 +4,8 @@ import gin
 import tensorflow as tf
 from tf_agents.typing import types
 
-from per_tfagents.bdqn import checks, evidence, randomness
+from per_tfagents.bdqn import evidence, randomness
+from per_tfagents.support import checks, graphs
 
 
 @gin.configurable
@@ -39,8 +40,8 @@ class BayesianLinearRegression(tf.Module):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self._num_features = checks.count("num_features", num_features)
-        self._num_heads = checks.count("num_heads", num_heads)
+        self._num_features = checks.integer("num_features", num_features)
+        self._num_heads = checks.integer("num_heads", num_heads)
         self._prior_variance = checks.positive("prior_variance", prior_variance)
         self._noise_variance = checks.positive("noise_variance", noise_variance)
         self._forgetting_factor = checks.fraction("forgetting_factor", forgetting_factor)
@@ -94,8 +95,8 @@ class BayesianLinearRegression(tf.Module):
         )
         known = tf.reduce_all((heads >= 0) & (heads < self._num_heads))
         finite = total.is_finite()
-        assertions = checks.require(known, f"heads must be in [0, {self._num_heads - 1}].")
-        assertions += checks.require(finite, "features and targets must be finite: saw NaN or inf.")
+        assertions = graphs.require(known, f"heads must be in [0, {self._num_heads - 1}].")
+        assertions += graphs.require(finite, "features and targets must be finite: saw NaN or inf.")
         with tf.control_dependencies(assertions):
             tf.cond(
                 known & finite,

@@ -16,6 +16,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gin
 import tensorflow as tf
@@ -66,7 +67,7 @@ def _experiment(**defaults: object) -> Experiment:
     return Experiment()
 
 
-def _required(name: str) -> str:
+def _required(name: str) -> Any:
     if not FLAGS[name].value:
         raise ValueError(f"This command needs --{name}.")
     return FLAGS[name].value
@@ -129,7 +130,7 @@ def _main(argv: list[str]) -> int:
         print(f"{problem}\n\n{__doc__}", file=sys.stderr)
         return 2
     try:
-        stop = _report(arguments) if command == "report" else _COMMANDS[command]()
+        stop = _COMMANDS.get(command, lambda: _report(arguments))()
     except KeyboardInterrupt:
         return 130
     except _USER_ERRORS as error:

@@ -57,7 +57,7 @@ class DeepSea(gymnasium.Env[np.ndarray, int]):
         self._observation = np.zeros((size, size), np.float32)
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 1, (size, size), np.float32)
-        self.action_space = gymnasium.spaces.Discrete(2)  # type: ignore[assignment]
+        self.action_space = gymnasium.spaces.Discrete(2)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -72,5 +72,5 @@ class DeepSea(gymnasium.Env[np.ndarray, int]):
         return step.observation, step.reward, step.last(), False, self._env.bsuite_info()
 
     def render(self) -> Any:
-        sea, diver = np.uint8([16, 42, 82]), np.uint8([255, 200, 60])
+        sea, diver = np.array([[16, 42, 82], [255, 200, 60]], np.uint8)
         return np.where(self._observation[..., None] > 0, diver, sea)

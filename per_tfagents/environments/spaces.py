@@ -18,7 +18,7 @@ class Converter(NamedTuple):
 
 def _leaf_spec(space: spaces.Space[Any], name: str) -> ArraySpec:
     if isinstance(space, spaces.Discrete):
-        return BoundedArraySpec((), np.int64, 0, int(space.n) - 1, name)
+        return BoundedArraySpec((), np.int64, 0, space.n.item() - 1, name)
     if isinstance(space, spaces.MultiDiscrete):
         return BoundedArraySpec(space.shape, np.int64, 0, space.nvec - 1, name)
     if isinstance(space, spaces.MultiBinary):
@@ -30,8 +30,8 @@ def _leaf_spec(space: spaces.Space[Any], name: str) -> ArraySpec:
         )
     if space.dtype == np.bool_:
         return ArraySpec(space.shape, np.bool_, name)
-    dtype = np.dtype(np.float32 if space.dtype == np.float64 else space.dtype)
-    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    dtype: Any = np.dtype(np.float32 if space.dtype == np.float64 else space.dtype)
+    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     low, high = (np.clip(x, limits.min, limits.max).astype(dtype) for x in (space.low, space.high))
     low, high = (x.flat[0] if x.size and (x == x.flat[0]).all() else x for x in (low, high))
     return BoundedArraySpec(space.shape, dtype, low, high, name)

@@ -29,7 +29,7 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
             raise TypeError(f"GymnasiumWrapper takes a gymnasium.Env, got {type(gym_env)}.")
         super().__init__()
         self.gym = gym_env
-        self._discount = checks.number("discount", discount, 0, 1)
+        self._discount = checks.fraction("discount", discount)
         self._observations = spaces.converter(gym_env.observation_space, "observation")
         self._actions = spaces.converter(gym_env.action_space, "action")
         self._info: dict[str, Any] = {}

@@ -24,7 +24,7 @@ def pal_loss(
     shape of the inputs.
     """
     checks.number("alpha", alpha)
-    checks.number("threshold", threshold, above=True)
+    checks.positive("threshold", threshold)
     size = tf.abs(targets - predictions)
     clipped = tf.maximum(size, threshold)
     loss = tf.where(

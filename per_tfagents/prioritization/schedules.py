@@ -42,9 +42,9 @@ Beta = float | LinearSchedule
 
 def checked_beta(beta: Beta) -> Beta:
     if not isinstance(beta, LinearSchedule):
-        return checks.number("beta", beta, 0, 1)
-    checks.number("beta's start", beta.start, 0, 1)
-    checks.number("beta's end", beta.end, 0, 1)
+        return checks.fraction("beta", beta)
+    checks.fraction("beta's start", beta.start)
+    checks.fraction("beta's end", beta.end)
     return beta
 
 

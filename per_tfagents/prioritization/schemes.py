@@ -76,7 +76,7 @@ class LossAdjusted(Scheme):
 
     def __post_init__(self) -> None:
         checks.number("alpha", self.alpha)
-        checks.number("threshold", self.threshold, above=True)
+        checks.positive("threshold", self.threshold)
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
         return tf.maximum(errors, self.threshold)

@@ -33,7 +33,7 @@ class Ledger(tf.Module):
         super().__init__(name="ledger")
         self.scheme = checked_scheme(scheme)
         self.normalize = normalize
-        self.eta = checks.number("eta", eta, 0, 1)
+        self.eta = checks.fraction("eta", eta)
         self._beta = schedules.checked_beta(beta)
         self._decay = checks.number(
             "insert_priority_decay", insert_priority_decay, 0, 1, above=True

@@ -28,6 +28,14 @@ def number(
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    return number(name, value, above=True)
+
+
+def fraction(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
 def one_of(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")

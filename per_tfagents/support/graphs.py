@@ -28,12 +28,21 @@ def read(source: tf.Variable) -> np.ndarray:
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
 
 
+def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
+    """Raises `ValueError` at once in eager mode; in a graph, returns the assertion to wait for."""
+    if not tf.executing_eagerly():
+        return [tf.debugging.Assert(condition, [message])]
+    if not condition:
+        raise ValueError(message)
+    return []
+
+
 def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
     """A fast `tf.nest.pack_sequence_as(structure, ...)`. A None in `structure` takes no value."""
 
     def builder(part: Any) -> Callable[[Iterator[Any]], Any]:
         if not tf.nest.is_nested(part):
-            return (lambda _: None) if part is None else next
+            return lambda values: None if part is None else next(values)
         children = [builder(child) for child in nest._yield_value(part)]
         if isinstance(part, tuple) and hasattr(part, "_make"):
             return lambda values: part._make([child(values) for child in children])

@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 _diverted = False
 
@@ -51,10 +52,11 @@ def imports() -> Iterator[None]:
             muted.open = True
 
 
-class _Unless(io.TextIOBase):
+class _Unless(io.StringIO):
     """Drops text until opened. Log handlers made during the imports keep writing through it."""
 
-    def __init__(self, stream: io.TextIOBase | io.TextIOWrapper) -> None:
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
         self._stream = stream
         self.open = False
 

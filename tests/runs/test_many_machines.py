@@ -91,7 +91,8 @@ def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learne
         learner.expect(r"(?s)Resumed.*step +\d")
         server.kill()
         cluster.serve()
-        assert (learner.wait(), actor.wait()) == (0, 0), learner.output + actor.output
+        assert learner.wait() == 0, learner.output
+        assert actor.wait() == 0, actor.output
     steps = [record["env_steps"] for record in cluster.metrics()]
     assert steps == sorted(set(steps))
     assert steps[-1] >= 3000

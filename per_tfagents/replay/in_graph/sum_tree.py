@@ -26,7 +26,7 @@ class _Tree(tf.Module):
         super().__init__(name="tree")
         self._empty = empty
         self._reduce = reduce
-        self._levels = []  # The leaves first.
+        self._levels: list[tf.Variable] = []  # The leaves first.
         nodes = capacity
         while nodes > 1 or not self._levels:
             nodes = -(-nodes // FANOUT)

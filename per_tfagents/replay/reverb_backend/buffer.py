@@ -105,7 +105,7 @@ class PrioritizedReverbReplayBuffer(
         if server_address is None:
             item_format.require_gamma()
             prioritization = prioritization or schemes.Proportional()
-            kind = layouts.PackedLayout if layout == "packed" else layouts.ColumnLayout
+            kind: Any = layouts.PackedLayout if layout == "packed" else layouts.ColumnLayout
             table_name = table_name or tables.DEFAULT_NAME
             own_tables = tables.make(
                 table_name,
@@ -124,7 +124,7 @@ class PrioritizedReverbReplayBuffer(
                 archive.require_same(
                     save.meta, ours | tables.settings(planned, table_name), save.path
                 )
-            embedded = EmbeddedServer(all_tables, port, save and save.path / "tables")
+            embedded = EmbeddedServer(all_tables, port, save.path / "tables" if save else None)
             server_address = embedded.address
         elif (port, min_size, samples_per_insert, len(extra_tables), restore_from) != (
             None,
@@ -154,8 +154,6 @@ class PrioritizedReverbReplayBuffer(
         self._table_name = connection.table
         self._sequence_length = item_format.length
         self._server_address = addresses[0]
-        self._py_client = connection.shards[0].client
-        self._tf_client = connection.shards[0].tf_client
         if save is not None:
             self._restore_client_state(save.path)
 
@@ -182,12 +180,20 @@ class PrioritizedReverbReplayBuffer(
         replay = cls(
             stock_buffer.data_spec,
             sequence_length=stock_buffer._sequence_length,
-            server_address=stock_buffer.py_client.server_address,
+            server_address=stock_buffer._server_address,
             table_name=stock_buffer._table_name,
             **options,
         )
         replay._wrapped_server = stock_buffer.local_server
         return replay
+
+    @property
+    def py_client(self) -> Any:
+        return self._connection.shards[0].client
+
+    @property
+    def tf_client(self) -> Any:
+        return self._connection.shards[0].tf_client
 
     @property
     def local_server(self) -> Any:
@@ -299,7 +305,8 @@ class PrioritizedReverbReplayBuffer(
 
     def _run_update(self, call: Callable[[], Any]) -> None:
         self._connection.send_waiting_items()
-        self._connection.run(call, "updating priorities in", progress=lambda: None)
+        # A constant progress allows a long re-rank, but not an endless one.
+        self._connection.retrying(call, "updating priorities in", progress=lambda: 0)
 
     def _rerank(self) -> None:
         assert self._backend.ranks is not None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import secrets
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents.replay.reverb_backend import library, tables
+from per_tfagents.replay.reverb_backend import tables
+from per_tfagents.replay.reverb_backend.shard import Shard
 from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.support import checks
 
@@ -22,7 +22,14 @@ _SYNC_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 120.0
 
 # What a TensorFlow op raises when its server shuts down or restarts.
-BROKEN = (tf.errors.CancelledError, tf.errors.UnavailableError, tf.errors.OutOfRangeError)
+_OP_ERRORS = (
+    tf.errors.CancelledError,
+    tf.errors.DataLossError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+    tf.errors.OutOfRangeError,
+    tf.errors.UnavailableError,
+)
 
 # Looks at the table's info on each shard, and says which shard holds a call up and why.
 Obstacle = Callable[[Sequence[dict[str, Any]]], tuple[int, str] | None]
@@ -32,35 +39,11 @@ class ReplayTimeoutError(TimeoutError):
     """A Reverb call did not finish within the buffer's `timeout`."""
 
 
-def _destroy(handle: tf.Tensor) -> None:
-    with tf.init_scope():
-        tf.raw_ops.DestroyResourceOp(resource=handle)
+class ReconnectedError(RuntimeError):
+    """The call was waiting on a connection that has since been replaced."""
 
 
-class Shard:
-    def __init__(self, address: str) -> None:
-        host, _, port = str(address).rpartition(":")
-        if not (isinstance(address, str) and host and port.isdigit()):
-            raise ValueError(f"server_address must look like 'host:port', got {address!r}.")
-        reverb = library.load()
-        self.address = address
-        self.client = reverb.Client(address)
-        with tf.init_scope(), tf.device("CPU:0"):
-            # A name of its own. The stock buffer's fixed one sends all updates to the first
-            # server, and a client with no name is lost whenever TensorFlow's seed is set.
-            self.tf_client = reverb.TFClient(address, f"per_tfagents_{secrets.token_hex(8)}")
-        self.release = weakref.finalize(self, _destroy, self.tf_client._handle)
-        self.release.atexit = False
-        self.answered = False
-
-    def info(self) -> dict[str, Any] | None:
-        """The server's tables, or None after a second without an answer."""
-        try:
-            infos: dict[str, Any] = self.client.server_info(timeout=1)
-        except (library.load().DeadlineExceededError, RuntimeError):
-            return None
-        self.answered = True
-        return infos
+BROKEN = (*_OP_ERRORS, ReconnectedError)
 
 
 class Connection:
@@ -72,11 +55,16 @@ class Connection:
         self.timeout = timeout
         self.closed = False
         self.sinks: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.generation = 0  # Goes up when readers and writers have to start afresh.
+        self._fresh_starts = 0
         self.inserts = 0  # Counts our inserts at once, and those of others within a second.
         self._synced_at = time.monotonic()
         self._pid = os.getpid()
         self._suspect = False
+
+    @property
+    def generation(self) -> int:
+        """Goes up when readers have to start afresh."""
+        return self._fresh_starts + sum(shard.renewals for shard in self.shards)
 
     @property
     def timeout(self) -> float | None:
@@ -84,9 +72,7 @@ class Connection:
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        self._timeout = (
-            math.inf if seconds is None else checks.number("timeout", seconds, above=True)
-        )
+        self._timeout = math.inf if seconds is None else checks.positive("timeout", seconds)
 
     def require_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -119,15 +105,6 @@ class Connection:
         causes = (tables.why_no_insert(info[self.table]) for info in infos)
         return next(((index, cause) for index, cause in enumerate(causes) if cause), None)
 
-    def inserts_other_than(self, known: int) -> Obstacle:
-        def obstacle(infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
-            if sum(tables.inserts(info[self.table]) for info in infos) != known:
-                return None
-            size = sum(info[self.table].current_size for info in infos)
-            return 0, f"the table holds {size:,} items, and no actor is adding any"
-
-        return obstacle
-
     def _look(self, obstacle: Obstacle | None) -> tuple[list[Any], tuple[int, str] | None]:
         infos = []
         for index, shard in enumerate(self.shards):
@@ -140,7 +117,7 @@ class Connection:
         answered = self.shards[index].answered
         return index, "the server stopped answering" if answered else "no server answers"
 
-    def _give_up(self, action: str, cause: tuple[int, str] | None) -> ReplayTimeoutError:
+    def give_up(self, action: str, cause: tuple[int, str] | None) -> ReplayTimeoutError:
         self._suspect = True
         where = ", ".join(shard.address for shard in self.shards)
         reason = "the server answers, but the call is stuck"
@@ -159,14 +136,14 @@ class Connection:
             look = Job(lambda: self._look(obstacle))
             while not look.wait(POLL_SECONDS):
                 if time.monotonic() - started > self._timeout:
-                    raise self._give_up(action, self._first_silent(cause))
+                    raise self.give_up(action, self._first_silent(cause))
             infos, found = look.result()
             if found is None:
                 self._suspect = False
                 return infos
             cause = found
             if time.monotonic() - started > self._timeout:
-                raise self._give_up(action, cause)
+                raise self.give_up(action, cause)
             time.sleep(POLL_SECONDS / 5)
 
     def _first_silent(self, last_known: tuple[int, str]) -> tuple[int, str]:
@@ -191,9 +168,11 @@ class Connection:
         that there is no telling.
         """
         healthy_at = moved_at = time.monotonic()
-        look, mark, cause = None, None, None
+        look, mark, cause, generation = None, None, None, self.generation
         while not done(min(POLL_SECONDS, self._timeout)):
             self.require_usable()
+            if self.generation != generation:
+                raise ReconnectedError("The server restarted during the call.")
             now = time.monotonic()
             if progress is not None:
                 before, mark = mark, progress()
@@ -207,11 +186,11 @@ class Connection:
                 if cause is None and progress is not None:
                     healthy_at = now
             if now - moved_at > max(self._timeout, _SLOW_STEP_SECONDS) and progress is not None:
-                raise self._give_up(action, cause)
+                raise self.give_up(action, cause)
             if now - healthy_at > self._timeout:
                 blamed = cause if look is None else self._first_silent(cause)  # type: ignore[arg-type]
                 if blamed is not None or progress is None:
-                    raise self._give_up(action, blamed)
+                    raise self.give_up(action, blamed)
 
     def run(
         self,
@@ -228,13 +207,15 @@ class Connection:
         self.wait(job.wait, action, obstacle, progress)
         return job.result()
 
-    def retrying(self, function: Callable[[], Any], action: str) -> Any:
+    def retrying(
+        self, function: Callable[[], Any], action: str, progress: Callable[[], object] | None = None
+    ) -> Any:
         """`run`, for a call that is safe to repeat if a server's restart breaks it."""
         for _ in range(2):
             with contextlib.suppress(*BROKEN):
-                return self.run(function, action)
+                return self.run(function, action, None, progress)
             self.infos(action)
-        return self.run(function, action)
+        return self.run(function, action, None, progress)
 
     def counts(self) -> tuple[int, int]:
         """The items held and the items ever inserted, over all shards."""
@@ -266,7 +247,7 @@ class Connection:
 
     def start_afresh(self) -> None:
         """For when the table's contents have been replaced."""
-        self.generation += 1
+        self._fresh_starts += 1
         self.inserts = 0
         self.counts()
 

@@ -47,7 +47,7 @@ class PackedLayout:
 
     def whole(self, window: Window, birth: int) -> list[np.ndarray]:
         """An item as one cell."""
-        parts = [part for row in window.rows for part in (row.data, _REAL)]
+        parts: list[Any] = [part for row in window.rows for part in (row.data, _REAL)]
         parts += [parts[-2], _PADDING] * (self._format.rows - len(window.rows))
         parts[-1] = parts[-1][:1] + birth.to_bytes(8, "little")
         return [np.frombuffer(b"".join(parts), np.uint8).reshape(self._format.rows, -1)]
@@ -58,7 +58,7 @@ class PackedLayout:
 
     def cell(self, row: np.ndarray, shared: bool, birth: int) -> list[np.ndarray]:
         trailer = bytes([not shared]) + birth.to_bytes(8, "little")
-        return [np.frombuffer(b"".join((row, trailer)), np.uint8)]
+        return [np.frombuffer(row.tobytes() + trailer, np.uint8)]
 
     def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[Any, tf.Tensor]:
         stored = tf.equal(data[0][:, self._format.history :, self._width], 0)
@@ -145,6 +145,8 @@ def is_packed(signature: Any) -> bool:
 
 def of_table(item_format: ItemFormat, signature: Any, where: str) -> Layout:
     """The layout of an existing table, checked against `item_format`."""
-    layout = PackedLayout(item_format) if is_packed(signature) else ColumnLayout(item_format)
+    layout: Layout = (
+        PackedLayout(item_format) if is_packed(signature) else ColumnLayout(item_format)
+    )
     layout.check(signature, where)
     return layout

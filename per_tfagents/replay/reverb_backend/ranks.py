@@ -104,7 +104,7 @@ class Ranks:
 
     def _write(self, priorities: dict[int, float]) -> None:
         connection = self._connection
-        connection.run(
+        connection.retrying(
             lambda: [
                 s.client.mutate_priorities(connection.table, priorities) for s in connection.shards
             ],

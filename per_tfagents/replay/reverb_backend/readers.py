@@ -55,7 +55,7 @@ class Reader:
         self._generation = -1
 
     def _open(self) -> Any:
-        address = self._connection.shards[0].address
+        address = self._connection.shards[0].target
         return _iterator(address, self._table, self._specs, self._batch_size)
 
     def restart(self) -> None:
@@ -149,7 +149,7 @@ class ShardedReader(Reader):
         for index, infos in enumerate(self._connection.infos("sampling from", self._obstacle)):
             if index in self._iterators or tables.why_no_sample(infos[self._table]):
                 continue
-            iterator = _iterator(shards[index].address, self._table, self._specs, self._block)
+            iterator = _iterator(shards[index].target, self._table, self._specs, self._block)
             read = graphs.on_calling_thread(iterator.get_next)
             self._iterators[index] = (iterator, read)
 

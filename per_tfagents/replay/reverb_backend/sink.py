@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
 from per_tfagents.replay.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import layouts, library
-from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, Connection, Shard
+from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, Connection
+from per_tfagents.replay.reverb_backend.shard import Shard
 from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.replay.windowing import Window
 from per_tfagents.support import graphs
@@ -36,14 +37,15 @@ class _Stream:
         self.writer = shard.client._client.NewTrajectoryWriter(options, False)
         self.owner = reverb.TrajectoryWriter(self.writer)  # Closes it when collected.
         self.cells = 0
-        self.pending = 0
+        self.client = shard.client
+        self.unconfirmed: list[tuple[Window, float]] = []
 
-    def confirmed(self, allowed: int, seconds: float) -> bool:
+    def confirmed(self, seconds: float) -> bool:
         try:
-            self.owner.flush(allowed, max(int(1000 * seconds), 1))
+            self.owner.flush(0, max(int(1000 * seconds), 1))
         except library.load().DeadlineExceededError:
             return False
-        self.pending = min(self.pending, allowed)
+        self.unconfirmed.clear()
         return True
 
 
@@ -51,7 +53,8 @@ class ReverbSink:
     """Sends items in bursts, since one sent alone costs several times as much.
 
     An item waits until the burst is full, the buffer is used, or 20 ms have passed. Items that a
-    time-out leaves unsent also wait here, and go first once the server is back.
+    time-out or a broken stream leaves unconfirmed also wait here, and go first once the server is
+    back. So one that arrived just before the break can be stored twice.
     """
 
     def __init__(
@@ -110,51 +113,58 @@ class ReverbSink:
             finally:
                 self._lock.release()
 
-    def _send(self, patient: bool = True) -> None:
-        connection, failures = self._connection, 0
-        run = 1 if self._layout.inline else _SHARD_RUN
+    def _send(self, patient: bool = True, confirm: bool = False) -> None:
+        for attempts_left in (2, 1, 0):
+            try:
+                with self._lock:
+                    self._reclaim(lambda index, stream: stream.client is not self._client(index))
+                    if self._empty_backlog(patient) and confirm:
+                        for stream in self._streams.values():
+                            self._confirm(stream)
+                    return
+            except RuntimeError:  # A server that shuts down ends its streams for good.
+                self._connection.require_usable()
+                self._reclaim(lambda *_: True)
+                if not patient:
+                    return
+                if not attempts_left:
+                    raise
+                self._connection.infos("writing to")
+
+    def _client(self, index: int) -> Any:
+        return self._connection.shards[index].client
+
+    def _reclaim(self, broken: Callable[[int, _Stream], bool]) -> None:
+        """Closes broken streams, and queues their unconfirmed items again."""
         with self._lock:
-            insert_priority = float(graphs.read(self._insert_priority))
-            connection.clock()
-            while self._backlog:
-                index = self._written // run % len(connection.shards)
-                stream = self._streams.get(index) or self._open(index)
-                window, priority = self._backlog[0]
-                try:
-                    if stream.pending + len(self._tables) > _MAX_PENDING:
-                        if patient:
-                            self._confirm(stream, 0)
-                        elif not stream.confirmed(0, _BURST_SECONDS):
-                            return
-                    self._create(stream, window, priority or insert_priority, connection.inserts)
-                except RuntimeError as error:
-                    failures += 1
-                    self._replace(index, error, give_up=failures > 2)
-                    if not patient:
-                        return
-                    connection.infos("writing to")
-                    continue
-                self._backlog.popleft()
-                self._written += 1
-                connection.inserts += 1
+            for index, stream in list(self._streams.items()):
+                if broken(index, stream):
+                    with contextlib.suppress(RuntimeError):
+                        stream.confirmed(0)
+                    self._backlog.extendleft(reversed(stream.unconfirmed))
+                    self._streams.pop(index).owner.close()
 
-    def _open(self, index: int) -> _Stream:
-        stream = self._streams[index] = _Stream(self._connection.shards[index], self._keep_alive)
-        return stream
-
-    def _replace(self, index: int, error: RuntimeError, give_up: bool = False) -> None:
-        """A server that shuts down ends its streams for good."""
-        self._connection.require_usable()
-        stream = self._streams.pop(index)
-        stream.owner.close()
-        if give_up:
-            raise error
-        logging.warning(
-            "The stream to %s broke (%s), and up to %d items with it. Reconnecting.",
-            self._connection.shards[index].address,
-            error,
-            stream.pending,
-        )
+    def _empty_backlog(self, patient: bool) -> bool:
+        connection = self._connection
+        run = 1 if self._layout.inline else _SHARD_RUN
+        insert_priority = float(graphs.read(self._insert_priority))
+        connection.clock()
+        while self._backlog:
+            index = self._written // run % len(connection.shards)
+            if index not in self._streams:
+                self._streams[index] = _Stream(connection.shards[index], self._keep_alive)
+            stream = self._streams[index]
+            if len(stream.unconfirmed) >= _MAX_PENDING // len(self._tables):
+                if patient:
+                    self._confirm(stream)
+                elif not stream.confirmed(_BURST_SECONDS):
+                    return False
+            window, priority = self._backlog[0]
+            self._create(stream, window, priority or insert_priority, connection.inserts)
+            self._backlog.popleft()
+            self._written += 1
+            connection.inserts += 1
+        return True
 
     def _create(self, stream: _Stream, window: Window, priority: float, birth: int) -> None:
         layout = self._layout
@@ -164,7 +174,7 @@ class ReverbSink:
             columns = [list(c) for c in zip(*self._cells(stream, window, birth), strict=True)]
         for table in self._tables:
             stream.writer.CreateItem(table, priority, columns, [layout.inline] * len(columns))
-            stream.pending += 1
+        stream.unconfirmed.append((window, priority))
 
     def _cells(self, stream: _Stream, window: Window, birth: int) -> list[list[Any]]:
         """References to the window's rows. A row is sent when the first item needs it."""
@@ -184,23 +194,13 @@ class ReverbSink:
             stream.cells += 1
         return cells
 
-    def _confirm(self, stream: _Stream, allowed: int) -> None:
-        connection = self._connection
-        connection.wait(
-            lambda seconds: stream.confirmed(allowed, seconds), "writing to", connection.can_insert
-        )
+    def _confirm(self, stream: _Stream) -> None:
+        if stream.unconfirmed:
+            self._connection.wait(stream.confirmed, "writing to", self._connection.can_insert)
 
     def flush(self) -> None:
         self._connection.require_usable()
-        with self._lock:
-            if self._backlog:
-                self._send()
-            for index, stream in list(self._streams.items()):
-                try:
-                    if stream.pending:
-                        self._confirm(stream, 0)
-                except RuntimeError as error:
-                    self._replace(index, error)
+        self._send(confirm=True)
 
     def close(self) -> None:
         """Drops what is unsent. A later write opens new streams."""

@@ -34,7 +34,7 @@ def make(
         )
     limiter = reverb.rate_limiters.MinSize(min_size)
     if samples_per_insert is not None:
-        ratio = checks.number("samples_per_insert", samples_per_insert, above=True)
+        ratio = checks.positive("samples_per_insert", samples_per_insert)
         slack = max(0.1 * ratio * min_size, 256 * ratio, _LEAST_SLACK)
         limiter = reverb.rate_limiters.SampleToInsertRatio(ratio, min_size, float(slack))
     plans = [(name, reverb.selectors.Prioritized(alpha), limiter)]

@@ -39,10 +39,11 @@ class WeightsChannel:
                 f"The server at {address} carries other weights than this agent has. Give serve, "
                 "collect and learn the same gin config."
             )
-        self._container = self.connection.run(
-            lambda: reverb_variable_container.ReverbVariableContainer(address), "connecting to"
+        shard = self.connection.shards[0]
+        self._container = self.connection.retrying(
+            lambda: reverb_variable_container.ReverbVariableContainer(shard.target), "connecting to"
         )
-        self._container._tf_client = self.connection.shards[0].tf_client
+        self._container._tf_client = shard.tf_client
 
     def push(self) -> None:
         values = [variable.read_value() for variable in self._variables]

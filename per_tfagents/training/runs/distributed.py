@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
-from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, ReplayTimeoutError
+from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS
 from per_tfagents.training.runs import acting, broadcast, supplies
 from per_tfagents.training.runs.experiment import Experiment
 from per_tfagents.training.runs.folder import RunFolder
@@ -76,10 +76,7 @@ def collect(experiment: Experiment, servers: list[str]) -> Stop:
                     _collect(collector, int(min(room, experiment.sync_every)), experiment, stop)
                     moved_at = time.monotonic()
                 elif time.monotonic() - moved_at > (connection.timeout or float("inf")):
-                    raise ReplayTimeoutError(
-                        f"Timed out after {connection.timeout:g} s with table '{connection.table}' "
-                        f"at {servers[0]} full enough: no learner is training on it."
-                    )
+                    raise connection.give_up("pausing for", (0, "no learner is training on it"))
                 else:
                     time.sleep(POLL_SECONDS / 2)
         print(f"Collected {collector.env_steps:,} steps.", flush=True)

@@ -70,7 +70,7 @@ class Experiment:
             setattr(self, name, checks.integer(f"Experiment.{name}", getattr(self, name), least))
         checks.one_of("Experiment.buffer", self.buffer, ("reverb", "in_graph"))
         checks.number("Experiment.gamma", self.gamma, 0, 1, above=True)
-        checks.number("Experiment.updates_per_step", self.updates_per_step, above=True)
+        checks.positive("Experiment.updates_per_step", self.updates_per_step)
         checks.number(
             "Experiment.server_checkpoint_seconds", self.server_checkpoint_seconds, above=True
         )
@@ -107,7 +107,7 @@ class Experiment:
         return agent
 
     def make_replay(self, agent: TFAgent, **reverb_options: Any) -> PrioritizedReplay:
-        shared = {
+        shared: dict[str, Any] = {
             "capacity": self.capacity,
             "sequence_length": self.n_step + 1,
             "prioritization": self.prioritization or schemes.Proportional(),

@@ -51,7 +51,7 @@ def refuse_bindings(configurable: Any, names: Iterable[str]) -> None:
 
 def _over_train_steps(name: str, value: Rate, counter: tf.Variable) -> Any:
     if not isinstance(value, LinearSchedule):
-        return checks.number(name, value, 0, 1)
+        return checks.fraction(name, value)
     schedule = dataclasses.replace(value, step_counter=counter)
     return lambda: tf.cast(schedule(), tf.float32)
 
@@ -62,7 +62,7 @@ def _adam(learning_rate: Rate, epsilon: float = 1e-7) -> tf.keras.optimizers.Opt
             learning_rate.start, learning_rate.steps, learning_rate.end
         )
         return tf.keras.optimizers.Adam(decay, epsilon=epsilon)
-    rate = checks.number("learning_rate", learning_rate, above=True)
+    rate = checks.positive("learning_rate", learning_rate)
     return tf.keras.optimizers.Adam(rate, epsilon=epsilon)
 
 

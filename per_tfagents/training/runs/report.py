@@ -75,7 +75,8 @@ def draw(groups: dict[str, list[Metrics]], output: Path) -> None:
     ticker = extras.require("matplotlib.ticker", "plot", "report")
     figure = figures.Figure((14, 11), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=(2, 3))
-    *panels, priorities = [*top.subplots(1, 2), *bottom.subplots(2, 5).flat]
+    panels: list[Any] = [*top.subplots(1, 2), *bottom.subplots(2, 5).flat]
+    priorities = panels.pop()
     for index, (name, runs) in enumerate(groups.items()):
         label = f"{name} ({len(runs)} {'run' if len(runs) == 1 else 'runs'})"
         for axes, curve in zip(panels, _CURVES, strict=True):

@@ -32,6 +32,8 @@ class Stop:
 
         def handle(number: int, _: Any) -> None:
             self.signal = number
+            for each in numbers:  # A second signal ends the process.
+                signal.signal(each, signal.SIG_DFL)
             for connection in connections:
                 connection.timeout = _HURRIED_TIMEOUT
             if self._abrupt:
@@ -47,7 +49,7 @@ class Stop:
                 raise
         finally:
             for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, handler)
+                signal.signal(number, signal.SIG_DFL if self.requested() else handler)
             for connection, timeout in zip(connections, timeouts, strict=True):
                 connection.timeout = timeout
 

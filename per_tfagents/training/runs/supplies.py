@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.training import agents
 from per_tfagents.training.runs import acting, broadcast
 from per_tfagents.training.runs.experiment import Experiment
+
+_IDLE_SECONDS = 0.02
 
 
 def make_collector(
@@ -62,8 +65,9 @@ class LocalSupply(Supply):
     def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
         self._experiment = experiment
         self.replay = replay = stack.enter_context(experiment.make_replay(agent))
-        is_reverb = isinstance(replay, PrioritizedReverbReplayBuffer)
-        self.connections = [replay._connection] if is_reverb else []  # type: ignore[attr-defined]
+        self.connections = []
+        if isinstance(replay, PrioritizedReverbReplayBuffer):
+            self.connections.append(replay._connection)
         self.collector = make_collector(experiment, agent, replay, stack)
         self._returns: list[float] = []
         self.collector.on_episode.append(self._returns.append)
@@ -108,27 +112,32 @@ class RemoteSupply(Supply):
         self.env_steps = 0
         self._inserts = 0
         self._sent_at = 0.0
+        self._waited = 0.0
 
     def advance(self, at_most: int, updates_owed: float) -> None:
         experiment, connection = self._experiment, self._link.replay._connection
-        idle = not self.calls_to_make(updates_owed)
-        if idle or time.monotonic() - self._sent_at > broadcast.PUSH_SECONDS:
-            self._count()
-            backlog = updates_owed / experiment.updates_per_step
-            self._link.push(
-                self._inserts, backlog - max(experiment.initial_steps - self.env_steps, 0)
-            )
+        before, idle = self.env_steps, not self.calls_to_make(updates_owed)
+        # Also while idle, since a restarted server has lost the last allowance.
+        if time.monotonic() - self._sent_at > broadcast.PUSH_SECONDS or (idle and not self._waited):
+            to_warm_up = max(experiment.initial_steps - self.env_steps, 0)
+            self._link.push(self._inserts, updates_owed / experiment.updates_per_step - to_warm_up)
             self._sent_at = time.monotonic()
-        if idle:
-            known = self._inserts
-            connection.infos("waiting for actors on", connection.inserts_other_than(known))
-        self._count()
+        size = self._count()
+        if not idle or self.env_steps > before:
+            self._waited = 0.0
+        elif self._waited > (connection.timeout or math.inf):
+            cause = f"the table holds {size:,} items, and no actor is adding any"
+            raise connection.give_up("waiting for actors on", (0, cause))
+        else:
+            time.sleep(_IDLE_SECONDS)
+            self._waited += _IDLE_SECONDS
 
-    def _count(self) -> None:
-        """A restarted server counts on from its last save, so only rises are added."""
-        inserts = self._link.replay._connection.counts()[1]
+    def _count(self) -> int:
+        """Returns the size. A restarted server counts from its last save, so only rises add."""
+        size, inserts = self._link.replay._connection.counts()
         self.env_steps += max(inserts - self._inserts, 0)
         self._inserts = inserts
+        return size
 
     def calls_to_make(self, updates_owed: float) -> int:
         experiment = self._experiment
