@@ -123,7 +123,6 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
         item_format, ledger = self._format, self._ledger
         rows_spec = tf.TensorSpec([None, item_format.rows, item_format.packer.width], tf.uint8)
 
-        @tf.function(input_signature=[rows_spec, tf.TensorSpec([None], tf.int32)], autograph=False)
         def priorities(rows: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
             stored = tf.sequence_mask(lengths, item_format.length)
             experience, mask = item_format.assemble(item_format.packer.unpack_tensors(rows), stored)
@@ -131,7 +130,7 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
             fresh = ledger.bound(ledger.scheme.priorities(errors))
             return tf.where(ledger.screen(errors, wanted), fresh, ledger.insert_priority)
 
-        call = graphs.Direct(priorities.get_concrete_function())
+        call = graphs.direct(priorities, rows_spec, tf.TensorSpec([None], tf.int32))
 
         def prioritize(windows: Sequence[windowing.Window]) -> np.ndarray:
             rows = np.array([windowing.padded_rows(window, item_format) for window in windows])

@@ -39,7 +39,7 @@ def as_tensors(keys: Any, name: str, values: Any, mask: Any = None) -> list[tf.T
 def trace(update: Callable[..., None], kinds: tuple[Any, ...]) -> graphs.Direct:
     """For eager calls of any length. `kinds` has each argument's dtype and trailing shape."""
     specs = [tf.TensorSpec([None, *shape], dtype) for dtype, shape in kinds]
-    return graphs.on_calling_thread(update, *specs)
+    return graphs.direct(update, *specs)
 
 
 def flat_keys(keys: tf.Tensor) -> tf.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
 
@@ -26,6 +27,13 @@ def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
 def read(source: tf.Variable) -> np.ndarray:
     """`source.numpy()` at a third of the cost."""
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
+
+
+def tensor(value: Any) -> tf.Tensor:
+    """`tf.convert_to_tensor` for an array or an eager tensor, without the dispatch."""
+    if isinstance(value, ops.EagerTensor):
+        return value
+    return ops.EagerTensor(value, context.context().device_name)
 
 
 def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
@@ -59,7 +67,7 @@ class Direct:
     the traced dtypes and shapes, and returns the traced structure.
     """
 
-    def __init__(self, concrete: Any, executor: str = "") -> None:
+    def __init__(self, concrete: Any) -> None:
         self.structure = concrete.structured_outputs
         self._concrete = concrete  # Keeps the function registered.
         self._name = concrete.name.decode()
@@ -67,7 +75,7 @@ class Direct:
         self._num_outputs = len(concrete.outputs)
         self._pack = packer(concrete.structured_outputs)
         config = context.context().function_call_options.config_proto_serialized
-        self._attrs = ("executor_type", executor, "config_proto", config)
+        self._attrs = ("executor_type", "", "config_proto", config)
 
     def flat(self, *tensors: tf.Tensor, cancellation: Any = None) -> list[tf.Tensor]:
         """Runs it. TensorFlow's own `get_cancelable_function` would cancel other threads too."""
@@ -80,14 +88,24 @@ class Direct:
         return self._pack(self.flat(*tensors, cancellation=cancellation))
 
 
-def on_calling_thread(function: Callable[..., Any], *example: Any) -> Direct:
-    """Traces `function` for an executor that runs every op on the thread that makes the call.
+def direct(function: Callable[..., Any], *example: Any) -> Direct:
+    """Traces `function` on example tensors or specs. Autograph would add seconds."""
+    return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
 
-    That has the least overhead, and an op that blocks holds up none of TensorFlow's own threads.
-    It is not built for graphs that span devices, so with an accelerator the usual one serves.
+
+def next_element(iterator: Any) -> Callable[[Any], list[tf.Tensor]]:
+    """Returns a reader of flat elements that takes a cancellation manager.
+
+    It is a single op, so it runs on the calling thread and needs none of TensorFlow's own.
     """
-    only_cpus = all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
-    executor = "SINGLE_THREADED_EXECUTOR" if only_cpus else ""
-    with tf.experimental.function_executor_type(executor):
-        traced = tf.function(function, autograph=False).get_concrete_function(*example)
-    return Direct(traced, executor)
+    specs = tf.nest.flatten(iterator.element_spec)
+    types, shapes = [s.dtype.as_datatype_enum for s in specs], [s.shape.as_list() for s in specs]
+    attrs = ("output_types", types, "output_shapes", shapes)
+    return lambda cancellation: execute.execute_with_cancellation(
+        "IteratorGetNextSync",
+        len(specs),
+        [iterator._iterator_resource],
+        attrs,
+        context.context(),
+        cancellation,
+    )

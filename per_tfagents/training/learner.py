@@ -86,8 +86,7 @@ class PrioritizedLearner(learner.Learner):
     def _train(self, iterations: tf.Tensor, iterator: Any, parallel_iterations: int) -> LossInfo:
         source = self._feed.source()
         if self._call is None:
-            traced = tf.function(self._rounds, autograph=False)
-            self._call = graphs.Direct(traced.get_concrete_function(source, iterations))
+            self._call = graphs.direct(self._rounds, source, iterations)
         loss_info = self._feed.run(self._call, source, iterations)
         refits.refit_if_due(self._agent, self._replay, int(iterations))
         self._replay._check_health()

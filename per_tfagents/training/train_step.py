@@ -71,8 +71,7 @@ class TrainStep:
         shapes = [tensor.shape for tensor in _tensors(loss_structure)]
 
         devices = {variable.device for variable in self._agent.trainable_variables}
-        one_device = devices <= {feed.device}
-        fuse_round = self._jit and feed.in_graph and one_device
+        fuse_round = self._jit and feed.in_graph and devices <= {feed.device}
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
         fuse_loop = fuse_round and not ("CPU" in feed.device and _has_convolution(learn.graph))
 
@@ -101,9 +100,7 @@ class TrainStep:
             feed.after_rounds()
             return graphs.packer(loss_structure)(last), finite
 
-        if self._jit and one_device:
-            return graphs.on_calling_thread(call, source)
-        return graphs.Direct(_traced(call).get_concrete_function(source))
+        return graphs.direct(call, source)
 
     def _prepare(self) -> None:
         """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""

@@ -171,6 +171,24 @@ def test_the_limiter_is_named_and_pending_writes_are_bounded_but_not_lost(reverb
     assert replay.num_frames() == accepted - 1
 
 
+def test_a_stopped_embedded_server_is_named(reverb_buffer):
+    replay = reverb_buffer(ITEM_SPEC, timeout=0.5)
+    add_ids(replay, [0])
+    batches = iter(replay.as_dataset(4))
+    keys = next(batches)[1].key
+    replay.local_server.stop()
+    for call in (lambda: replay.update_priorities(keys, [1.0] * 4), lambda: next(batches)):
+        with pytest.raises(per.ReplayTimeoutError, match="the server stopped answering"):
+            call()
+
+
+def test_more_prefetching_datasets_than_threads_do_not_block_each_other(reverb_buffer):
+    replay = reverb_buffer(ITEM_SPEC, timeout=10)
+    add_ids(replay, [5])
+    iterators = [iter(replay.as_dataset(4).prefetch(20)) for _ in range(4)]
+    assert {int(next(it)[0]["id"][0]) for _ in range(50) for it in iterators} == {5}
+
+
 def test_a_forked_child_is_refused(reverb_buffer):
     replay = reverb_buffer()
     observer = replay.observer()

@@ -208,9 +208,7 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
 
         @functools.cache
         def traced() -> graphs.Direct:
-            return graphs.on_calling_thread(
-                lambda: shape(*self._draw_unchecked(batch_size, uniform))
-            )
+            return graphs.direct(lambda: shape(*self._draw_unchecked(batch_size, uniform)))
 
         def eagerly() -> base.Sample:
             feed.require_items(self._core)

@@ -72,7 +72,7 @@ class InGraphSink:
         entries[: len(items)] = items
         values = np.zeros(size)
         values[: len(items)] = priorities
-        arguments = [tf.constant(array) for array in (data, entries, values)]
+        arguments = [graphs.tensor(array) for array in (data, entries, values)]
         if size not in self._calls:
             self._calls[size] = graphs.Direct(self._core.commit.get_concrete_function(*arguments))
         with tf.device(self._device):

@@ -139,6 +139,7 @@ class PrioritizedReverbReplayBuffer(
             )
         addresses = [server_address] if isinstance(server_address, str) else list(server_address)
         connection = Connection(addresses, table_name or tables.DEFAULT_NAME, timeout)
+        connection.embedded = embedded
         found = inspection.inspect(
             connection, table_name, item_format, capacity, prioritization, uniform_view
         )

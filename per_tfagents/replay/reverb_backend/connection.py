@@ -10,9 +10,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from per_tfagents.replay.reverb_backend import tables
+from per_tfagents.replay.reverb_backend.server import EmbeddedServer
 from per_tfagents.replay.reverb_backend.shard import Shard
 from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.support import checks
@@ -60,6 +62,8 @@ class Connection:
         self._synced_at = time.monotonic()
         self._pid = os.getpid()
         self._suspect = False
+        self._failure: Exception | None = None
+        self.embedded: EmbeddedServer | None = None
 
     @property
     def generation(self) -> int:
@@ -201,11 +205,17 @@ class Connection:
     ) -> Any:
         """Calls `function`, which may block for ever, under the rules of `wait`."""
         self.require_usable()
-        if self._suspect:  # Stuck calls cannot be ended, so do not let them pile up.
-            self.infos(action)
+        if self._suspect or (self.embedded and self.embedded.server.stopped):
+            self.infos(action)  # A stuck call cannot be ended, so start none that would stick.
         job = Job(function)
         self.wait(job.wait, action, obstacle, progress)
-        return job.result()
+        try:
+            return job.result()
+        except tf.errors.OpError as error:
+            failure, self._failure = self._failure, None
+            if failure is not None and str(failure) in error.message:
+                raise failure from None
+            raise
 
     def retrying(
         self, function: Callable[[], Any], action: str, progress: Callable[[], object] | None = None
@@ -251,8 +261,42 @@ class Connection:
         self.inserts = 0
         self.counts()
 
+    def send_priorities(self, priorities: dict[int, float]) -> None:
+        """Every shard gets every key, and ignores those that it does not hold."""
+
+        def send() -> None:
+            try:
+                for shard in self.shards:
+                    shard.client.mutate_priorities(self.table, priorities)
+            except RuntimeError as error:
+                raise ReconnectedError(f"The update broke off: {error}") from error
+
+        self.retrying(send, "updating priorities in")
+
     def write_priorities(self, keys: tf.Tensor, priorities: tf.Tensor) -> None:
-        """The in-graph op. Every shard gets every key, and ignores those it does not hold."""
+        """The update, in a graph.
+
+        Reverb's op retries for ever, on one of TensorFlow's few threads. So it is used only where
+        the server cannot die on its own, or where there is no time-out to keep.
+        """
         with tf.device("CPU:0"):
-            for shard in self.shards:
-                shard.tf_client.update_priorities(self.table, keys, priorities)
+            if self.embedded or self.timeout is None:
+                for shard in self.shards:
+                    shard.tf_client.update_priorities(self.table, keys, priorities)
+            else:
+                self.in_graph(self._send_arrays, [keys, priorities], [])
+
+    def _send_arrays(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self.send_priorities(dict(zip(keys.tolist(), priorities.tolist(), strict=True)))
+
+    def in_graph(self, function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
+        """`tf.numpy_function`, which also lets `run` raise the function's own exception."""
+
+        def noting(*arrays: np.ndarray) -> Any:
+            try:
+                return function(*arrays)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return tf.numpy_function(noting, inputs, dtypes)

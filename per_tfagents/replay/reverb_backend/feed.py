@@ -42,7 +42,7 @@ class Backend:
         return readers.make(self.connection, table, self.layout.specs, batch_size, alpha)
 
     def clock(self) -> tf.Tensor:
-        return tf.convert_to_tensor(np.float64(self.connection.clock()))
+        return graphs.tensor(np.float64(self.connection.clock()))
 
     def decode(
         self, batch: readers.Batch, clock: tf.Tensor | None
@@ -73,7 +73,7 @@ class Backend:
         priorities = update.values
         if self.ranks is not None:
             arguments = [update.keys, update.births, update.values, update.usable]
-            priorities = tf.numpy_function(self.ranks.update, arguments, tf.float64)
+            priorities = self.connection.in_graph(self.ranks.update, arguments, tf.float64)
         self.connection.write_priorities(update.keys, priorities)
 
 

@@ -99,17 +99,8 @@ class Ranks:
             priorities = self._bound(1 / np.arange(1, len(entries) + 1))
             pairs = list(zip(entries["key"].tolist(), priorities.tolist(), strict=True))
             for start in range(0, len(pairs), _KEYS_PER_CALL):
-                self._write(dict(pairs[start : start + _KEYS_PER_CALL]))
+                connection.send_priorities(dict(pairs[start : start + _KEYS_PER_CALL]))
             return dict(pairs)
-
-    def _write(self, priorities: dict[int, float]) -> None:
-        connection = self._connection
-        connection.retrying(
-            lambda: [
-                s.client.mutate_priorities(connection.table, priorities) for s in connection.shards
-            ],
-            "updating priorities in",
-        )
 
     def save(self, path: Path) -> None:
         with self._lock:

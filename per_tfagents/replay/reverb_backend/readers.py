@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,22 @@ _RECHECK_SECONDS = 0.5
 class Batch(NamedTuple):
     draw: Draw
     data: tuple[tf.Tensor, ...]
+
+
+def batch_spec(specs: tuple[tf.TensorSpec, ...], size: int | None) -> Batch:
+    dtypes = (tf.uint64, tf.float64, tf.int64, tf.float64, tf.int32)
+    return Batch(
+        Draw(*(tf.TensorSpec([size], dtype) for dtype in dtypes)),
+        tuple(tf.TensorSpec([size, *spec.shape], spec.dtype) for spec in specs),
+    )
+
+
+def from_python(connection: Connection, read: Callable[[], list[Any]], spec: Any) -> Any:
+    """The flat arrays or tensors of `read()`, as a graph's tensors in the shape of `spec`."""
+    specs = tf.nest.flatten(spec)
+    flat = connection.in_graph(lambda: [*map(np.asarray, read())], [], [s.dtype for s in specs])
+    shaped = [tf.ensure_shape(x, s.shape) for x, s in zip(flat, specs, strict=True)]
+    return tf.nest.pack_sequence_as(spec, shaped)
 
 
 def _iterator(address: str, table: str, specs: tuple[tf.TensorSpec, ...], batch_size: int) -> Any:
@@ -51,12 +68,15 @@ class Reader:
         self._batch_size = batch_size
         self._obstacle = connection.can_sample(table)
         self._source: Any = None
+        self._next: Any = None
         self._handles: list[tf.Tensor] = []
         self._generation = -1
 
     def _open(self) -> Any:
         address = self._connection.shards[0].target
-        return _iterator(address, self._table, self._specs, self._batch_size)
+        iterator = _iterator(address, self._table, self._specs, self._batch_size)
+        self._next = graphs.next_element(iterator)
+        return iterator
 
     def restart(self) -> None:
         self._generation = -1
@@ -75,6 +95,10 @@ class Reader:
     def fetch(self, source: Any) -> Batch:
         sample = source.get_next()
         return Batch(Draw(*sample.info), sample.data)
+
+    def read(self) -> list[Any]:
+        """The next batch's flat tensors, with no graph."""
+        return self.run(lambda *_, cancellation: self._next(cancellation))
 
     def run(self, call: Any, *arguments: tf.Tensor, progress: Any = None) -> Any:
         """Calls a function of `(source, *arguments)`. If the wait fails, it is cancelled."""
@@ -112,33 +136,18 @@ class ShardedReader(Reader):
         self._checked_at = 0.0
         self._pools: dict[int, list[np.ndarray]] = {}
         self._manager: Any = None
-        self._error: Exception | None = None
+        self._next = lambda _: self._mix()
 
     def _open(self) -> tuple[()]:
         self._iterators, self._pools, self._checked_at = {}, {}, 0.0
         return ()
 
     def _call(self, call: Any, source: Any, tensors: list[tf.Tensor], manager: Any) -> Any:
-        self._manager, self._error = manager, None
-        try:
-            return call(*tensors, cancellation=manager)
-        except tf.errors.OpError as error:
-            raise self._error or error from None
+        self._manager = manager
+        return call(*tensors, cancellation=manager)
 
     def fetch(self, source: Any) -> Batch:
-        size = self._batch_size
-        dtypes = library.load().SampleInfo.tf_dtypes()
-        specs = [tf.TensorSpec([], dtype) for dtype in dtypes] + list(self._specs)
-        flat = tf.numpy_function(self._read, [], [spec.dtype for spec in specs])
-        flat = [tf.ensure_shape(x, [size, *s.shape]) for x, s in zip(flat, specs, strict=True)]
-        return Batch(Draw(*flat[: len(dtypes)]), tuple(flat[len(dtypes) :]))
-
-    def _read(self) -> list[np.ndarray]:
-        try:
-            return self._mix()
-        except Exception as error:
-            self._error = error
-            raise
+        return from_python(self._connection, self._mix, batch_spec(self._specs, self._batch_size))
 
     def _admit_shards(self) -> None:
         """A shard takes part once it has enough items."""
@@ -150,11 +159,10 @@ class ShardedReader(Reader):
             if index in self._iterators or tables.why_no_sample(infos[self._table]):
                 continue
             iterator = _iterator(shards[index].target, self._table, self._specs, self._block)
-            read = graphs.on_calling_thread(iterator.get_next)
-            self._iterators[index] = (iterator, read)
+            self._iterators[index] = graphs.next_element(iterator)
 
     def _read_block(self, index: int) -> list[np.ndarray]:
-        return [x.numpy() for x in self._iterators[index][1].flat(cancellation=self._manager)]
+        return [column.numpy() for column in self._iterators[index](self._manager)]
 
     def _mix(self) -> list[np.ndarray]:
         self._admit_shards()

@@ -26,6 +26,20 @@ def _warn_of_open_port() -> None:
     )
 
 
+@functools.cache
+def _server_class() -> Any:
+    class Server(library.load().Server):  # type: ignore[misc]
+        """Knows whether it was stopped, which users can do through `local_server`."""
+
+        stopped = False
+
+        def stop(self) -> None:
+            self.stopped = True
+            super().stop()
+
+    return Server
+
+
 def _require_free(port: int) -> None:
     """gRPC would share a port in use, and split the clients between the two servers."""
     with socket.socket() as probe:
@@ -59,7 +73,7 @@ class EmbeddedServer:
         checkpointer = reverb.checkpointers.DefaultCheckpointer(
             str(self.scratch), fallback_checkpoint_path=checkpoint and str(checkpoint)
         )
-        return reverb.Server([table.replace() for table in self._tables], port, checkpointer)
+        return _server_class()([table.replace() for table in self._tables], port, checkpointer)
 
     def has_checkpoint(self) -> bool:
         """Whether some client has had the server write one."""

@@ -34,7 +34,7 @@ class Actor:
             step = policy.action(time_step, state)
             return (step.action, step.info), tf.nest.flatten(step.state)
 
-        self._call = graphs.on_calling_thread(act, time_step_spec, state_spec)
+        self._call = graphs.direct(act, time_step_spec, state_spec)
         self._count = len(tf.nest.flatten(self._call.structure[0]))
         self._pack = graphs.packer(self._call.structure[0])
 
@@ -43,7 +43,7 @@ class Actor:
 
     def __call__(self, time_step: TimeStep) -> tuple[Any, Any]:
         """Returns the actions and the policy's info, as arrays."""
-        outputs = self._call.flat(*map(tf.constant, tf.nest.flatten(time_step)), *self._state)
+        outputs = self._call.flat(*map(graphs.tensor, tf.nest.flatten(time_step)), *self._state)
         self._state = outputs[self._count :]
         return self._pack([output.numpy() for output in outputs[: self._count]])
 
