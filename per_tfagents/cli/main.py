@@ -29,7 +29,7 @@ from per_tfagents.training.runs.stopping import Stop
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/CONFIG/seed_N.")
-flags.DEFINE_multi_string("gin_file", [], "A gin file, or the name of a bundled config.")
+flags.DEFINE_multi_string("gin_file", [], f"A gin file, or one of {gin_files.bundled_names()}.")
 flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, such as 'Experiment.n_step=3'.")
 flags.DEFINE_alias("gin_param", "gin_bindings")
 flags.DEFINE_string("env", None, "Any id that gymnasium.make takes.")
@@ -52,9 +52,7 @@ def _experiment(**defaults: object) -> Experiment:
     files = FLAGS.gin_file
     if not files:
         saved = Path(FLAGS.root_dir or "").expanduser() / folder.CONFIG
-        if not (FLAGS.root_dir and saved.exists()):
-            raise ValueError(f"Give a --gin_file: a path, or one of {gin_files.bundled_names()}.")
-        files = [str(saved)]
+        files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
     gin_files.parse(files)
     for name, value in defaults.items():
         gin.bind_parameter(f"Experiment.{name}", value)

@@ -15,10 +15,10 @@ import tensorflow as tf
 from tf_agents.replay_buffers import replay_buffer
 
 from per_tfagents.prioritization import schemes
+from per_tfagents.replay import inputs, updates, windowing
 from per_tfagents.replay import observer as observing
-from per_tfagents.replay import updates, windowing
 from per_tfagents.replay.feed import Feed
-from per_tfagents.replay.item_format import FIRST, LAST, ItemFormat
+from per_tfagents.replay.item_format import ItemFormat
 from per_tfagents.replay.ledger import Ledger
 from per_tfagents.replay.sample_info import SampleInfo
 from per_tfagents.support import archive, checks, graphs
@@ -100,7 +100,8 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
             if handle() is None:  # Nobody can send the rest of its episode.
                 recorder.close()
         streams.observed = [entry for entry in streams.observed if not entry[1].closed]
-        recorder = self._recorder(lanes, td_error_fn and self._first_priorities(td_error_fn))
+        prioritize = td_error_fn and inputs.prioritizer(self._format, self._ledger, td_error_fn)
+        recorder = self._recorder(lanes, prioritize)
         observer = observing.Observer(recorder, None if batch_size is None else lanes)
         streams.observed.append((weakref.ref(observer), recorder))
         return observer
@@ -115,30 +116,6 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
             recorder = self._streams.own[name] = self._recorder(lanes)
         return recorder
 
-    def _first_priorities(
-        self, td_error_fn: Callable[[Any], tf.Tensor]
-    ) -> Callable[[Sequence[windowing.Window]], np.ndarray]:
-        if isinstance(self.prioritization, schemes.RankBased):
-            raise ValueError("RankBased cannot rank an item before it is stored: drop td_error_fn.")
-        item_format, ledger = self._format, self._ledger
-        rows_spec = tf.TensorSpec([None, item_format.rows, item_format.packer.width], tf.uint8)
-
-        def priorities(rows: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-            stored = tf.sequence_mask(lengths, item_format.length)
-            experience, mask = item_format.assemble(item_format.packer.unpack_tensors(rows), stored)
-            errors, wanted = updates.item_errors(lengths, td_error_fn(experience), mask, ledger.eta)
-            fresh = ledger.bound(ledger.scheme.priorities(errors))
-            return tf.where(ledger.screen(errors, wanted), fresh, ledger.insert_priority)
-
-        call = graphs.direct(priorities, rows_spec, tf.TensorSpec([None], tf.int32))
-
-        def prioritize(windows: Sequence[windowing.Window]) -> np.ndarray:
-            rows = np.array([windowing.padded_rows(window, item_format) for window in windows])
-            lengths = [len(window.rows) - item_format.history for window in windows]
-            return call(tf.constant(rows), tf.constant(lengths, tf.int32)).numpy()
-
-        return prioritize
-
     def add_episode(self, trajectory: Any, priorities: Any = None) -> None:
         """Adds a time-stacked episode that ends with its boundary step.
 
@@ -146,23 +123,9 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
           trajectory: `[steps, ...]`, one more step than there are actions.
           priorities: One for each action. The default is the insert priority.
         """
-        item_format = self._format
-        item_format.require_episodes("add_episode")
-        count = item_format.fields.leading_size(trajectory)
-        leaves = item_format.fields.arrays(trajectory, (count,))
-        types = leaves[item_format.step_type]
-        if count < 2 or types[-1] != LAST or LAST in types[:-1] or FIRST in types[1:]:
-            raise ValueError(
-                "add_episode takes one episode: at least one action, then its boundary step "
-                f"(step_type {LAST}). Got step types {np.array2string(types, threshold=12)}."
-            )
-        observing.check_stacks(item_format, leaves, leaves, 0, 1)
-        priorities = self._checked_priorities(priorities, count - 1, "action")
-        windows: list[windowing.Window] = []
-        observing.push_steps(
-            item_format, leaves, [windowing.Windower(item_format, windows)] * count
-        )
-        self._write_whole(windows, priorities)
+        self._format.require_episodes("add_episode")
+        windows, actions = inputs.episode_windows(self._format, trajectory)
+        self._write_whole(windows, inputs.checked_priorities(priorities, actions, "action"))
 
     def add_items(self, items: Any, priorities: Any = None) -> None:
         """Adds independent items. It also works inside `tf.function`.
@@ -186,14 +149,8 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
         self._add_item_arrays(item_format.fields.arrays(items, (count, *time_axis)), priorities)
 
     def _add_item_arrays(self, leaves: Sequence[np.ndarray], priorities: Any) -> None:
-        count, length = len(leaves[0]), self._format.length
-        priorities = self._checked_priorities(priorities, count, "item")
-        steps = [
-            leaf.reshape(count * length, *field.shape)
-            for leaf, field in zip(leaves, self._format.fields.all, strict=True)
-        ]
-        rows = self._format.packer.pack(steps, count * length)
-        self._add_item_rows(rows.reshape(count, length, self._format.packer.width), priorities)
+        priorities = inputs.checked_priorities(priorities, len(leaves[0]), "item")
+        self._add_item_rows(inputs.item_rows(self._format, leaves), priorities)
 
     def _add_item_rows(self, rows: np.ndarray, priorities: np.ndarray | None) -> None:
         windows = [
@@ -201,19 +158,6 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
             for index, item in enumerate(rows)
         ]
         self._write_whole(windows, priorities)
-
-    @staticmethod
-    def _checked_priorities(priorities: Any, count: int, each: str) -> np.ndarray | None:
-        if priorities is None:
-            return None
-        priorities = np.asarray(priorities, np.float64)
-        if priorities.shape != (count,):
-            raise ValueError(
-                f"priorities has shape {priorities.shape}, but needs ({count},): one for each "
-                f"{each}."
-            )
-        updates.check_priorities(priorities)
-        return priorities
 
     def _write_whole(self, windows: list[windowing.Window], priorities: np.ndarray | None) -> None:
         sink = self._own_recorder("whole").sink

@@ -43,6 +43,8 @@ class TrainStep:
         self._jit = jit_compile is not False
         self._call: graphs.Direct | None = None
         self._traces = 0
+        # Entered around a refit, which can be long, and which is safe to interrupt.
+        self._around_refit: Callable[[], Any] = contextlib.nullcontext
 
     @property
     def jit_compile(self) -> bool:
@@ -134,7 +136,7 @@ class TrainStep:
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
             )
-        refits.refit_if_due(self._agent, self._replay, self._steps)
+        refits.refit_if_due(self._agent, self._replay, self._steps, self._around_refit)
         self._replay._check_health()
         return loss_info
 

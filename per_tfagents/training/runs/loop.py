@@ -59,6 +59,7 @@ class Run:
         self._train_step = train_step.make_train_step(
             agent, self.replay, experiment.batch_size, experiment.steps_per_call
         )
+        self._train_step._around_refit = self.stop.at_once
         self._evaluator = acting.Evaluator(
             eval_env, agent.policy, experiment.eval_seed, experiment.eval_max_steps
         )
@@ -120,7 +121,10 @@ class Run:
                 bar.update(min(self.supply.env_steps, self.experiment.steps) - bar.n)
         if self.stop.requested():
             print(f"Stopping: saving a checkpoint at {self.supply.env_steps:,} steps.", flush=True)
-        self.save()
+            self.save()
+        else:
+            with self.stop.listening():  # A first signal must not cut the last save short.
+                self.save()
         if self.finished():
             self.supply.finish()
 

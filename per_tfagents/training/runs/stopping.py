@@ -58,6 +58,8 @@ class Stop:
         """For slow work that changes nothing worth saving: a signal ends it on the spot."""
         self._abrupt = True
         try:
+            if self.requested():
+                raise _Interrupted
             yield
         finally:
             self._abrupt = False
