@@ -189,3 +189,9 @@ def test_gin_files_from_other_editors_read_like_clean_ones(tmp_path, encoding, n
         Experiment().seed,
         gin.query_parameter("RankBased.rerank_period"),
     ) == (7, 2, 250)
+
+
+def test_an_empty_gin_file_is_refused(tmp_path):
+    (tmp_path / "empty.gin").touch()
+    with pytest.raises(ValueError, match="is empty"):
+        gin_files.parse([str(tmp_path / "empty.gin")])

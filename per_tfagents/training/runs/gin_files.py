@@ -43,6 +43,8 @@ def _lines(path: Path) -> list[str]:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    if not text.strip():
+        raise ValueError(f"{path} is empty.")
     return re.split(r"\r\n|\r|\n", text)
 
 
