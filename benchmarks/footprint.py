@@ -7,6 +7,7 @@ import multiprocessing
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent import futures
 
 import numpy as np
@@ -17,6 +18,7 @@ from benchmarks import results, stock
 from benchmarks.workloads import ATARI, CARTPOLE, MINATAR, Workload
 
 _WORKLOADS = {workload.name: workload for workload in (CARTPOLE, MINATAR, ATARI)}
+_BUFFERS = ("stock", "Reverb", "in-graph")
 _STEPS = 30_000
 
 
@@ -75,26 +77,26 @@ def _import_seconds(module: str) -> float:
     return time.perf_counter() - started
 
 
-def measure() -> None:
-    def note(what: str, side: str, value: float) -> None:
-        results.record("footprint", {"measure": what, "side": side}, {"value": round(value, 1)})
+def _in_a_new_process(
+    measure: str, buffer: str, function: Callable[..., float], *arguments: str
+) -> None:
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        value = pool.submit(function, *arguments).result()
+    results.record("footprint", {"measure": measure, "side": buffer}, {"value": round(value, 1)})
 
-    spawn = multiprocessing.get_context("spawn")
-    with futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for buffer in ("stock", "Reverb", "in-graph"):
-            for name in (*_WORKLOADS, "Atari noise"):
-                note(
-                    f"{name}: bytes a step",
-                    buffer,
-                    pool.submit(_bytes_per_step, name, buffer).result(),
-                )
-            seconds = pool.submit(_first_call_seconds, buffer).result()
-            note("Seconds to trace and compile the train step", buffer, seconds)
-            note(
-                "Seconds to import",
-                buffer,
-                _import_seconds("tf_agents" if buffer == "stock" else "per_tfagents"),
-            )
+
+def memory() -> None:
+    for buffer in _BUFFERS:
+        for name in (*_WORKLOADS, "Atari noise"):
+            _in_a_new_process(f"{name}: bytes a step", buffer, _bytes_per_step, name, buffer)
+
+
+def start_up() -> None:
+    for buffer in _BUFFERS:
+        _in_a_new_process("Seconds to trace and compile", buffer, _first_call_seconds, buffer)
+        seconds = _import_seconds("tf_agents" if buffer == "stock" else "per_tfagents")
+        case = {"measure": "Seconds to start Python and import", "side": buffer}
+        results.record("footprint", case, {"value": round(seconds, 1)})
 
 
 def table() -> str:

@@ -11,8 +11,8 @@ from absl import flags
 
 from benchmarks import results
 
-_TURNS = flags.DEFINE_integer("turns", 7, "Timed turns for each side.")
-_SECONDS = flags.DEFINE_float("turn_seconds", 0.5, "The least length of a turn.")
+_TURNS = flags.DEFINE_integer("turns", 5, "Timed turns for each side.")
+_SECONDS = flags.DEFINE_float("turn_seconds", 0.4, "The least length of a turn.")
 
 
 class Side(NamedTuple):

@@ -160,14 +160,14 @@ def whole_run(workload: Workload) -> None:
 
 
 def bdqn() -> None:
-    """Each turn is 4,000 steps, a whole number of refit periods."""
+    """Each turn is 4,096 steps, which is two refit periods."""
     for buffer in ("reverb", "in_graph"):
         with contextlib.ExitStack() as stack:
             files = ["cartpole_bdqn_ts"]
             as_ddqn = ("Experiment.agent = @dqn_agent", "DdqnAgent.target_update_period = 100")
             sides = {
-                "BDQN": _run(stack, 4000, files, buffer=buffer),
-                "DDQN": _run(stack, 4000, files, *as_ddqn, buffer=buffer),
+                "BDQN": _run(stack, 4096, files, buffer=buffer),
+                "DDQN": _run(stack, 4096, files, *as_ddqn, buffer=buffer),
             }
             compare(f"CartPole: whole run, {buffer}", race(sides, 0), "BDQN", "DDQN")
 
@@ -183,7 +183,8 @@ MEASURES: dict[str, Callable[[], None]] = {
     "bdqn": bdqn,
     "peers": peers.against_peers,
     "scaling": peers.scaling,
-    "footprint": footprint.measure,
+    "memory": footprint.memory,
+    "start_up": footprint.start_up,
 }
 _ONLY = flags.DEFINE_list("only", list(MEASURES), "The measures to take.")
 
