@@ -29,8 +29,9 @@ class StockReverb:
         self.replay = reverb_replay_buffer.ReverbReplayBuffer(
             spec, "table", sequence_length=2, local_server=self._server
         )
+        address = f"localhost:{self._server.port}"
         # Its own client would update the first server that this process started.
-        self.replay._tf_client = reverb.TFClient(f"localhost:{self._server.port}")
+        self.replay._tf_client = reverb.TFClient(address, shared_name=address)
         self.observer = workload.fill(
             reverb_utils.ReverbAddTrajectoryObserver(self.replay.py_client, "table", 2)
         )

@@ -21,7 +21,7 @@ from per_tfagents.replay.feed import Feed
 from per_tfagents.replay.item_format import ItemFormat
 from per_tfagents.replay.ledger import Ledger
 from per_tfagents.replay.sample_info import SampleInfo
-from per_tfagents.support import archive, checks, graphs
+from per_tfagents.support import archive, checks, graphs, memory
 
 FORMAT_VERSION = 1
 _HEALTH_CHECK_PERIOD = 500  # Eager updates or train calls.
@@ -235,9 +235,11 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
                 f"{self.sequence_length}. An item has one priority, so it is drawn whole."
             )
 
+        each = preprocess and tf.function(lambda x: tf.vectorized_map(preprocess, x, warn=False))
+
         def shape(experience: Any, info: SampleInfo) -> Sample:
-            if preprocess:
-                experience = tf.vectorized_map(preprocess, experience, warn=False)
+            if each:
+                experience = each(experience)
             if num_steps is None:
                 experience = self._without_lone_time_axis(experience)
             if batch_size is None:
@@ -328,6 +330,7 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
         """Saves the whole buffer atomically. The save before it is kept as a fallback."""
         with archive.Archive(directory, "replay", FORMAT_VERSION).write(self._settings()) as path:
             self._save(path)
+        memory.release()
 
     def restore(self, directory: str | os.PathLike[str]) -> None:
         """Replaces the contents with the newest intact save in `directory`."""

@@ -41,5 +41,5 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def commit(self, source: Any, update: Any) -> None: ...
 
-    def after_rounds(self) -> None:  # noqa: B027
-        """Runs in the graph, outside XLA, once the rounds of a call are done."""
+    def after_call(self) -> None:  # noqa: B027
+        """Runs eagerly once the rounds of a call are done."""

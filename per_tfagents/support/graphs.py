@@ -54,6 +54,8 @@ def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
         children = [builder(child) for child in nest._yield_value(part)]
         if isinstance(part, tuple) and hasattr(part, "_make"):
             return lambda values: part._make([child(values) for child in children])
+        if type(part) in (tuple, list):
+            return lambda values: type(part)([child(values) for child in children])
         return lambda values: nest._sequence_like(part, [child(values) for child in children])
 
     build = builder(structure)
@@ -64,10 +66,13 @@ class Direct:
     """Calls a concrete function eagerly, without `tf.function`'s argument binding.
 
     Binding costs more than a small network does. The call takes flat tensors, which must have
-    the traced dtypes and shapes, and returns the traced structure.
+    the traced dtypes and shapes, and returns the traced structure. An XLA program has to be
+    given the `device` of its variables.
     """
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: Any, device: str | None = None) -> None:
+        on_one_cpu = len(tf.config.list_logical_devices()) == 1
+        self._device = None if on_one_cpu else device
         self.structure = concrete.structured_outputs
         self._concrete = concrete  # Keeps the function registered.
         self._name = concrete.name.decode()
@@ -79,6 +84,12 @@ class Direct:
 
     def flat(self, *tensors: tf.Tensor, cancellation: Any = None) -> list[tf.Tensor]:
         """Runs it. TensorFlow's own `get_cancelable_function` would cancel other threads too."""
+        if self._device is None:
+            return self._execute(tensors, cancellation)
+        with tf.device(self._device):
+            return self._execute(tensors, cancellation)
+
+    def _execute(self, tensors: Sequence[tf.Tensor], cancellation: Any) -> list[tf.Tensor]:
         call = (self._name, self._num_outputs, [*tensors, *self._captured], self._attrs)
         if cancellation is None:
             return execute.execute(*call, context.context()) or []

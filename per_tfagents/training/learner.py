@@ -88,14 +88,13 @@ class PrioritizedLearner(learner.Learner):
         if self._call is None:
             self._call = graphs.direct(self._rounds, source, iterations)
         loss_info = self._feed.run(self._call, source, iterations)
+        self._feed.after_call()
         refits.refit_if_due(self._agent, self._replay, int(iterations))
         self._replay._check_health()
         return loss_info
 
     def _rounds(self, source: Any, iterations: tf.Tensor) -> LossInfo:
-        loss_info = super()._train(iterations, source, 1)
-        self._feed.after_rounds()
-        return loss_info
+        return super()._train(iterations, source, 1)
 
     def _draw(self, source: Any) -> tuple[Any, Any]:
         """A raw global batch, and each replica's part of its `(experience, info)`."""

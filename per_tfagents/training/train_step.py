@@ -17,7 +17,7 @@ from tf_agents.agents.tf_agent import LossInfo
 from per_tfagents.replay import updates
 from per_tfagents.replay.base import PrioritizedReplay
 from per_tfagents.support import checks, graphs
-from per_tfagents.training import agents, refits
+from per_tfagents.training import agents, refits, rounds
 
 # How XLA says that it cannot compile something. It does so before anything has run.
 _NOT_COMPILABLE = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -69,40 +69,18 @@ class TrainStep:
         batch_spec = tf.nest.map_structure(_spec, fetched.structured_outputs)
         # Traced on its own first, because the optimizer's variables cannot be made in a loop.
         learn = _traced(self._learn, self._jit).get_concrete_function(batch_spec)
-        loss_structure = learn.structured_outputs[0]
-        shapes = [tensor.shape for tensor in _tensors(loss_structure)]
-
         devices = {variable.device for variable in self._agent.trainable_variables}
         fuse_round = self._jit and feed.in_graph and devices <= {feed.device}
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
         fuse_loop = fuse_round and not ("CPU" in feed.device and _has_convolution(learn.graph))
 
-        def one_round(source: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
-            loss_info, update = learn(feed.fetch(source))
-            feed.commit(source, update)
-            return _tensors(loss_info), tf.reduce_all(tf.math.is_finite(loss_info.loss))
-
-        def rounds(source: Any) -> list[Any]:
-            body = _traced(one_round, True) if fuse_round else one_round
-            zeros = [
-                tf.zeros([size or 0 for size in tensor.shape], tensor.dtype)
-                for tensor in _tensors(loss_structure)
-            ]
-            return tf.while_loop(
-                lambda step, _, finite: (step < self._steps) & finite,
-                lambda step, *_: (step + 1, *body(source)),
-                (0, zeros, True),
-                shape_invariants=(tf.TensorShape([]), shapes, tf.TensorShape([])),
-                parallel_iterations=1,
-            )
-
         def call(source: Any) -> tuple[LossInfo, tf.Tensor]:
-            with tf.device(feed.device) if fuse_round else contextlib.nullcontext():
-                _, last, finite = (_traced(rounds, True) if fuse_loop else rounds)(source)
-            feed.after_rounds()
-            return graphs.packer(loss_structure)(last), finite
+            if feed.in_graph or self._steps == 1:
+                return rounds.in_turn(feed, learn, self._steps, source, fuse_round)
+            return rounds.overlapped(feed, learn, self._steps, source)
 
-        return graphs.direct(call, source)
+        concrete = _traced(call, fuse_loop).get_concrete_function(source)
+        return graphs.Direct(concrete, feed.device if fuse_round else None)
 
     def _prepare(self) -> None:
         """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
@@ -136,6 +114,7 @@ class TrainStep:
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
             )
+        self._feed.after_call()
         refits.refit_if_due(self._agent, self._replay, self._steps, self._around_refit)
         self._replay._check_health()
         return loss_info
@@ -161,10 +140,6 @@ def _has_convolution(graph: tf.Graph) -> bool:
 
 def _spec(value: tf.Tensor | None) -> tf.TensorSpec | None:
     return None if value is None else tf.TensorSpec(value.shape, value.dtype)
-
-
-def _tensors(structure: Any) -> list[Any]:
-    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
 @gin.configurable(denylist=["agent", "replay"])

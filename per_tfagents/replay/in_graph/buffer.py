@@ -174,9 +174,6 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
 
     def _draw(self, batch_size: int, uniform: bool = False) -> base.Sample:
         feed.require_items(self._core)
-        return self._draw_unchecked(batch_size, uniform)
-
-    def _draw_unchecked(self, batch_size: int, uniform: bool) -> base.Sample:
         with tf.device(self._device):
             return (self._core.draw_uniformly if uniform else self._core.draw)(batch_size)
 
@@ -208,11 +205,12 @@ class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
 
         @functools.cache
         def traced() -> graphs.Direct:
-            return graphs.direct(lambda: shape(*self._draw_unchecked(batch_size, uniform)))
+            draw = self._core.draw_uniformly if uniform else self._core.draw
+            return graphs.Direct(draw.get_concrete_function(batch_size), self._device)
 
         def eagerly() -> base.Sample:
             feed.require_items(self._core)
-            return traced()()
+            return shape(*traced()())
 
         return datasets.OnDemand(lambda: shape(*self._draw(batch_size, uniform)), eagerly)
 

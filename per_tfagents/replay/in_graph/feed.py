@@ -52,6 +52,7 @@ class InGraphFeed(Feed):
         with tf.device(self.device):
             self._core.apply_errors(*update)
 
-    def after_rounds(self) -> None:
-        with tf.device(self.device):
-            self._core.rerank_if_due()
+    def after_call(self) -> None:
+        if self._core.ranks is not None:
+            with tf.device(self.device):
+                self._core.rerank_if_due()

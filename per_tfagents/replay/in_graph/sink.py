@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from per_tfagents.replay.in_graph.core import Core
 from per_tfagents.replay.item_format import ItemFormat
@@ -74,9 +73,10 @@ class InGraphSink:
         values[: len(items)] = priorities
         arguments = [graphs.tensor(array) for array in (data, entries, values)]
         if size not in self._calls:
-            self._calls[size] = graphs.Direct(self._core.commit.get_concrete_function(*arguments))
-        with tf.device(self._device):
-            base = int(self._calls[size].flat(*arguments)[0].numpy())
+            self._calls[size] = graphs.Direct(
+                self._core.commit.get_concrete_function(*arguments), self._device
+            )
+        base = int(self._calls[size].flat(*arguments)[0].numpy())
         self._row_head = base + len(rows)
         for index, row in enumerate(rows):
             row.place = base + index + 1

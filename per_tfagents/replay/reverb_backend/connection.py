@@ -198,16 +198,16 @@ class Connection:
 
     def run(
         self,
-        function: Callable[[], Any],
+        function: Callable[[], Any] | Job,
         action: str,
         obstacle: Obstacle | None = None,
         progress: Callable[[], object] | None = None,
     ) -> Any:
-        """Calls `function`, which may block for ever, under the rules of `wait`."""
+        """Calls `function`, or joins it if it has started, under the rules of `wait`."""
         self.require_usable()
         if self._suspect or (self.embedded and self.embedded.server.stopped):
             self.infos(action)  # A stuck call cannot be ended, so start none that would stick.
-        job = Job(function)
+        job = function if isinstance(function, Job) else Job(function)
         self.wait(job.wait, action, obstacle, progress)
         try:
             return job.result()

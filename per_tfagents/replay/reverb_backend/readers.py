@@ -43,14 +43,14 @@ def from_python(connection: Connection, read: Callable[[], list[Any]], spec: Any
 
 
 def _iterator(address: str, table: str, specs: tuple[tf.TensorSpec, ...], batch_size: int) -> Any:
-    """One worker and one batch in flight. More would only make the priorities staler."""
+    """The worker holds up to twice its draws in flight; more would make the priorities staler."""
     with tf.device("CPU:0"):
         dataset = library.load().TrajectoryDataset(
             address,
             table,
             dtypes=tuple(spec.dtype for spec in specs),
             shapes=tuple(spec.shape for spec in specs),
-            max_in_flight_samples_per_worker=batch_size,
+            max_in_flight_samples_per_worker=max(3 * batch_size // 4, 1),
             num_workers_per_iterator=1,
         )
         return iter(datasets.plain(dataset.batch(batch_size, drop_remainder=True)))
@@ -69,6 +69,7 @@ class Reader:
         self._obstacle = connection.can_sample(table)
         self._source: Any = None
         self._next: Any = None
+        self._ahead: tuple[Job, Any] | None = None
         self._handles: list[tf.Tensor] = []
         self._generation = -1
 
@@ -84,7 +85,9 @@ class Reader:
     def source(self) -> Any:
         connection = self._connection
         if self._generation != connection.generation:
-            self._source, self._handles = None, []
+            if self._ahead is not None:
+                Job(self._ahead[1].start_cancel)
+            self._source, self._handles, self._ahead = None, [], None
             connection.flush()  # Or the first batches would hold only the earliest items.
             connection.infos("sampling from", self._obstacle)
             self._source = connection.retrying(self._open, "sampling from")
@@ -96,16 +99,29 @@ class Reader:
         sample = source.get_next()
         return Batch(Draw(*sample.info), sample.data)
 
-    def read(self) -> list[Any]:
-        """The next batch's flat tensors, with no graph."""
-        return self.run(lambda *_, cancellation: self._next(cancellation))
+    def read(self, ahead: bool = False) -> list[Any]:
+        """The next batch's flat tensors, with no graph. `ahead` also starts on the one after."""
+
+        def call(*_: tf.Tensor, cancellation: Any) -> list[Any]:
+            return self._next(cancellation)
+
+        batch = self.run(call)
+        if ahead and len(self._connection.shards) == 1:
+            manager = cancellation.CancellationManager()
+            self._ahead = Job(functools.partial(self._next, manager)), manager
+        return batch
 
     def run(self, call: Any, *arguments: tf.Tensor, progress: Any = None) -> Any:
         """Calls a function of `(source, *arguments)`. If the wait fails, it is cancelled."""
         self._connection.send_waiting_items()
         for attempts_left in (2, 1, 0):
-            source, manager = self.source(), cancellation.CancellationManager()
-            job = functools.partial(self._call, call, source, [*self._handles, *arguments], manager)
+            source = self.source()
+            if self._ahead is None:
+                manager = cancellation.CancellationManager()
+                tensors = [*self._handles, *arguments]
+                job: Any = functools.partial(self._call, call, source, tensors, manager)
+            else:
+                (job, manager), self._ahead = self._ahead, None
             try:
                 return self._connection.run(job, "sampling from", self._obstacle, progress)
             except BaseException as error:

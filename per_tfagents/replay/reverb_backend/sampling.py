@@ -28,22 +28,25 @@ def endless(
 
     def read() -> list[Any]:
         with lock:
-            return [*reader.read(), np.float64(backend.connection.clock())]
+            return [*reader.read(ahead=True), np.float64(backend.connection.clock())]
 
     @tf.function(jit_compile=True, autograph=False)
     def decode(batch: readers.Batch, clock: tf.Tensor) -> Any:
         return backend.decode(batch, None if uniform else clock)
 
-    def finish(batch: readers.Batch, clock: tf.Tensor) -> Any:
-        if backend.ranks is not None and not uniform:
-            births = backend.layout.births(batch.data)
-            tf.numpy_function(backend.ranks.note, [batch.draw.key, births], [])
-        return shape(*decode(batch, clock))
+    ranks = None if uniform else backend.ranks
 
-    finish_eagerly = graphs.direct(finish, *spec)
+    def decode_and_note(batch: readers.Batch, clock: tf.Tensor) -> Any:
+        if ranks is not None:
+            tf.numpy_function(ranks.note, [batch.draw.key, backend.layout.births(batch.data)], [])
+        return decode(batch, clock)
+
+    # A bare XLA program runs on the calling thread, which saves two hand-overs.
+    traced = decode if ranks is None else tf.function(decode_and_note, autograph=False)
+    call = graphs.Direct(traced.get_concrete_function(*spec), backend.ledger.batches.device)
     return datasets.OnDemand(
-        lambda: finish(*readers.from_python(backend.connection, read, spec)),
-        lambda: finish_eagerly(*map(graphs.tensor, read())),
+        lambda: shape(*decode_and_note(*readers.from_python(backend.connection, read, spec))),
+        lambda: shape(*call(*map(graphs.tensor, read()))),
     )
 
 

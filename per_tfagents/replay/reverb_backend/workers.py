@@ -5,15 +5,26 @@ The threads are daemons. `ThreadPoolExecutor` would wait for a stuck one at exit
 
 from __future__ import annotations
 
+import atexit
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 _idle: list[queue.SimpleQueue[Job]] = []
+_busy: set[Job] = set()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=lambda: (_idle.clear(), _busy.clear()))
+
+
+@atexit.register
+def _let_short_jobs_end() -> None:
+    """A thread that returns from C++ while Python is shutting down can abort the process."""
+    deadline = time.monotonic() + 0.25
+    for job in list(_busy):
+        job.wait(deadline - time.monotonic())
 
 
 class Job:
@@ -28,6 +39,7 @@ class Job:
         except IndexError:
             inbox = queue.SimpleQueue()
             threading.Thread(target=_work, args=(inbox,), name="per_tfagents", daemon=True).start()
+        _busy.add(self)
         inbox.put(self)
 
     def wait(self, seconds: float) -> bool:
@@ -48,6 +60,7 @@ class Job:
         except BaseException as error:  # noqa: BLE001 - `result` raises it in the caller.
             self._error = error
         self._function = None
+        _busy.discard(self)
         _idle.append(inbox)
         self._running.release()
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from absl import logging
 from tqdm import tqdm
 
+from per_tfagents.support import memory
 from per_tfagents.training import train_step
 from per_tfagents.training.runs import acting, board, factories, supplies
 from per_tfagents.training.runs.best_policy import BestPolicy
@@ -200,6 +201,7 @@ class Run:
         self._checkpoints.save(counters)
         self._saved_at = self.supply.env_steps
         self._best.export()
+        memory.release()
 
     def __enter__(self) -> Self:
         return self
