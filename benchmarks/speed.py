@@ -103,8 +103,9 @@ def train(workload: Workload) -> None:
     for name in ("Reverb", "Reverb, no XLA", "stock with XLA", "in-graph", "in-graph, no XLA"):
         compare(measure, times, "stock", name)
     compare(measure, times, "TFUniformReplayBuffer", "in-graph")
-    compare(measure, times, "in-graph", "fixed batch")
-    compare(measure, times, "in-graph", "in-graph, no diagnostics")
+    if workload is CARTPOLE:  # A convolution would slow the fixed batch's loop, and flatter us.
+        compare(measure, times, "in-graph", "fixed batch")
+        compare(measure, times, "in-graph", "in-graph, no diagnostics")
 
 
 def _run(

@@ -243,7 +243,7 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
             if num_steps is None:
                 experience = self._without_lone_time_axis(experience)
             if batch_size is None:
-                return tf.nest.map_structure(lambda x: x[0], (experience, info))
+                return tf.nest.map_structure(lambda x: tf.squeeze(x, 0), (experience, info))
             return experience, info
 
         return 1 if batch_size is None else checks.integer("sample_batch_size", batch_size), shape
@@ -251,7 +251,7 @@ class PrioritizedReplay(replay_buffer.ReplayBuffer, abc.ABC):
     def _without_lone_time_axis(self, experience: Any) -> Any:
         if self.sequence_length > 1:
             return experience
-        return tf.nest.map_structure(lambda x: x[:, 0], experience)
+        return tf.nest.map_structure(lambda x: tf.squeeze(x, 1), experience)
 
     # Priorities.
 
