@@ -37,7 +37,7 @@ RULES = {
 }
 
 _RULES = flags.DEFINE_list("rules", list(RULES), "Which to run.")
-_SIZES = flags.DEFINE_list("sizes", ["6", "10", "14", "20"], "Grid sizes.")
+_SIZES = flags.DEFINE_list("sizes", ["10", "14", "20"], "Grid sizes.")
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "Seeds.")
 _CAP = flags.DEFINE_integer("cap", 1000, "Episodes after which a run has failed.")
 _BINDINGS = flags.DEFINE_multi_string("gin_bindings", [], "Further bindings.")

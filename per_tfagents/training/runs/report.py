@@ -18,13 +18,13 @@ _FORMATS = (".png", ".svg", ".pdf")
 _CURVES = {
     "eval_return": "Evaluation return",
     "train_return": "Training return",
-    "effective_sample_size": "Effective sample size (share of batch)",
+    "effective_sample_size": "Effective sample share",
     "insert_priority": "Insert priority",
     "beta": "Beta",
     "sample_age": "Age of sampled items (inserts)",
     "first_draw_share": "Share of first-time draws",
     "replays_per_insert": "Replays per insert",
-    "top_share": "Share of draws by the top items",
+    "top_share": "Draws by the top items",
     "skipped_updates": "Skipped updates",
     "loss": "Loss",
 }
@@ -86,8 +86,8 @@ def draw(groups: dict[str, list[Metrics]], output: Path) -> None:
         axes.set_title(title, fontsize=10, loc="left")
         axes.set_xlabel("Environment steps", fontsize=9)
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    priorities.set_title("Last priorities: stored, drawn (dotted)", fontsize=10, loc="left")
-    priorities.set_xlabel("Priority (first run)", fontsize=9)
+    priorities.set_title("Final priorities", fontsize=10, loc="left")
+    priorities.set_xlabel("First run; dotted: as drawn", fontsize=9)
     for axes in (*panels, priorities):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
