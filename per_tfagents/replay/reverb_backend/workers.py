@@ -16,7 +16,8 @@ from typing import Any
 _idle: list[queue.SimpleQueue[Job]] = []
 _busy: set[Job] = set()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: (_idle.clear(), _busy.clear()))
+    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_busy.clear)
 
 
 @atexit.register
