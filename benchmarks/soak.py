@@ -17,6 +17,7 @@ from per_tfagents.training.runs.experiment import Experiment
 
 _STEPS = flags.DEFINE_integer("steps", 1_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
+_CONFIGS = flags.DEFINE_list("configs", ["cartpole_per", "cartpole_rank"], "Their schemes.")
 _CAPACITY = 50_000
 
 
@@ -56,7 +57,7 @@ def main(_: list[str]) -> None:
     spawn = multiprocessing.get_context("spawn")
     with futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         for buffer in _BUFFERS.value:
-            for config in ("cartpole_per", "cartpole_rank"):
+            for config in _CONFIGS.value:
                 outcome = pool.submit(soak, config, buffer, _STEPS.value).result()
                 results.record("soak", {"config": config, "buffer": buffer}, outcome)
 

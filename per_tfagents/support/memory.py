@@ -7,11 +7,13 @@ import gc
 import sys
 
 
-def release() -> None:
-    """Saving briefly copies much of a buffer, on whichever thread serves the call.
+def trim() -> None:
+    """Glibc keeps each thread's freed blocks, so large passing needs would add up."""
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)
 
-    Glibc keeps each thread's freed blocks, so without this the process grows with every save.
-    """
+
+def release() -> None:
+    """For after a save, which briefly copies much of a buffer and leaves cycles behind."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim()

@@ -261,13 +261,14 @@ class Connection:
         self.inserts = 0
         self.counts()
 
-    def send_priorities(self, priorities: dict[int, float]) -> None:
+    def send_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Every shard gets every key, and ignores those that it does not hold."""
+        updates = dict(zip(keys.tolist(), priorities.tolist(), strict=True))
 
         def send() -> None:
             try:
                 for shard in self.shards:
-                    shard.client.mutate_priorities(self.table, priorities)
+                    shard.client.mutate_priorities(self.table, updates)
             except RuntimeError as error:
                 raise ReconnectedError(f"The update broke off: {error}") from error
 
@@ -284,10 +285,7 @@ class Connection:
                 for shard in self.shards:
                     shard.tf_client.update_priorities(self.table, keys, priorities)
             else:
-                self.in_graph(self._send_arrays, [keys, priorities], [])
-
-    def _send_arrays(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self.send_priorities(dict(zip(keys.tolist(), priorities.tolist(), strict=True)))
+                self.in_graph(self.send_priorities, [keys, priorities], [])
 
     def in_graph(self, function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
         """`tf.numpy_function`, which also lets `run` raise the function's own exception."""

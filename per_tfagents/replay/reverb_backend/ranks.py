@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from per_tfagents.replay.reverb_backend.connection import Connection
+from per_tfagents.support import memory
 
 _ENTRY = np.dtype([("key", "<u8"), ("birth", "<f8"), ("error", "<f8")])
-_KEYS_PER_CALL = 20_000
+_KEYS_PER_CALL = 5000
 
 
 class Ranks:
@@ -79,14 +80,14 @@ class Ranks:
             priorities = self._bound(1 / (larger + 1))
             self._updates += 1
             if self._updates >= self._period:
-                ranked = self.rerank()
-                return np.array(
-                    [ranked.get(*pair) for pair in zip(keys.tolist(), priorities, strict=True)]
-                )
+                ranked_keys, ranked = self.rerank()
+                ours = np.isin(ranked_keys, keys)
+                exact = dict(zip(ranked_keys[ours].tolist(), ranked[ours], strict=True))
+                return np.array([*map(exact.get, keys.tolist(), priorities)])
             return priorities
 
-    def rerank(self) -> dict[int, float]:
-        """Sorts the items still held, writes their priorities, and returns them by key."""
+    def rerank(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorts the items still held, writes their priorities, and returns keys and priorities."""
         connection = self._connection
         with self._lock:
             size, inserts = connection.counts()
@@ -97,10 +98,11 @@ class Ranks:
             self._ascending = entries["error"][::-1].copy()
             self._updates = 0
             priorities = self._bound(1 / np.arange(1, len(entries) + 1))
-            pairs = list(zip(entries["key"].tolist(), priorities.tolist(), strict=True))
-            for start in range(0, len(pairs), _KEYS_PER_CALL):
-                connection.send_priorities(dict(pairs[start : start + _KEYS_PER_CALL]))
-            return dict(pairs)
+            for start in range(0, len(entries), _KEYS_PER_CALL):
+                part = slice(start, start + _KEYS_PER_CALL)
+                connection.send_priorities(entries["key"][part], priorities[part])
+            memory.trim()
+            return entries["key"], priorities
 
     def save(self, path: Path) -> None:
         with self._lock:
