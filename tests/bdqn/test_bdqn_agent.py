@@ -200,7 +200,7 @@ def test_is_built_by_gin():
         ("gamma", 1.5, None),
         ("n_step_update", 0, None),
         ("refit_period", 0, None),
-        ("refit_items", 1e4, None),
+        ("refit_items", 10.5, None),
         ("refit_sweeps", 0, None),
         ("forgetting_factor", 2.0, None),
         ("target_update_tau", 2.0, None),
