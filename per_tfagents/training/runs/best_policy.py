@@ -45,7 +45,7 @@ class BestPolicy:
             self._best = self._archive.newest().meta
 
     def offer(self, eval_return: float, env_steps: int) -> None:
-        if eval_return >= self._best["eval_return"]:
+        if eval_return > self._best["eval_return"]:
             self._best = {"eval_return": eval_return, "env_steps": env_steps}
             self._waiting = [variable.numpy() for variable in self._variables]
 
