@@ -11,7 +11,7 @@ from absl import app
 
 from benchmarks import results
 from benchmarks.processes import Process, command
-from per_tfagents.training.runs import folder
+from per_tfagents.experiments import folder
 
 
 class Cluster(contextlib.ExitStack):

@@ -15,8 +15,8 @@ import gin
 from absl import app, flags
 
 from benchmarks import plots, results
-from per_tfagents.training.runs import gin_files, loop, supplies
-from per_tfagents.training.runs.experiment import Experiment
+from per_tfagents.experiments import gin_files, loop, supplies
+from per_tfagents.experiments.experiment import Experiment
 
 RULES = {
     "thompson": [],

@@ -9,8 +9,8 @@ import hashlib
 import sys
 
 from benchmarks import contents
-from per_tfagents.training.runs import gin_files, loop
-from per_tfagents.training.runs.experiment import Experiment
+from per_tfagents.experiments import gin_files, loop
+from per_tfagents.experiments.experiment import Experiment
 
 
 class Victim(loop.Run):

@@ -13,7 +13,7 @@ from absl import app, flags
 
 from benchmarks import results
 from benchmarks.processes import Process
-from per_tfagents.training.runs import folder
+from per_tfagents.experiments import folder
 
 _KILLS = flags.DEFINE_integer("kills", 20, "Kills in all, shared between the two buffers.")
 

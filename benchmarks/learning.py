@@ -10,7 +10,7 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks import results
-from per_tfagents.training.runs import folder, report
+from per_tfagents.experiments import folder, report
 
 _CONFIGS = flags.DEFINE_list(
     "configs", ["minatar_uniform", "minatar_per", "minatar_bdqn"], "To train."

@@ -14,8 +14,8 @@ from absl import app
 
 import per_tfagents as per
 from benchmarks import contents, peers, results
-from per_tfagents.training.runs import gin_files, loop
-from per_tfagents.training.runs.experiment import Experiment
+from per_tfagents.experiments import gin_files, loop
+from per_tfagents.experiments.experiment import Experiment
 
 
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:

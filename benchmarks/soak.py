@@ -12,8 +12,8 @@ import psutil
 from absl import app, flags
 
 from benchmarks import results
-from per_tfagents.training.runs import gin_files, loop
-from per_tfagents.training.runs.experiment import Experiment
+from per_tfagents.experiments import gin_files, loop
+from per_tfagents.experiments.experiment import Experiment
 
 _STEPS = flags.DEFINE_integer("steps", 1_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")

@@ -18,10 +18,10 @@ import per_tfagents as per
 from benchmarks import footprint, harness, peers, stock
 from benchmarks.harness import Side, compare, race
 from benchmarks.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
+from per_tfagents._compat import graphs
+from per_tfagents.experiments import gin_files, loop
+from per_tfagents.experiments.experiment import Experiment
 from per_tfagents.replay.diagnostics import Diagnostics
-from per_tfagents.support import graphs
-from per_tfagents.training.runs import gin_files, loop
-from per_tfagents.training.runs.experiment import Experiment
 
 _STEPS_PER_CALL = 8
 _STEPS_PER_UPDATE = 4

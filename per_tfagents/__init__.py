@@ -1,28 +1,28 @@
 """Prioritized experience replay and Bayesian DDQN for TF-Agents."""
 
-from per_tfagents.support import quiet as _quiet
-from per_tfagents.support import versions as _versions
+from per_tfagents._compat import versions as _versions
+from per_tfagents._util import quiet as _quiet
 
 _versions.check()
 
 with _quiet.imports():
-    from per_tfagents.bdqn.agent import BdqnAgent
-    from per_tfagents.bdqn.exploration import (
+    from per_tfagents.agents.bdqn.agent import BdqnAgent
+    from per_tfagents.agents.bdqn.exploration import (
         EpsilonGreedy,
         InformationDirected,
         ThompsonSampling,
         UpperConfidenceBound,
     )
-    from per_tfagents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
-    from per_tfagents.bdqn.regression import BayesianLinearRegression
+    from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
+    from per_tfagents.agents.bdqn.regression import BayesianLinearRegression
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.prioritization.losses import pal_loss
     from per_tfagents.prioritization.schedules import LinearSchedule
     from per_tfagents.prioritization.schemes import LossAdjusted, Proportional, RankBased, Uniform
+    from per_tfagents.replay.errors import ReplayTimeoutError
     from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
     from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
-    from per_tfagents.replay.reverb_backend.connection import ReplayTimeoutError
     from per_tfagents.replay.reverb_backend.stock import with_importance_weights
     from per_tfagents.replay.sample_info import SampleInfo
     from per_tfagents.training.agents import register_agent

@@ -12,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.training.runs import broadcast, evaluation, folder, gin_files, loop, report
-from per_tfagents.training.runs.experiment import Experiment
+from per_tfagents.experiments import broadcast, evaluation, folder, gin_files, loop, report
+from per_tfagents.experiments.experiment import Experiment
 from tests.episodes import contents
 
 FIXTURES = Path(__file__).parent / "fixtures/version_1"

@@ -22,10 +22,10 @@ import gin
 import tensorflow as tf
 from absl import app, flags, logging
 
-from per_tfagents.support import quiet
-from per_tfagents.training.runs import distributed, evaluation, folder, gin_files, loop, report
-from per_tfagents.training.runs.experiment import Experiment
-from per_tfagents.training.runs.stopping import Stop
+from per_tfagents._util import quiet
+from per_tfagents.experiments import distributed, evaluation, folder, gin_files, loop, report
+from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.stopping import Stop
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/CONFIG/seed_N.")

@@ -8,7 +8,7 @@ import gin
 import gymnasium
 import numpy as np
 
-from per_tfagents.support import extras
+from per_tfagents._util import extras
 
 _DEEP_SEA = "bsuite/DeepSea-v0"
 

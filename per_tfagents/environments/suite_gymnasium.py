@@ -9,9 +9,9 @@ import gin
 import gymnasium
 from tf_agents.environments import py_environment
 
+from per_tfagents._util import checks
 from per_tfagents.environments import families
 from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper
-from per_tfagents.support import checks
 
 __all__ = ["load"]
 

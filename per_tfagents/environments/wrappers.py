@@ -10,8 +10,8 @@ import numpy as np
 from tf_agents.environments import py_environment
 from tf_agents.trajectories import StepType, TimeStep
 
+from per_tfagents._util import checks
 from per_tfagents.environments import spaces
-from per_tfagents.support import checks
 
 _FIRST, _MID, _LAST = int(StepType.FIRST), int(StepType.MID), int(StepType.LAST)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gin
 import tensorflow as tf
 
-from per_tfagents.support import checks
+from per_tfagents._util import checks
 
 
 @gin.configurable(denylist=["targets", "predictions"])

@@ -7,7 +7,7 @@ import dataclasses
 import gin
 import tensorflow as tf
 
-from per_tfagents.support import checks
+from per_tfagents._util import checks
 
 
 @gin.configurable

@@ -8,7 +8,7 @@ from typing import ClassVar
 import gin
 import tensorflow as tf
 
-from per_tfagents.support import checks
+from per_tfagents._util import checks
 
 # Reverb's sum tree is updated by differences, so it stays exact only while the masses p^alpha
 # span a bounded range. Twelve decades leave four digits of float64 for the smallest.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.prioritization import weights
 from per_tfagents.replay.sample_info import SampleInfo
-from per_tfagents.support import graphs
 
 WINDOW = 1024  # Draws.
 _COLUMNS = ("priority", "relative_chance", "effective_share", "age", "times_sampled")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
 from per_tfagents.replay import observer, updates
-from per_tfagents.replay.item_format import FIRST, LAST, ItemFormat
+from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
+from per_tfagents.replay.items.windows import Window, Windower, padded_rows
 from per_tfagents.replay.ledger import Ledger
-from per_tfagents.replay.windowing import Window, Windower, padded_rows
-from per_tfagents.support import graphs
 
 
 def episode_windows(item_format: ItemFormat, trajectory: Any) -> tuple[list[Window], int]:

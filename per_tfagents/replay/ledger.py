@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes, weights
 from per_tfagents.replay import sample_info
 from per_tfagents.replay.diagnostics import Diagnostics
-from per_tfagents.support import checks, graphs
 
 
 def checked_scheme(scheme: schemes.Scheme) -> schemes.Scheme:

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from per_tfagents.replay.item_format import FIRST, ItemFormat
-from per_tfagents.replay.windowing import Row, Window, Windower
+from per_tfagents.replay.items.item_format import FIRST, ItemFormat
+from per_tfagents.replay.items.windows import Row, Window, Windower
 
 
 class Sink(Protocol):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
-from per_tfagents.support import graphs
 
 
 def as_tensors(keys: Any, name: str, values: Any, mask: Any = None) -> list[tf.Tensor]:

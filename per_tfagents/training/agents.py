@@ -20,8 +20,8 @@ from tf_agents.agents import (
 )
 from tf_agents.agents.tf_agent import LossInfo
 
-from per_tfagents.bdqn.agent import BdqnAgent
-from per_tfagents.replay.base import PrioritizedReplay
+from per_tfagents.agents.bdqn.agent import BdqnAgent
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.training import categorical
 
 TrainFn = Callable[[Any, Any, tf.Tensor], tuple[LossInfo, tf.Tensor]]
@@ -46,7 +46,7 @@ def register_agent(agent_class: type[TFAgent], train_fn: TrainFn) -> None:
     _train_fns[agent_class] = train_fn
 
 
-def train_fn_for(agent: TFAgent, replay: PrioritizedReplay) -> Callable[..., Any]:
+def train_fn_for(agent: TFAgent, replay: PrioritizedReplayBuffer) -> Callable[..., Any]:
     """Checks that the two fit together. Returns `train(experience, weights)`."""
     name = type(agent).__name__
     train_fn = next((_train_fns[c] for c in type(agent).__mro__ if c in _train_fns), None)
@@ -57,7 +57,7 @@ def train_fn_for(agent: TFAgent, replay: PrioritizedReplay) -> Callable[..., Any
             f"per_tfagents does not know how {name} takes importance weights or reports TD errors. "
             f"Teach it with per_tfagents.register_agent({name}, train_fn)."
         )
-    if not isinstance(replay, PrioritizedReplay):
+    if not isinstance(replay, PrioritizedReplayBuffer):
         raise TypeError(
             f"replay must be a prioritized buffer, got {type(replay).__name__}. A stock Reverb "
             "buffer can be adopted with PrioritizedReverbReplayBuffer.wrap()."

@@ -11,6 +11,8 @@ from tf_agents.agents.dqn.dqn_agent import DqnLossInfo
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.utils import common
 
+from per_tfagents._util import gin_names
+
 
 def loss(
     agent: Any,
@@ -50,7 +52,7 @@ def loss(
     return LossInfo(total, DqnLossInfo(td_loss=cross_entropy, td_error=cross_entropy))
 
 
-@gin.configurable
+@gin.configurable(module=gin_names.CATEGORICAL)
 class PrioritizedCategoricalDqnAgent(categorical_dqn_agent.CategoricalDqnAgent):
     """C51 for hand-written loops: `train` applies `weights` and returns `extra.td_error`.
 

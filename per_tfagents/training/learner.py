@@ -11,9 +11,10 @@ from tf_agents.agents import Td3Agent, TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.train import learner
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import checks
 from per_tfagents.replay import updates
-from per_tfagents.replay.base import PrioritizedReplay
-from per_tfagents.support import checks, graphs
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.training import agents, refits
 
 _REPLACED = (
@@ -37,7 +38,7 @@ class PrioritizedLearner(learner.Learner):
         root_dir: str,
         train_step: tf.Variable,
         agent: TFAgent,
-        replay: PrioritizedReplay,
+        replay: PrioritizedReplayBuffer,
         batch_size: int = 64,
         **learner_options: Any,
     ) -> None:
@@ -84,7 +85,7 @@ class PrioritizedLearner(learner.Learner):
         return super().run(checks.integer("iterations", iterations), None, parallel_iterations)
 
     def _train(self, iterations: tf.Tensor, iterator: Any, parallel_iterations: int) -> LossInfo:
-        source = self._feed.source()
+        source = self._feed.wait_until_ready()
         if self._call is None:
             self._call = graphs.direct(self._rounds, source, iterations)
         loss_info = self._feed.run(self._call, source, iterations)

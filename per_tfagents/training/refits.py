@@ -8,9 +8,9 @@ from typing import Any
 
 from tf_agents.agents import TFAgent
 
-from per_tfagents.bdqn.agent import BdqnAgent
-from per_tfagents.replay.base import PrioritizedReplay
-from per_tfagents.support import graphs
+from per_tfagents._compat import graphs
+from per_tfagents.agents.bdqn.agent import BdqnAgent
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 _CHUNK_ITEMS = 1024
 _CHUNK_BYTES = 1 << 23
@@ -19,7 +19,7 @@ _COVERAGE = 0.8  # On Reverb, the last fifth of a table takes most of the draws.
 
 def refit_if_due(
     agent: TFAgent,
-    replay: PrioritizedReplay,
+    replay: PrioritizedReplayBuffer,
     steps_taken: int,
     around: Callable[[], Any] = contextlib.nullcontext,
 ) -> None:

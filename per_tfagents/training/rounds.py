@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.agents.tf_agent import LossInfo
 
-from per_tfagents.replay.feed import Feed
-from per_tfagents.support import graphs
+from per_tfagents._compat import graphs
+from per_tfagents.replay.batch_source import BatchSource
 
 
 def _tensors(structure: Any) -> list[Any]:
@@ -43,7 +43,7 @@ def _loop(
 
 
 def in_turn(
-    feed: Feed, learn: Any, steps: int, source: Any, jit_each: bool
+    feed: BatchSource, learn: Any, steps: int, source: Any, jit_each: bool
 ) -> tuple[LossInfo, tf.Tensor]:
     """Each draw sees the update before it. Returns the last loss, and whether it is finite."""
 
@@ -56,7 +56,9 @@ def in_turn(
     return _loop(steps, lambda *_: (one(), []), learn.structured_outputs[0], [])[:2]
 
 
-def overlapped(feed: Feed, learn: Any, steps: int, source: Any) -> tuple[LossInfo, tf.Tensor]:
+def overlapped(
+    feed: BatchSource, learn: Any, steps: int, source: Any
+) -> tuple[LossInfo, tf.Tensor]:
     """While a step learns, the next batch is read and the last priorities travel to the server."""
     loss_structure, update_structure = learn.structured_outputs
 

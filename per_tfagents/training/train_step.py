@@ -14,9 +14,10 @@ from tensorflow.python.ops import resource_variable_ops
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import checks
 from per_tfagents.replay import updates
-from per_tfagents.replay.base import PrioritizedReplay
-from per_tfagents.support import checks, graphs
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.training import agents, refits, rounds
 
 # How XLA says that it cannot compile something. It does so before anything has run.
@@ -29,7 +30,7 @@ class TrainStep:
     def __init__(
         self,
         agent: TFAgent,
-        replay: PrioritizedReplay,
+        replay: PrioritizedReplayBuffer,
         batch_size: int,
         steps_per_call: int,
         jit_compile: bool | None,
@@ -84,10 +85,10 @@ class TrainStep:
 
     def _prepare(self) -> None:
         """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
-        self._call = self._call or self._trace(self._feed.source())
+        self._call = self._call or self._trace(self._feed.wait_until_ready())
 
     def _run(self) -> tuple[LossInfo, tf.Tensor]:
-        source = self._feed.source()
+        source = self._feed.wait_until_ready()
         self._call = self._call or self._trace(source)
         try:
             result = self._feed.run(self._call, source)
@@ -145,7 +146,7 @@ def _spec(value: tf.Tensor | None) -> tf.TensorSpec | None:
 @gin.configurable(denylist=["agent", "replay"])
 def make_train_step(
     agent: TFAgent,
-    replay: PrioritizedReplay,
+    replay: PrioritizedReplayBuffer,
     batch_size: int = 64,
     steps_per_call: int = 1,
     *,

@@ -5,8 +5,10 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.support import archive
+from per_tfagents._util import archive, formats
 from tests.episodes import ITEM_SPEC, add_ids, contents, episode, priorities, stack
+
+THING = formats.Format("thing")
 
 
 def test_a_new_buffer_takes_on_items_priorities_ranks_and_beta(any_buffer, tmp_path):
@@ -88,7 +90,7 @@ def write(saves, text):
 
 
 def test_a_failed_write_keeps_the_last_save_and_pruning_keeps_foreign_files(tmp_path):
-    saves = archive.Archive(tmp_path, "thing", 1)
+    saves = archive.Archive(tmp_path, THING)
     write(saves, "first")
     (saves.newest().path / "mine.txt").write_text("mine")
     with pytest.raises(OSError, match="No space"), saves.write({}) as path:
@@ -102,7 +104,7 @@ def test_a_failed_write_keeps_the_last_save_and_pruning_keeps_foreign_files(tmp_
 
 
 def test_pruning_never_counts_a_damaged_save_as_the_fallback(tmp_path):
-    saves = archive.Archive(tmp_path, "thing", 1)
+    saves = archive.Archive(tmp_path, THING)
     write(saves, "good")
     write(saves, "bad")
     (tmp_path / "thing-00000002/data").write_text("bug")
@@ -112,7 +114,7 @@ def test_pruning_never_counts_a_damaged_save_as_the_fallback(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    write(archive.Archive(tmp_path, "thing", 2), "future")
+    write(archive.Archive(tmp_path, formats.Format("thing", (lambda save: save,))), "future")
     assert json.loads((tmp_path / "thing-00000001/manifest.json").read_text())["version"] == 2
     with pytest.raises(RuntimeError, match="Upgrade"):
-        archive.Archive(tmp_path, "thing", 1).newest()
+        archive.Archive(tmp_path, THING).newest()

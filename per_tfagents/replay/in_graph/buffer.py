@@ -13,16 +13,18 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import archive, checks
 from per_tfagents.prioritization import schedules, schemes
-from per_tfagents.replay import base, datasets
+from per_tfagents.replay import buffer as base
+from per_tfagents.replay import datasets
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.in_graph import feed, sink, sizing
 from per_tfagents.replay.in_graph.core import Core
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.ledger import Ledger
-from per_tfagents.support import archive, checks, graphs
 
 
 class _Stamp(tf.train.experimental.PythonState):
@@ -32,7 +34,7 @@ class _Stamp(tf.train.experimental.PythonState):
         self._replay = weakref.proxy(replay)
 
     def serialize(self) -> str:
-        return json.dumps({"format version": base.FORMAT_VERSION, **self._replay._settings()})
+        return json.dumps({"format version": 1, **self._replay._settings()})
 
     def deserialize(self, string_value: str) -> None:
         archive.require_same(
@@ -42,7 +44,7 @@ class _Stamp(tf.train.experimental.PythonState):
 
 
 @gin.configurable
-class PrioritizedTFReplayBuffer(base.PrioritizedReplay):
+class PrioritizedTFReplayBuffer(base.PrioritizedReplayBuffer):
     """Prioritized replay in `tf.Variable`s, in place of `TFUniformReplayBuffer`."""
 
     def __init__(

@@ -16,7 +16,7 @@ from per_tfagents.replay.in_graph.lanes import Lanes, Windows
 from per_tfagents.replay.in_graph.ranks import Ranks
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, serials
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.ledger import Ledger
 
 _xla = tf.function(jit_compile=True, autograph=False)

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents.replay.feed import Feed
+from per_tfagents._compat import graphs
+from per_tfagents.replay.batch_source import BatchSource
 from per_tfagents.replay.in_graph.core import Core
 from per_tfagents.replay.sample_info import SampleInfo
-from per_tfagents.support import graphs
 
 EMPTY = "Cannot sample: the replay buffer is empty (it holds 0 items). Collect some steps first."
 
@@ -22,7 +22,7 @@ def require_items(core: Core) -> None:
         tf.debugging.assert_positive(core.storage.size, EMPTY)
 
 
-class InGraphFeed(Feed):
+class InGraphFeed(BatchSource):
     in_graph = True
 
     def __init__(self, core: Core, batch_size: int, device: str) -> None:
@@ -31,7 +31,7 @@ class InGraphFeed(Feed):
         self._batch_size = batch_size
         self.device = device
 
-    def source(self) -> tuple[()]:
+    def wait_until_ready(self) -> tuple[()]:
         require_items(self._core)
         return ()
 

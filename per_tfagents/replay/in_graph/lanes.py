@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay.in_graph.storage import serials
-from per_tfagents.replay.item_format import FIRST, LAST, ItemFormat
-from per_tfagents.support import graphs
+from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
 
 
 class Windows(NamedTuple):

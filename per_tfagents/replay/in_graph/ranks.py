@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay.in_graph.storage import Storage
 from per_tfagents.replay.in_graph.sum_tree import scatter
-from per_tfagents.support import graphs
 
 _UNRANKED = -1.0  # Sorts after every absolute error.
 

@@ -7,8 +7,9 @@ import secrets
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import checks
 from per_tfagents.replay.in_graph.storage import Storage
-from per_tfagents.support import checks, graphs
 
 
 class Sampler(tf.Module):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay.in_graph.core import Core
-from per_tfagents.replay.item_format import ItemFormat
-from per_tfagents.replay.windowing import Row, Window
-from per_tfagents.support import graphs
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.items.windows import Row, Window
 
 _MAX_CALL_BYTES = 1 << 22
 

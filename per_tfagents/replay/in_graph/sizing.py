@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents.replay.items.item_format import ItemFormat
 
 _SPARE_BYTES_PER_STEP = 280
 _LEAST_SPARE_SHARE = 0.04

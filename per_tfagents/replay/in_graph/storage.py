@@ -13,9 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay.in_graph.sum_tree import MinTree, SumTree, scatter
-from per_tfagents.replay.item_format import ItemFormat
-from per_tfagents.support import graphs
+from per_tfagents.replay.items.item_format import ItemFormat
 
 _NONE = -1
 

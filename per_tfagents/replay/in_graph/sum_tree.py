@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.support import graphs
+from per_tfagents._compat import graphs
 
 FANOUT = 16
 

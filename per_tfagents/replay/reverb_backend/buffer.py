@@ -15,22 +15,23 @@ import tensorflow as tf
 from absl import logging
 from tf_agents.replay_buffers import reverb_replay_buffer
 
+from per_tfagents._util import archive, checks, formats
 from per_tfagents.prioritization import schedules, schemes
-from per_tfagents.replay import base
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents.replay import buffer as base
+from per_tfagents.replay.errors import ReplayTimeoutError
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.ledger import Ledger, checked_scheme
 from per_tfagents.replay.reverb_backend import inspection, layouts, library, sampling, tables
-from per_tfagents.replay.reverb_backend.connection import Connection, ReplayTimeoutError
+from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.replay.reverb_backend.feed import Backend, ReverbFeed
 from per_tfagents.replay.reverb_backend.ranks import Ranks
 from per_tfagents.replay.reverb_backend.server import EmbeddedServer
 from per_tfagents.replay.reverb_backend.sink import ReverbSink
-from per_tfagents.support import archive, checks
 
 
 @gin.configurable
 class PrioritizedReverbReplayBuffer(
-    base.PrioritizedReplay, reverb_replay_buffer.ReverbReplayBuffer
+    base.PrioritizedReplayBuffer, reverb_replay_buffer.ReverbReplayBuffer
 ):
     """Prioritized replay on Reverb. By default it starts a server of its own."""
 
@@ -118,7 +119,7 @@ class PrioritizedReverbReplayBuffer(
             )
             all_tables = [*own_tables, *extra_tables]
             if restore_from is not None:
-                save = archive.Archive(restore_from, "replay", base.FORMAT_VERSION).newest()
+                save = archive.Archive(restore_from, formats.REPLAY).newest()
                 planned = {table.name: table.info for table in all_tables}
                 ours = base.settings(item_format, capacity, prioritization)
                 archive.require_same(
@@ -230,6 +231,25 @@ class PrioritizedReverbReplayBuffer(
     def _require_uniform_view(self, purpose: str) -> None:
         if not self._has_uniform_view:
             raise ValueError(f"{purpose} needs a Reverb buffer made with uniform_view=True.")
+
+    @property
+    def timeout(self) -> float | None:
+        return self._connection.timeout
+
+    def timeout_error(self, action: str, cause: str) -> ReplayTimeoutError:
+        return self._connection.give_up(action, (0, cause))
+
+    def save_requested(self) -> bool:
+        return self._embedded is not None and self._embedded.has_checkpoint()
+
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> Any:
+        return self._connection.cancel_waits_when(requested)
+
+    def write_state(self, folder: Path) -> None:
+        (self._save if self._embedded else self._save_client_state)(folder)
+
+    def read_state(self, folder: Path, version: int) -> None:
+        (self._restore if self._embedded else self._restore_client_state)(folder)
 
     # Writing.
 

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._util import checks
+from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
 from per_tfagents.replay.reverb_backend import tables
 from per_tfagents.replay.reverb_backend.server import EmbeddedServer
 from per_tfagents.replay.reverb_backend.shard import Shard
 from per_tfagents.replay.reverb_backend.workers import Job
-from per_tfagents.support import checks
 
 POLL_SECONDS = 0.1
 _SYNC_SECONDS = 1.0
@@ -35,10 +36,6 @@ _OP_ERRORS = (
 
 # Looks at the table's info on each shard, and says which shard holds a call up and why.
 Obstacle = Callable[[Sequence[dict[str, Any]]], tuple[int, str] | None]
-
-
-class ReplayTimeoutError(TimeoutError):
-    """A Reverb call did not finish within the buffer's `timeout`."""
 
 
 class ReconnectedError(RuntimeError):
@@ -62,6 +59,7 @@ class Connection:
         self._synced_at = time.monotonic()
         self._pid = os.getpid()
         self._suspect = False
+        self._cancel_requested: Callable[[], bool] = bool
         self._failure: Exception | None = None
         self.embedded: EmbeddedServer | None = None
 
@@ -77,6 +75,21 @@ class Connection:
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
         self._timeout = math.inf if seconds is None else checks.positive("timeout", seconds)
+
+    @contextlib.contextmanager
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> Any:
+        """Inside the block, a call that stays blocked once `requested()` is true is cancelled."""
+        before, self._cancel_requested = self._cancel_requested, requested
+        try:
+            yield
+        finally:
+            self._cancel_requested = before
+
+    def _expired(self, since: float) -> bool:
+        waited = time.monotonic() - since
+        if waited > 0.5 and self._cancel_requested():
+            raise WaitCancelledError
+        return waited > self._timeout
 
     def require_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -139,14 +152,14 @@ class Connection:
             self.require_usable()
             look = Job(lambda: self._look(obstacle))
             while not look.wait(POLL_SECONDS):
-                if time.monotonic() - started > self._timeout:
+                if self._expired(started):
                     raise self.give_up(action, self._first_silent(cause))
             infos, found = look.result()
             if found is None:
                 self._suspect = False
                 return infos
             cause = found
-            if time.monotonic() - started > self._timeout:
+            if self._expired(started):
                 raise self.give_up(action, cause)
             time.sleep(POLL_SECONDS / 5)
 
@@ -191,7 +204,7 @@ class Connection:
                     healthy_at = now
             if now - moved_at > max(self._timeout, _SLOW_STEP_SECONDS) and progress is not None:
                 raise self.give_up(action, cause)
-            if now - healthy_at > self._timeout:
+            if self._expired(healthy_at):
                 blamed = cause if look is None else self._first_silent(cause)  # type: ignore[arg-type]
                 if blamed is not None or progress is None:
                     raise self.give_up(action, blamed)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay import sample_info
-from per_tfagents.replay.feed import Feed
+from per_tfagents.replay.batch_source import BatchSource
 from per_tfagents.replay.ledger import Ledger
 from per_tfagents.replay.reverb_backend import readers, tables
 from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.replay.reverb_backend.layouts import Layout
 from per_tfagents.replay.reverb_backend.ranks import Ranks
-from per_tfagents.support import graphs
 
 
 class Update(NamedTuple):
@@ -77,7 +77,7 @@ class Backend:
         self.connection.write_priorities(update.keys, priorities)
 
 
-class ReverbFeed(Feed):
+class ReverbFeed(BatchSource):
     in_graph = False
 
     def __init__(self, backend: Backend, batch_size: int) -> None:
@@ -86,7 +86,7 @@ class ReverbFeed(Feed):
         self._compiled = False
         self.device = backend.ledger.batches.device
 
-    def source(self) -> tuple[Any, tf.Tensor]:
+    def wait_until_ready(self) -> tuple[Any, tf.Tensor]:
         return self._reader.source(), self._backend.clock()
 
     def run(self, call: graphs.Direct, source: Any, *arguments: tf.Tensor) -> Any:

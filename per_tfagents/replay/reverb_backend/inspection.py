@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from per_tfagents._util import checks
 from per_tfagents.prioritization import schemes
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import layouts, tables
 from per_tfagents.replay.reverb_backend.connection import Connection
-from per_tfagents.support import checks
 
 
 class Found(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.replay import packing
-from per_tfagents.replay.item_format import FIRST, LAST, ItemFormat
+from per_tfagents._util import archive
+from per_tfagents.replay.items import packing
+from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
+from per_tfagents.replay.items.windows import Window
 from per_tfagents.replay.reverb_backend import stock
-from per_tfagents.replay.windowing import Window
-from per_tfagents.support import archive
 
 _PACKED_PREFIX = "per_tfagents:"
 _PACKED_VERSION = 1

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from per_tfagents._util import memory
 from per_tfagents.replay.reverb_backend.connection import Connection
-from per_tfagents.support import memory
 
 _ENTRY = np.dtype([("key", "<u8"), ("birth", "<f8"), ("error", "<f8")])
 _KEYS_PER_CALL = 5000

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import cancellation
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay import datasets
 from per_tfagents.replay.reverb_backend import library, tables
 from per_tfagents.replay.reverb_backend.connection import BROKEN, Connection
 from per_tfagents.replay.reverb_backend.workers import Job
 from per_tfagents.replay.sample_info import Draw
-from per_tfagents.support import graphs
 
 _RECHECK_SECONDS = 0.5
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.replay import datasets
 from per_tfagents.replay.reverb_backend import readers, tables
 from per_tfagents.replay.reverb_backend.feed import Backend
-from per_tfagents.support import graphs
 
 _SNAPSHOT_READ_BYTES = 1 << 24
 

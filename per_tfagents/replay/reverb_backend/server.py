@@ -14,8 +14,8 @@ from typing import Any
 
 from absl import logging
 
+from per_tfagents._util import checks
 from per_tfagents.replay.reverb_backend import library
-from per_tfagents.support import checks
 
 
 @functools.cache

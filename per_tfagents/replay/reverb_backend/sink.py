@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.replay.item_format import ItemFormat
+from per_tfagents._compat import graphs
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.items.windows import Window
 from per_tfagents.replay.reverb_backend import layouts, library
 from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, Connection
 from per_tfagents.replay.reverb_backend.shard import Shard
 from per_tfagents.replay.reverb_backend.workers import Job
-from per_tfagents.replay.windowing import Window
-from per_tfagents.support import graphs
 
 # Reverb's writer queues without limit, and complains on stderr from 50 unconfirmed items on.
 _MAX_PENDING = 48

@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
 
+from per_tfagents._compat import graphs
+from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, weights
 from per_tfagents.replay import datasets, sample_info
-from per_tfagents.replay.item_format import LAST
-from per_tfagents.support import checks, graphs
+from per_tfagents.replay.items.item_format import LAST
 
 
 def real_steps(experience: Any, shape: tf.Tensor) -> tf.Tensor:

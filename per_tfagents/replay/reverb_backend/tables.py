@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from per_tfagents._util import checks
 from per_tfagents.prioritization import schemes
 from per_tfagents.replay.reverb_backend import layouts, library
-from per_tfagents.support import checks
 
 DEFAULT_NAME = "experience"
 _LEAST_SLACK = 4096  # Draws. The limiter must leave room for whole batches and their read-ahead.

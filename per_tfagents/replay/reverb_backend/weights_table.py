@@ -45,6 +45,12 @@ class WeightsChannel:
         )
         self._container._tf_client = shard.tf_client
 
+    def cancel_waits_when(self, requested: Any) -> Any:
+        return self.connection.cancel_waits_when(requested)
+
+    def close(self) -> None:
+        self.connection.close()
+
     def push(self) -> None:
         values = [variable.read_value() for variable in self._variables]
         self.connection.retrying(lambda: self._container.push(values), "sending weights to")

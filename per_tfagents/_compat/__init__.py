@@ -1,0 +1,1 @@
+"""Every use of a private TensorFlow, TF-Agents or Reverb API, each with its reason."""

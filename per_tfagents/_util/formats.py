@@ -1,0 +1,82 @@
+"""The version of each stored format, and the migrations from its earlier versions.
+
+To change a format, add a function to its `migrations` here, which raises its version by one, and
+add a fixture of the new version under `tests/fixtures`. A migration describes an old save in the
+next version's terms. It never changes the files, because a save may be read-only.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Save:
+    """Something stored, as the code that reads it receives it.
+
+    Attributes:
+        path: The folder that holds its files.
+        meta: Its settings and counters, as JSON values, in the terms of the current version.
+        version: The version that wrote the files, for a reader whose files differ by version.
+    """
+
+    path: Path
+    meta: dict[str, Any]
+    version: int
+
+
+Migration = Callable[[Save], Save]
+
+
+class NewerFormatError(RuntimeError):
+    """Something was stored by a later release than the installed one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """One kind of stored thing.
+
+    Attributes:
+        kind: Its name, which also starts the folder name of each numbered save.
+        migrations: The first takes version 1 to version 2, the second takes 2 to 3, and so on.
+    """
+
+    kind: str
+    migrations: tuple[Migration, ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The version that this release writes."""
+        return len(self.migrations) + 1
+
+    def require_readable(self, version: int, source: object) -> None:
+        """Raises `NewerFormatError`, naming `source`, if `version` is later than ours."""
+        if version > self.version:
+            raise NewerFormatError(
+                f"{source} has format version {version}, and this release reads up to version "
+                f"{self.version}. Upgrade per_tfagents."
+            )
+
+    def migrate(self, save: Save) -> Save:
+        """Returns `save` in the terms of the current version. Its `version` stays as stored."""
+        self.require_readable(save.version, save.path)
+        for migration in self.migrations[save.version - 1 :]:
+            save = migration(save)
+        return save
+
+
+def _only_additions(save: Save) -> Save:
+    """Migrates to a version of which every earlier save is already a valid instance."""
+    return save
+
+
+# Version 2 may hold a scheme's variables, and frames that are stacked along their other axis.
+REPLAY = Format("replay", (_only_additions,))
+# A run's checkpoint contains a replay, so its version rises with the replay's.
+CHECKPOINT = Format("checkpoint", (_only_additions,))
+POLICY = Format("policy")
+RUN_FOLDER = Format("run")
+PACKED_TABLE = Format("packed table")

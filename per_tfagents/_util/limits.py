@@ -1,0 +1,10 @@
+"""The largest sizes that we accept. Each is far above real use, and docs/api.md lists them.
+
+A size beyond these is a typing mistake that would otherwise train nothing or exhaust the memory.
+"""
+
+BATCH_SIZE = 1_000_000
+STEPS_PER_CALL = 100_000
+SEQUENCE_LENGTH = 10_000
+FRAME_STACK = 1_000
+NUM_ENVS = 65_536

@@ -1,0 +1,1 @@
+"""One adapter for each kind of agent, and the Bayesian DDQN."""

@@ -1,0 +1,164 @@
+"""Rules that turn the posterior over action values into an action to try."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gin
+import tensorflow as tf
+from tf_agents.typing import types
+
+from per_tfagents._util import checks, gin_names
+
+# Keeps the information ratio finite for an action whose value is certain.
+_MIN_INFORMATION_GAIN = 1e-5
+
+
+class Belief(NamedTuple):
+    """The posterior at a batch of states.
+
+    Attributes:
+        mean: Each action's value, [B, A].
+        variance: Its variance, [B, A].
+        whitened: `q_function.whiten` of the features, [B, A, D].
+        mask: True for the allowed actions, [B, A], or None if all are.
+    """
+
+    mean: tf.Tensor
+    variance: tf.Tensor
+    whitened: tf.Tensor
+    mask: tf.Tensor | None
+
+
+class ActionStatistics(NamedTuple):
+    """Each action's posterior, and the terms of `InformationDirected`. All are [B, A]."""
+
+    mean: tf.Tensor
+    std: tf.Tensor
+    regret: tf.Tensor
+    information_gain: tf.Tensor
+    ids_score: tf.Tensor
+
+
+class Exploration(tf.Module, abc.ABC):
+    """Scores the actions; the collect policy takes the allowed one with the highest score."""
+
+    def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
+        """What the rule remembers for each environment. It is zeroed when an episode starts."""
+        return ()
+
+    @abc.abstractmethod
+    def scores(
+        self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """Returns the scores [B, A] and the next state. `next_seed()` seeds one stateless op."""
+
+
+@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+class ThompsonSampling(Exploration):
+    """Acts greedily under weights drawn from the posterior, a draw for each environment.
+
+    The policy state holds the draw as standard normal noise, and the weights are formed from it at
+    each step. So after a refit an episode goes on under the new posterior, not with weights that
+    were fitted to older features.
+
+    Args:
+        resample_period: Draws again after this many steps, as well as at each episode's start.
+            None keeps one draw for a whole episode.
+    """
+
+    def __init__(self, resample_period: int | None = None) -> None:
+        super().__init__()
+        if resample_period is not None:
+            resample_period = checks.integer("resample_period", resample_period)
+        self._resample_period = resample_period
+
+    def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
+        """The draw, and the number of steps taken in the episode."""
+        return (
+            tf.TensorSpec([num_actions, num_weights], tf.float32, name="noise"),
+            tf.TensorSpec([], tf.int32, name="steps"),
+        )
+
+    def scores(
+        self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """The action values under each environment's draw."""
+        noise, steps = state
+        age = steps if self._resample_period is None else steps % self._resample_period
+        fresh = tf.random.stateless_normal(tf.shape(noise), next_seed())
+        noise = tf.where(tf.equal(age, 0)[:, None, None], fresh, noise)
+        return belief.mean + tf.reduce_sum(belief.whitened * noise, axis=-1), (noise, steps + 1)
+
+
+@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+class UpperConfidenceBound(Exploration):
+    """Takes argmax m + n_stds * s, with m and s the posterior mean and standard deviation."""
+
+    def __init__(self, n_stds: float = 1.0) -> None:
+        super().__init__()
+        self._n_stds = checks.number("n_stds", n_stds)
+
+    def scores(
+        self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """The upper bounds."""
+        return belief.mean + self._n_stds * tf.sqrt(belief.variance), state
+
+
+@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+class InformationDirected(Exploration):
+    """Deterministic information-directed sampling: takes argmin regret^2 / gain.
+
+        regret_a = max_b(m_b + n_stds * s_b) - (m_a - n_stds * s_a), over the allowed actions b
+        gain_a   = log(1 + s_a^2 / rho^2) + 1e-5
+
+    Args:
+        n_stds: The half-width of the confidence intervals, in standard deviations.
+        rho: The standard deviation of the noise in an observed return.
+    """
+
+    def __init__(self, n_stds: float = 1.0, rho: float = 1.0) -> None:
+        super().__init__()
+        self._n_stds = checks.number("n_stds", n_stds)
+        self._rho = checks.positive("rho", rho)
+
+    def statistics(self, belief: Belief) -> ActionStatistics:
+        """The terms of the rule."""
+        std = tf.sqrt(belief.variance)
+        upper = belief.mean + self._n_stds * std
+        if belief.mask is not None:
+            lowest = tf.reduce_min(upper, axis=-1, keepdims=True)
+            upper = tf.where(belief.mask, upper, lowest)
+        regret = tf.reduce_max(upper, axis=-1, keepdims=True) - (belief.mean - self._n_stds * std)
+        gain = tf.math.log1p(belief.variance / self._rho**2) + _MIN_INFORMATION_GAIN
+        return ActionStatistics(belief.mean, std, regret, gain, tf.square(regret) / gain)
+
+    def scores(
+        self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """The negated information ratios."""
+        return -self.statistics(belief).ids_score, state
+
+
+@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+class EpsilonGreedy(Exploration):
+    """Takes a uniformly random allowed action with probability epsilon, else the best mean.
+
+    Args:
+        epsilon: A probability, or a function without arguments that returns one, for a schedule.
+    """
+
+    def __init__(self, epsilon: types.FloatOrReturningFloat = 0.1) -> None:
+        super().__init__()
+        self._epsilon = epsilon if callable(epsilon) else checks.fraction("epsilon", epsilon)
+
+    def scores(
+        self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """The means, or in the share epsilon of rows, random scores."""
+        epsilon = self._epsilon() if callable(self._epsilon) else self._epsilon
+        rows, num_actions = tf.unstack(tf.shape(belief.mean))
+        uniform = tf.random.stateless_uniform([rows, 1 + num_actions], next_seed())
+        explore = uniform[:, :1] < tf.cast(epsilon, tf.float32)
+        return tf.where(explore, uniform[:, 1:], belief.mean), state

@@ -1,0 +1,137 @@
+"""Networks that map observations to features [B, D]."""
+
+from collections.abc import Callable, Sequence
+
+import gin
+import tensorflow as tf
+from tf_agents.networks import network
+from tf_agents.networks import utils as network_utils
+from tf_agents.typing import types
+from tf_agents.utils import nest_utils
+
+from per_tfagents._util import checks, gin_names
+from per_tfagents.agents.bdqn import randomness
+
+
+class _Features(network.Network):
+    """Casts to float32 and scales, then applies convolutions and dense layers."""
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        conv_layer_params: Sequence[tuple[int, int, int]],
+        fc_layer_params: Sequence[int],
+        activation_fn: Callable[[tf.Tensor], tf.Tensor] | str,
+        input_scale: float,
+        seed: int | None,
+        name: str,
+    ) -> None:
+        super().__init__(input_tensor_spec=input_tensor_spec, state_spec=(), name=name)
+        if conv_layer_params:
+            _check_image(self.input_tensor_spec, conv_layer_params, name)
+        self._input_scale = input_scale
+        # Keras takes an unseeded initializer's seed from Python, not from `tf.random.set_seed`.
+        first_seed = randomness.resolve_seed(seed)
+
+        def options(index: int) -> dict[str, object]:
+            initializer = tf.keras.initializers.HeNormal(first_seed * 100 + index)
+            return {"activation": activation_fn, "kernel_initializer": initializer}
+
+        self._convolutions = [
+            tf.keras.layers.Conv2D(*params, **options(index))
+            for index, params in enumerate(conv_layer_params)
+        ]
+        self._dense_layers = [
+            tf.keras.layers.Dense(checks.integer("A layer's size", units), **options(index))
+            for index, units in enumerate(fc_layer_params, start=len(conv_layer_params))
+        ]
+
+    def call(
+        self,
+        observation: types.NestedTensor,
+        step_type: tf.Tensor | None = None,
+        network_state: types.NestedTensor = (),
+        training: bool = False,
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """Returns the features, with the observation's outer axes, and the empty state."""
+        outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
+        squash = network_utils.BatchSquash(outer_rank)
+        parts = []
+        for tensor in tf.nest.flatten(observation):
+            part = tf.cast(squash.flatten(tensor), tf.float32) * self._input_scale
+            for convolution in self._convolutions:
+                part = convolution(part)
+            parts.append(tf.reshape(part, [-1, part.shape[1:].num_elements()]))
+        features = tf.concat(parts, axis=-1)
+        for layer in self._dense_layers:
+            features = layer(features)
+        return squash.unflatten(features), network_state
+
+
+@gin.configurable(module=gin_names.BDQN_NETWORKS)
+class MlpFeatures(_Features):
+    """Dense layers on the flattened observation, which may be a nest and have any dtypes.
+
+    Args:
+        input_tensor_spec: The observation spec.
+        fc_layer_params: The layers' sizes. The last is the number of features.
+        activation_fn: Follows every layer, the last one too.
+        seed: Seeds the initial weights. None follows `tf.random.set_seed`.
+        name: The network's name.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        fc_layer_params: Sequence[int] = (128, 128),
+        activation_fn: Callable[[tf.Tensor], tf.Tensor] | str = "relu",
+        seed: int | None = None,
+        name: str = "MlpFeatures",
+    ) -> None:
+        super().__init__(input_tensor_spec, (), fc_layer_params, activation_fn, 1.0, seed, name)
+
+
+@gin.configurable(module=gin_names.BDQN_NETWORKS)
+class MinAtarFeatures(_Features):
+    """MinAtar's network for [10, 10, C] grids: 16 3x3 filters, then 128 features.
+
+    The arguments are as for `MlpFeatures`.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.TensorSpec,
+        seed: int | None = None,
+        name: str = "MinAtarFeatures",
+    ) -> None:
+        super().__init__(input_tensor_spec, [(16, 3, 1)], [128], "relu", 1.0, seed, name)
+
+
+@gin.configurable(module=gin_names.BDQN_NETWORKS)
+class NatureDqnFeatures(_Features):
+    """The Nature DQN network for [84, 84, 4] frames in 0-255: three convolutions, 512 features.
+
+    The arguments are as for `MlpFeatures`.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.TensorSpec,
+        seed: int | None = None,
+        name: str = "NatureDqnFeatures",
+    ) -> None:
+        convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+        super().__init__(input_tensor_spec, convolutions, [512], "relu", 1 / 255, seed, name)
+
+
+def _check_image(
+    spec: types.NestedTensorSpec, conv_layer_params: Sequence[tuple[int, int, int]], name: str
+) -> None:
+    smallest = 1
+    for _, kernel_size, stride in reversed(conv_layer_params):
+        smallest = (smallest - 1) * stride + kernel_size
+    if tf.nest.is_nested(spec) or spec.shape.rank != 3 or min(spec.shape[:2]) < smallest:
+        raise ValueError(
+            f"{name} needs one image shaped [height, width, channels], at least {smallest} high "
+            f"and wide, but the observation spec is {spec}."
+        )

@@ -1,0 +1,126 @@
+"""The agent's two policies: greedy on the posterior mean, and exploring."""
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+from tf_agents.networks import utils as network_utils
+from tf_agents.policies import tf_policy
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import policy_step
+from tf_agents.trajectories import time_step as ts
+from tf_agents.typing import types
+from tf_agents.utils import nest_utils
+
+from per_tfagents.agents.bdqn import exploration as rules
+from per_tfagents.agents.bdqn import q_function, randomness
+
+
+class PosteriorMeanPolicy(tf_policy.TFPolicy):
+    """Takes the allowed action with the highest posterior mean."""
+
+    def __init__(
+        self, time_step_spec: ts.TimeStep, action_spec: types.TensorSpec, q: q_function.QFunction
+    ) -> None:
+        super().__init__(
+            time_step_spec, action_spec, observation_and_action_constraint_splitter=q.splitter
+        )
+        self._q = q
+
+    def _action(
+        self, time_step: ts.TimeStep, policy_state: types.NestedTensor, seed: int | None = None
+    ) -> policy_step.PolicyStep:
+        squash, time_step = _with_one_batch_axis(time_step, self.time_step_spec)
+        features, mask = self._q.encode(time_step.observation, time_step.step_type)
+        action = q_function.best_action(self._q.values(features), mask)
+        return policy_step.PolicyStep(squash.unflatten(tf.cast(action, self.action_spec.dtype)))
+
+    def _distribution(
+        self, time_step: ts.TimeStep, policy_state: types.NestedTensor
+    ) -> policy_step.PolicyStep:
+        step = self._action(time_step, policy_state)
+        return step._replace(action=tfp.distributions.Deterministic(step.action))
+
+
+class ExploringPolicy(tf_policy.TFPolicy):
+    """Takes the allowed action that an exploration rule scores highest."""
+
+    def __init__(
+        self,
+        time_step_spec: ts.TimeStep,
+        action_spec: types.TensorSpec,
+        q: q_function.QFunction,
+        exploration: rules.Exploration,
+        *,
+        added_variance: float,
+        emit_statistics: bool,
+        seed: int | None,
+    ) -> None:
+        fields = rules.ActionStatistics._fields
+        info_spec = rules.ActionStatistics(
+            *(tf.TensorSpec([q.num_actions], name=f) for f in fields)
+        )
+        super().__init__(
+            time_step_spec,
+            action_spec,
+            policy_state_spec=exploration.state_spec(q.num_actions, q.num_weights),
+            info_spec=info_spec if emit_statistics else (),
+            automatic_state_reset=False,
+            observation_and_action_constraint_splitter=q.splitter,
+        )
+        self._q = q
+        self._exploration = exploration
+        is_ids = isinstance(exploration, rules.InformationDirected)
+        self._ids = exploration if is_ids else rules.InformationDirected()
+        self._added_variance = added_variance
+        self._emit_statistics = emit_statistics
+        self._seeds = randomness.SeedStream(seed)
+
+    def belief(
+        self, observation: types.NestedTensor, step_type: tf.Tensor | None = None
+    ) -> rules.Belief:
+        """The posterior at a batch of observations."""
+        features, mask = self._q.encode(observation, step_type)
+        whitened = q_function.whiten(features, self._q.whitening)
+        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + self._added_variance
+        return rules.Belief(self._q.values(features), variance, whitened, mask)
+
+    def statistics(self, belief: rules.Belief) -> rules.ActionStatistics:
+        """By the policy's own rule if that is `InformationDirected`, else by the default one."""
+        return self._ids.statistics(belief)
+
+    def _action(
+        self, time_step: ts.TimeStep, policy_state: types.NestedTensor, seed: int | None = None
+    ) -> policy_step.PolicyStep:
+        squash, time_step = _with_one_batch_axis(time_step, self.time_step_spec)
+        belief = self.belief(time_step.observation, time_step.step_type)
+        scores, state = self._exploration.scores(
+            belief, self._current_state(time_step, policy_state), lambda: self._seeds(seed)
+        )
+        action = tf.cast(q_function.best_action(scores, belief.mask), self.action_spec.dtype)
+        info = self.statistics(belief) if self._emit_statistics else ()
+        return tf.nest.map_structure(squash.unflatten, policy_step.PolicyStep(action, state, info))
+
+    def _current_state(
+        self, time_step: ts.TimeStep, state: types.NestedTensor
+    ) -> types.NestedTensor:
+        """The state with one batch axis: zeros at an episode's start, or if none was passed."""
+        batch_size = tf.shape(time_step.step_type)[0]
+        zeros = tensor_spec.zero_spec_nest(self.policy_state_spec, outer_dims=[batch_size])
+        if state is None or not tf.nest.flatten(state):
+            return zeros
+
+        def reset(value: tf.Tensor, zero: tf.Tensor) -> tf.Tensor:
+            # `PyTFEagerPolicy.get_initial_state(None)` gives a state with no rows.
+            missing = tf.where(tf.equal(tf.size(value), 0), tf.size(zero), 0)
+            value = tf.reshape(tf.pad(tf.reshape(value, [-1]), [[0, missing]]), tf.shape(zero))
+            first = tf.reshape(time_step.is_first(), [-1] + [1] * (zero.shape.rank - 1))
+            return tf.where(first, zero, value)
+
+        return tf.nest.map_structure(reset, state, zeros)
+
+
+def _with_one_batch_axis(
+    time_step: ts.TimeStep, spec: ts.TimeStep
+) -> tuple[network_utils.BatchSquash, ts.TimeStep]:
+    time_step = tf.nest.map_structure(tf.convert_to_tensor, time_step)
+    squash = network_utils.BatchSquash(nest_utils.get_outer_rank(time_step, spec))
+    return squash, tf.nest.map_structure(squash.flatten, time_step)

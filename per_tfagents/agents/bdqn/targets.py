@@ -1,0 +1,79 @@
+"""The Bellman targets that both the gradient steps and the regression fit."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+from tf_agents.agents import data_converter
+from tf_agents.trajectories import time_step as ts
+from tf_agents.trajectories import trajectory
+from tf_agents.typing import types
+
+from per_tfagents.agents.bdqn import q_function
+
+
+class Transitions(NamedTuple):
+    """A batch of n-step transitions. The target is `reward + discount * value(end)`."""
+
+    start: ts.TimeStep
+    action: tf.Tensor
+    reward: tf.Tensor
+    discount: tf.Tensor
+    end: ts.TimeStep
+
+
+class BellmanTargets:
+    """Double-DQN targets, with `optimism` standard deviations added to the next state's values.
+
+    b(a) = optimism * s_target(s', a)
+    a'   = argmax_a m_online(s', a) + b(a)
+    y    = reward + discount * (m_target(s', a') + b(a'))
+    """
+
+    def __init__(
+        self,
+        online: q_function.QFunction,
+        target: q_function.QFunction,
+        time_step_spec: ts.TimeStep,
+        action_spec: types.TensorSpec,
+        *,
+        gamma: float,
+        n_step_update: int,
+        reward_scale_factor: float,
+        optimism: float,
+    ) -> None:
+        self.online = online
+        self.target = target
+        # Policy info plays no part in a target, so experience may come with or without it.
+        context = data_converter.DataContext(time_step_spec, action_spec, info_spec=())
+        self._as_transition = data_converter.AsNStepTransition(context, gamma, n_step_update)
+        self._gamma = gamma
+        self._reward_scale_factor = reward_scale_factor
+        self._optimism = optimism
+
+    def transitions(self, experience: types.NestedTensor) -> Transitions:
+        """Reduces windows [B, n + 1, ...] to transitions, applying gamma and reward scale."""
+        if isinstance(experience, trajectory.Trajectory):
+            experience = experience._replace(policy_info=())
+        start, policy_step, end = self._as_transition(experience)
+        return Transitions(
+            start,
+            tf.cast(policy_step.action, tf.int32),
+            self._reward_scale_factor * end.reward,
+            self._gamma * end.discount,
+            end,
+        )
+
+    def bonus(self, features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
+        """`optimism` posterior standard deviations: [B, A], or a scalar 0 without optimism."""
+        if not self._optimism:
+            return tf.zeros([])
+        return self._optimism * tf.sqrt(q_function.variance(features, whitening))
+
+    def __call__(self, batch: Transitions) -> tf.Tensor:
+        """The targets y, [B]."""
+        online_features, mask = self.online.encode(batch.end.observation, batch.end.step_type)
+        target_features, _ = self.target.encode(batch.end.observation, batch.end.step_type)
+        bonus = self.bonus(target_features, self.target.whitening)
+        best = q_function.best_action(self.online.values(online_features) + bonus, mask)
+        value = q_function.select(self.target.values(target_features) + bonus, best)
+        return tf.stop_gradient(batch.reward + batch.discount * value)

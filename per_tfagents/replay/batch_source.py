@@ -1,0 +1,77 @@
+"""The interface through which training draws from a buffer and reports errors back."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import tensorflow as tf
+from tf_agents.typing import types
+
+from per_tfagents._compat import graphs
+from per_tfagents.replay import updates
+from per_tfagents.replay.sample_info import SampleInfo
+
+# These three are nests of tensors whose structure only the backend knows.
+Handle = Any  # What a traced function needs in order to read batches.
+RawBatch = Any  # A batch as it is stored.
+PriorityUpdate = Any  # New priorities, ready to be written.
+
+
+class BatchSource(abc.ABC):
+    """Batches of one size, from one buffer. Get one from `replay.batch_source(batch_size)`.
+
+    A train round is `fetch`, `decode`, a gradient step, `item_errors`, `prioritize` and `commit`,
+    all traced into one graph, which `run` then calls. `fetch` and `commit` are apart from the rest
+    because they may talk to a server, which XLA cannot compile.
+
+    Attributes:
+        in_graph: Whether `fetch` and `commit` compile under XLA too.
+        device: The device of the buffer's variables.
+        eta: The share of the maximum in a sequence's error.
+    """
+
+    in_graph: bool
+    device: str
+    eta: float
+
+    @abc.abstractmethod
+    def wait_until_ready(self) -> Handle:
+        """Waits until a batch can be drawn, and returns the traced function's first argument."""
+
+    @abc.abstractmethod
+    def run(self, call: graphs.Direct, handle: Handle, *arguments: tf.Tensor) -> Any:
+        """Calls a function traced on `(handle, *arguments)` once, and returns its result.
+
+        Whatever this raises, the function is no longer running by then. Errors from inside the
+        function that are not the backend's own pass through unchanged.
+
+        Raises:
+            ReplayTimeoutError: If the buffer blocked the call for longer than its time-out.
+            SourceInterruptedError: If a server's restart broke off the call.
+        """
+
+    @abc.abstractmethod
+    def fetch(self, handle: Handle) -> RawBatch:
+        """Draws a prioritized batch."""
+
+    @abc.abstractmethod
+    def decode(self, batch: RawBatch) -> tuple[types.NestedTensor, SampleInfo]:
+        """Returns the batch's experience, and its info with the importance weights."""
+
+    def item_errors(self, info: SampleInfo, td_errors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each item's absolute error, and whether it has one, from an agent's errors."""
+        return updates.item_errors(info.key, td_errors, info.mask, self.eta)
+
+    @abc.abstractmethod
+    def prioritize(
+        self, batch: RawBatch, errors: tf.Tensor, has_error: tf.Tensor
+    ) -> PriorityUpdate:
+        """Turns the results of `item_errors` into what `commit` writes."""
+
+    @abc.abstractmethod
+    def commit(self, handle: Handle, update: PriorityUpdate) -> None:
+        """Writes new priorities."""
+
+    def after_call(self) -> None:  # noqa: B027
+        """Does the backend's periodic work. Call it eagerly after each `run`."""

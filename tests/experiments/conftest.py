@@ -1,0 +1,44 @@
+import contextlib
+
+import gin
+import pytest
+
+from benchmarks import processes
+from per_tfagents.experiments import gin_files, loop
+from per_tfagents.experiments.experiment import Experiment
+
+SMALL = [
+    "Experiment.steps = 600",
+    "Experiment.initial_steps = 100",
+    "Experiment.eval_every = 200",
+    "Experiment.eval_episodes = 2",
+    "Experiment.eval_max_steps = 100",
+    "Experiment.capacity = 1000",
+    "Experiment.target_return = None",
+    "MlpFeatures.fc_layer_params = (8,)",
+]
+
+
+@pytest.fixture
+def small_flags():
+    return [f"--gin_param={binding}" for binding in SMALL]
+
+
+@pytest.fixture
+def open_run():
+    """Opens a short run of a bundled config in this process."""
+
+    def open_(root, config, *bindings):
+        gin.clear_config()
+        gin_files.parse([config], [*SMALL, *bindings])
+        return loop.Run(Experiment(), root)
+
+    return open_
+
+
+@pytest.fixture
+def command():
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            processes.command(*arguments, **options)
+        )

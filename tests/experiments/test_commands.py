@@ -1,0 +1,147 @@
+"""The commands and the package, in processes of their own."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from benchmarks import faults
+from benchmarks.processes import ROOT, Process
+from per_tfagents.experiments import folder
+
+
+def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
+    tmp_path, command, small_flags
+):
+    source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build"),
+        symlinks=True,
+    )
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--no-index", "--target", site, source], check=True)
+    assert (site / "per_tfagents/py.typed").exists()
+    (site / "per_tfagents/configs/cartpole_per.gin").rename(
+        site / "per_tfagents/configs/only_here.gin"
+    )
+    empty.mkdir()
+    options = {"cwd": empty, "env": {"PYTHONPATH": str(site)}}
+
+    with Process(
+        site / "bin/per-tfagents",
+        "train",
+        "--gin_file=only_here",
+        "--steps=400",
+        *small_flags,
+        **options,
+    ) as train:
+        assert train.wait() == 0, train.output
+    lines = train.output.splitlines()
+    assert "Reverb listens on all network interfaces" in lines[0]
+    assert [line.split()[0] for line in lines[1:]] == ["Training", "step", "step"]
+    root = empty / "runs/only_here/seed_0"
+    assert (root / "policy/saved_model.pb").exists()
+    assert "Experiment.steps = 400" in (root / "config.gin").read_text()
+
+    best = max(record["eval_return"] for record in folder.read_metrics(root))
+    evaluate = command("eval", f"--root_dir={root}", **options)
+    assert evaluate.wait() == 0
+    assert evaluate.output.startswith(f"Mean return {best:.1f} ")
+    report = command("report", root, "--output=report.png", **options)
+    assert report.wait() == 0
+    assert "only_here" in report.output
+    assert (empty / "report.png").exists()
+
+
+def test_an_error_is_one_line(command):
+    train = command("train", "--gin_file=cartpole")
+    assert train.wait() == 1
+    assert train.output.startswith("per-tfagents train: Unknown config 'cartpole'")
+    assert train.output.count("\n") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
+    tmp_path, command, small_flags, number
+):
+    scratch, root = tmp_path / "tmp", tmp_path / "run"
+    scratch.mkdir()
+    flags = [f"--root_dir={root}", "--gin_file=cartpole_per", "--steps=10000000", *small_flags]
+    train = command("train", *flags, env={"TMPDIR": str(scratch)})
+    train.expect(r"step +4\d\d")
+    assert not psutil.Process(train.popen.pid).children()
+    train.popen.send_signal(number)
+    assert train.wait() == 128 + number
+    assert "Stopping: saving a checkpoint" in train.output
+    assert [path.name for path in root.glob("checkpoints/*")] == ["checkpoint-00000001"]
+    assert not list(scratch.iterdir())
+
+
+def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
+    def freeze_inside_a_save(victim):
+        while True:
+            victim.until(lambda: faults.is_saving(tmp_path / "run"))
+            victim.popen.send_signal(signal.SIGSTOP)
+            victim.until(lambda: psutil.Process(victim.popen.pid).status() == psutil.STATUS_STOPPED)
+            if faults.is_saving(tmp_path / "run"):
+                return
+            victim.popen.send_signal(signal.SIGCONT)
+
+    assert faults.kill_and_resume(tmp_path, "reverb", 1, freeze_inside_a_save) == 1
+
+
+WITHOUT_EXTRAS = """
+import sys, threading
+sys.modules.update(dict.fromkeys(["reverb", "minatar", "ale_py", "bsuite"]))
+import numpy as np, tensorflow as tf, tf_agents
+from absl import flags
+before = set(flags.FLAGS), threading.active_count()
+import per_tfagents as per
+assert (set(flags.FLAGS), threading.active_count()) == before
+replay = per.PrioritizedTFReplayBuffer(tf.TensorSpec([]), capacity=2)
+replay.add_items(np.float32([7]))
+print("drew", replay.get_next()[0].numpy())
+attempts = [lambda: per.PrioritizedReverbReplayBuffer(tf.TensorSpec([]), capacity=2)]
+for name in ["MinAtar/Breakout-v1", "ALE/Pong-v5", "bsuite/DeepSea-v0"]:
+    attempts.append(lambda name=name: per.suite_gymnasium.load(name))
+for attempt in attempts:
+    try:
+        attempt()
+    except ImportError as error:
+        print(error)
+"""
+
+
+def test_without_reverb_or_extras_the_rest_works_and_errors_say_what_to_do():
+    with Process("-c", WITHOUT_EXTRAS) as python:
+        assert python.wait() == 0, python.output
+    wanted = [
+        "drew 7.0",
+        "use PrioritizedTFReplayBuffer",
+        *(f"pip install {p}" for p in ("minatar", "ale-py", "bsuite")),
+    ]
+    assert [text for text in wanted if text not in python.output] == []
+
+
+@pytest.mark.parametrize(("name", "version"), [("tensorflow", "2.16.1"), ("keras", "3.0.0")])
+def test_versions_that_cannot_work_are_named(tmp_path, name, version):
+    (record := tmp_path / f"{name}-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    with Process("-c", "import per_tfagents", env={"PYTHONPATH": str(tmp_path)}) as python:
+        assert python.wait() == 1
+    assert (
+        f"needs TensorFlow 2.15, Keras 2.15 and NumPy 1, but found {name} {version}"
+        in python.output
+    )
+
+
+def test_make_says_when_there_is_no_suitable_python(tmp_path):
+    make = ["make", "train", "PYTHON=false", f"VENV={tmp_path}/venv"]
+    result = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode
+    assert "No Python 3.11 was found" in result.stderr
