@@ -1,1 +1,1 @@
-"""Benchmarks and reproductions. Run each as `python -m benchmarks.NAME`."""
+"""Measurements. Run `python -m benchmarks.speed`, or `python -m benchmarks.FOLDER.NAME`."""

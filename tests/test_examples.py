@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.processes import ROOT, Process
+from tests.support.processes import ROOT, Process
 
 EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 PAGES = [

@@ -3,9 +3,9 @@ import contextlib
 import gin
 import pytest
 
-from benchmarks import processes
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.experiment import Experiment
+from tests.support import processes
 
 SMALL = [
     "Experiment.steps = 600",

@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import faults
-from benchmarks.processes import ROOT, Process
 from per_tfagents.experiments import folder
+from tests.support import kills
+from tests.support.processes import ROOT, Process
 
 
 def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
@@ -85,14 +85,14 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
 def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
     def freeze_inside_a_save(victim):
         while True:
-            victim.until(lambda: faults.is_saving(tmp_path / "run"))
+            victim.until(lambda: kills.is_saving(tmp_path / "run"))
             victim.popen.send_signal(signal.SIGSTOP)
             victim.until(lambda: psutil.Process(victim.popen.pid).status() == psutil.STATUS_STOPPED)
-            if faults.is_saving(tmp_path / "run"):
+            if kills.is_saving(tmp_path / "run"):
                 return
             victim.popen.send_signal(signal.SIGCONT)
 
-    assert faults.kill_and_resume(tmp_path, "reverb", 1, freeze_inside_a_save) == 1
+    assert kills.kill_and_resume(tmp_path, "reverb", 1, freeze_inside_a_save) == 1
 
 
 WITHOUT_EXTRAS = """

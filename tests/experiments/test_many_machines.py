@@ -6,9 +6,9 @@ import portpicker
 import pytest
 
 import per_tfagents as per
-from benchmarks.cluster import Cluster
-from benchmarks.processes import Process
 from tests.episodes import contents, episode, stack
+from tests.support.cluster import Cluster
+from tests.support.processes import Process
 from tests.training import agent_zoo as zoo
 
 HOST = """

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from benchmarks import contents
 from per_tfagents.experiments import best_policy, evaluation, folder, gin_files, report
 from per_tfagents.experiments.experiment import Experiment
+from tests.support import contents
 
 
 def train(open_run, *arguments):

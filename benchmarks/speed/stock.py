@@ -12,7 +12,7 @@ from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
 from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils, tf_uniform_replay_buffer
 from tf_agents.specs import tensor_spec
 
-from benchmarks.workloads import CAPACITY, Workload
+from benchmarks.speed.workloads import CAPACITY, Workload
 
 
 class StockReverb:

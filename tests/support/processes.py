@@ -1,4 +1,4 @@
-"""Child processes whose output can be waited for. The tests use these too."""
+"""Child processes whose output can be waited for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class Process:

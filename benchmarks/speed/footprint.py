@@ -14,8 +14,9 @@ import numpy as np
 import psutil
 
 import per_tfagents as per
-from benchmarks import results, stock
-from benchmarks.workloads import ATARI, CARTPOLE, MINATAR, Workload
+from benchmarks import results
+from benchmarks.speed import stock
+from benchmarks.speed.workloads import ATARI, CARTPOLE, MINATAR, Workload
 
 _WORKLOADS = {workload.name: workload for workload in (CARTPOLE, MINATAR, ATARI)}
 _BUFFERS = ("stock", "Reverb", "in-graph")

@@ -1,6 +1,6 @@
 """A run that saves all the time, and prints what it holds when it starts and when it saves.
 
-usage: python -m benchmarks.fault_victim ROOT BUFFER
+usage: python -m tests.support.kill_victim ROOT BUFFER
 """
 
 from __future__ import annotations
@@ -8,9 +8,9 @@ from __future__ import annotations
 import hashlib
 import sys
 
-from benchmarks import contents
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.experiment import Experiment
+from tests.support import contents
 
 
 class Victim(loop.Run):

@@ -13,9 +13,11 @@ import numpy as np
 from absl import app
 
 import per_tfagents as per
-from benchmarks import contents, peers, results
+from benchmarks import results
+from benchmarks.speed import peers
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.experiment import Experiment
+from tests.support import contents
 
 
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ import tensorflow as tf
 from absl import app, flags
 
 import per_tfagents as per
-from benchmarks import plots, results
+from benchmarks import results
+from benchmarks.reproductions import plots
 
 _SIZES = flags.DEFINE_list("sizes", [str(n) for n in range(4, 13)], "For the in-graph buffer.")
 _REVERB_SIZES = flags.DEFINE_list("reverb_sizes", ["7"], "For the Reverb buffer.")

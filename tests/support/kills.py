@@ -1,21 +1,13 @@
-"""Kills training at random moments, and checks that each resume holds what was saved."""
+"""Kills a training process, and checks that the next one resumes with what was saved."""
 
 from __future__ import annotations
 
-import random
 import re
-import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from absl import app, flags
-
-from benchmarks import results
-from benchmarks.processes import Process
 from per_tfagents.experiments import folder
-
-_KILLS = flags.DEFINE_integer("kills", 20, "Kills in all, shared between the two buffers.")
+from tests.support.processes import Process
 
 
 def is_saving(root: Path) -> bool:
@@ -28,7 +20,7 @@ def kill_and_resume(root: Path, buffer: str, kills: int, pause: Callable[[Proces
     during_saves = 0
     for kill in range(kills + 1):
         with Process(
-            "-m", "benchmarks.fault_victim", root / "run", buffer, env={"TMPDIR": str(root)}
+            "-m", "tests.support.kill_victim", root / "run", buffer, env={"TMPDIR": str(root)}
         ) as victim:
             state = victim.expect(r"starting (.*)\n")[1]
             # Only the last save that began can be missing.
@@ -43,19 +35,3 @@ def kill_and_resume(root: Path, buffer: str, kills: int, pause: Callable[[Proces
     if steps != sorted(set(steps)):
         raise AssertionError(f"metrics.jsonl repeats steps: {steps}.")
     return during_saves
-
-
-def main(_: list[str]) -> None:
-    moments, kills = random.Random(0), _KILLS.value // 2
-    for buffer in ("reverb", "in_graph"):
-        with tempfile.TemporaryDirectory() as root:
-            hits = kill_and_resume(
-                Path(root), buffer, kills, lambda _: time.sleep(moments.uniform(0, 2))
-            )
-        results.record(
-            "faults", {"buffer": buffer}, {"exact_resumes": kills, "kills_during_a_save": hits}
-        )
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -14,7 +14,8 @@ from typing import Any
 import gin
 from absl import app, flags
 
-from benchmarks import plots, results
+from benchmarks import results
+from benchmarks.reproductions import plots
 from per_tfagents.experiments import gin_files, loop, supplies
 from per_tfagents.experiments.experiment import Experiment
 

@@ -15,9 +15,9 @@ import tensorflow as tf
 from absl import app, flags
 
 import per_tfagents as per
-from benchmarks import footprint, harness, peers, stock
-from benchmarks.harness import Side, compare, race
-from benchmarks.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
+from benchmarks.speed import footprint, harness, peers, stock
+from benchmarks.speed.harness import Side, compare, race
+from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.experiment import Experiment

@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import flags
 
 import per_tfagents as per
-from benchmarks.harness import Side, compare, race
+from benchmarks.speed.harness import Side, compare, race
 
 _TORCHRL = flags.DEFINE_string("torchrl_python", None, "A Python that has TorchRL installed.")
 _ROUNDS = 64

@@ -1,0 +1,1 @@
+"""Long runs, and runs whose processes are killed on the way."""

@@ -1,0 +1,1 @@
+"""Published results, reproduced through the real buffers and agents."""
