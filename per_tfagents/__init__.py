@@ -6,15 +6,20 @@ from per_tfagents._util import quiet as _quiet
 _versions.check()
 
 with _quiet.imports():
+    from per_tfagents.agents.adapter import AgentAdapter
     from per_tfagents.agents.bdqn.agent import BdqnAgent
     from per_tfagents.agents.bdqn.exploration import (
+        Belief,
         EpsilonGreedy,
+        Exploration,
         InformationDirected,
         ThompsonSampling,
         UpperConfidenceBound,
     )
     from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
     from per_tfagents.agents.bdqn.regression import BayesianLinearRegression
+    from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
+    from per_tfagents.agents.registry import adapter_for, register_agent
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.prioritization.losses import pal_loss
@@ -25,17 +30,18 @@ with _quiet.imports():
     from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
     from per_tfagents.replay.reverb_backend.stock import with_importance_weights
     from per_tfagents.replay.sample_info import SampleInfo
-    from per_tfagents.training.agents import register_agent
-    from per_tfagents.training.categorical import PrioritizedCategoricalDqnAgent
     from per_tfagents.training.learner import PrioritizedLearner
-    from per_tfagents.training.train_step import make_train_step
+    from per_tfagents.training.train_step import TrainStep, make_train_step
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AgentAdapter",
     "BayesianLinearRegression",
     "BdqnAgent",
+    "Belief",
     "EpsilonGreedy",
+    "Exploration",
     "GymnasiumWrapper",
     "InformationDirected",
     "LinearSchedule",
@@ -52,8 +58,10 @@ __all__ = [
     "ReplayTimeoutError",
     "SampleInfo",
     "ThompsonSampling",
+    "TrainStep",
     "Uniform",
     "UpperConfidenceBound",
+    "adapter_for",
     "make_train_step",
     "pal_loss",
     "register_agent",

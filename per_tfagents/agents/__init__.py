@@ -1,1 +1,1 @@
-"""One adapter for each kind of agent, and the Bayesian DDQN."""
+"""An adapter for each kind of agent, and the Bayesian DDQN."""

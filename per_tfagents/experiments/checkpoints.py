@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from tf_agents.agents import TFAgent
 from tf_agents.specs import tensor_spec
 
 from per_tfagents._util import archive, formats
+from per_tfagents.agents import registry
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
-from per_tfagents.training import agents
 
 
 def require_finite(agent: TFAgent) -> None:
@@ -66,7 +67,9 @@ class Checkpoints:
 
     def _create_optimizer_variables(self) -> None:
         """Tracing a step makes them, so that all of them are restored, and checked, at once."""
-        train = tf.function(agents.train_fn_for(self._agent, self._replay), autograph=False)
+        train = tf.function(
+            functools.partial(registry.adapter_for(self._agent).train, self._agent), autograph=False
+        )
         outer = (2, self._replay.sequence_length)
         experience = tensor_spec.add_outer_dims_nest(self._agent.collect_data_spec, outer)
         with tf.summary.record_if(False):

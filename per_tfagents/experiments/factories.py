@@ -24,8 +24,8 @@ from per_tfagents._util import checks, gin_names
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.bdqn.networks import MlpFeatures
+from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
 from per_tfagents.prioritization.schedules import LinearSchedule
-from per_tfagents.training.categorical import PrioritizedCategoricalDqnAgent
 
 _FROM_EXPERIMENT = ["time_step_spec", "action_spec", "gamma", "n_step", "train_step_counter"]
 _INSTEAD = {

@@ -60,7 +60,7 @@ class Run:
         self._train_step = train_step.make_train_step(
             agent, self.replay, experiment.batch_size, experiment.steps_per_call
         )
-        self._train_step._around_refit = self.stop.at_once
+        self._train_step.around_between_steps = self.stop.at_once
         self._evaluator = acting.Evaluator(
             eval_env, agent.policy, experiment.eval_seed, experiment.eval_max_steps
         )
@@ -159,7 +159,7 @@ class Run:
             if self._loss is None:
                 with self.stop.at_once():
                     self.replay.flush()
-                    self._train_step._prepare()
+                    self._train_step.prepare()
             self._loss = self._train_step().loss
             self.train_steps += steps
             self._owed = max(self._owed - steps, 0.0)

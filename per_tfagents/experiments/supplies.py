@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from tf_agents.agents import TFAgent
 
+from per_tfagents.agents import registry
 from per_tfagents.experiments import acting, broadcast
 from per_tfagents.experiments.experiment import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 from per_tfagents.replay.reverb_backend.connection import Connection
-from per_tfagents.training import agents
 
 _IDLE_SECONDS = 0.02
 
@@ -29,7 +29,11 @@ def make_collector(
     replay: PrioritizedReplayBuffer,
     stack: contextlib.ExitStack,
 ) -> acting.Collector:
-    errors = functools.partial(agents.td_errors, agent) if experiment.actor_priorities else None
+    errors = (
+        functools.partial(registry.adapter_for(agent).td_errors, agent)
+        if experiment.actor_priorities
+        else None
+    )
     observer = replay.observer(experiment.num_envs, td_error_fn=errors)
     return acting.Collector(
         stack.enter_context(experiment.make_env()), agent.collect_policy, observer

@@ -1,1 +1,1 @@
-"""Wiring: train steps, learners, collection, checkpoints, run loops and reports."""
+"""The train round, and the train step and the learner that repeat it."""

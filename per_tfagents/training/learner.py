@@ -7,15 +7,15 @@ from typing import Any
 
 import gin
 import tensorflow as tf
-from tf_agents.agents import Td3Agent, TFAgent
+from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.train import learner
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks
+from per_tfagents.agents import registry
 from per_tfagents.replay import updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.training import agents, refits
 
 _REPLACED = (
     "experience_dataset_fn",
@@ -54,24 +54,21 @@ class PrioritizedLearner(learner.Learner):
         """
         if given := [name for name in _REPLACED if learner_options.get(name)]:
             raise ValueError(f"PrioritizedLearner draws from `replay`, so it takes no {given[0]}.")
-        train = agents.train_fn_for(agent, replay)
+        adapter = registry.adapter_for(agent)
         strategy = learner_options.get("strategy") or tf.distribute.get_strategy()
         if checks.integer("batch_size", batch_size) % strategy.num_replicas_in_sync:
             raise ValueError(
                 f"batch_size={batch_size} cannot be split among {strategy.num_replicas_in_sync} "
                 "replicas."
             )
-        if isinstance(agent, Td3Agent) and strategy.num_replicas_in_sync > 1:
-            raise ValueError(
-                "Td3Agent cannot train on several replicas: it updates its actor inside a tf.cond, "
-                "where TensorFlow cannot sum gradients."
-            )
+        with strategy.scope():
+            adapter.check(agent, replay)
         feed = replay._feed(batch_size)
         super().__init__(os.fspath(root_dir), train_step, agent, **learner_options)
         self._experience_iterator = feed
         self._feed = feed
         self._replay = replay
-        self._train_replica = train
+        self._adapter = adapter
         self._call: graphs.Direct | None = None
         # Beta's step and the insert priority join the learner's checkpoints.
         self._checkpointer._checkpoint.prioritization = replay._ledger
@@ -90,7 +87,7 @@ class PrioritizedLearner(learner.Learner):
             self._call = graphs.direct(self._rounds, source, iterations)
         loss_info = self._feed.run(self._call, source, iterations)
         self._feed.after_call()
-        refits.refit_if_due(self._agent, self._replay, int(iterations))
+        self._adapter.between_steps(self._agent, self._replay, int(iterations))
         self._replay._check_health()
         return loss_info
 
@@ -113,7 +110,7 @@ class PrioritizedLearner(learner.Learner):
         batch, sample = self._draw(iterator)
 
         def step(experience: Any, info: Any) -> tuple[LossInfo, Any]:
-            loss_info, errors = self._train_replica(experience, info.weight)
+            loss_info, errors = self._adapter.train(self._agent, experience, info.weight)
             if self.after_train_strategy_step_fn:
                 self.after_train_strategy_step_fn((experience, info), loss_info)
             eta = self._replay._ledger.eta

@@ -16,9 +16,10 @@ from tf_agents.agents.tf_agent import LossInfo
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks
+from per_tfagents.agents import registry
 from per_tfagents.replay import updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.training import agents, refits, rounds
+from per_tfagents.training import rounds
 
 # How XLA says that it cannot compile something. It does so before anything has run.
 _NOT_COMPILABLE = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -35,7 +36,8 @@ class TrainStep:
         steps_per_call: int,
         jit_compile: bool | None,
     ) -> None:
-        self._train = agents.train_fn_for(agent, replay)
+        self._adapter = registry.adapter_for(agent)
+        self._adapter.check(agent, replay)
         self._agent = agent
         self._replay = replay
         self._steps = checks.integer("steps_per_call", steps_per_call)
@@ -45,7 +47,7 @@ class TrainStep:
         self._call: graphs.Direct | None = None
         self._traces = 0
         # Entered around a refit, which can be long, and which is safe to interrupt.
-        self._around_refit: Callable[[], Any] = contextlib.nullcontext
+        self.around_between_steps: Callable[[], Any] = contextlib.nullcontext
 
     @property
     def jit_compile(self) -> bool:
@@ -59,7 +61,7 @@ class TrainStep:
         experience, info = self._feed.decode(batch)
         summaries = tf.summary.record_if(False) if self._jit else contextlib.nullcontext()
         with summaries, tf.variable_creator_scope(_create_without_retracing):
-            loss_info, errors = self._train(experience, info.weight)
+            loss_info, errors = self._adapter.train(self._agent, experience, info.weight)
         errors, wanted = updates.item_errors(info.key, errors, info.mask, self._replay._ledger.eta)
         return loss_info, self._feed.prioritize(batch, errors, wanted)
 
@@ -83,7 +85,7 @@ class TrainStep:
         concrete = _traced(call, fuse_loop).get_concrete_function(source)
         return graphs.Direct(concrete, feed.device if fuse_round else None)
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
         self._call = self._call or self._trace(self._feed.wait_until_ready())
 
@@ -116,7 +118,9 @@ class TrainStep:
                 "model has diverged, or a reward or an observation is not finite."
             )
         self._feed.after_call()
-        refits.refit_if_due(self._agent, self._replay, self._steps, self._around_refit)
+        if self._adapter.has_work_between_steps(self._agent, self._steps):
+            with self.around_between_steps():
+                self._adapter.between_steps(self._agent, self._replay, self._steps)
         self._replay._check_health()
         return loss_info
 

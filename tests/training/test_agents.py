@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,7 +8,6 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.networks import q_rnn_network
 
 import per_tfagents as per
-from per_tfagents.training import agents
 from tests.episodes import SPEC, contents, episode, priorities, stack
 from tests.training import agent_zoo as zoo
 
@@ -41,11 +42,9 @@ def test_the_stored_priority_is_the_unweighted_error_at_any_beta(any_buffer, nam
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_weights_reach_the_critic_and_a_zero_weight_adds_no_gradient(in_graph_buffer, name):
+def test_weights_reach_the_critic_and_a_zero_weight_adds_no_gradient(name):
     agent, steps = zoo.make(name, learning_rate=0.01), zoo.data(name)
-    train = tf.function(
-        agents.train_fn_for(agent, in_graph_buffer(agent.collect_data_spec)), autograph=False
-    )
+    train = tf.function(functools.partial(per.adapter_for(agent).train, agent), autograph=False)
     # SAC's actor samples, so only its critics repeat. The others' actors are checked too.
     watched = zoo.critic_variables(agent) if name == "sac" else agent.trainable_variables
     start = [(variable, variable.numpy()) for variable in agent.variables]
@@ -67,7 +66,7 @@ def test_actors_compute_the_same_errors_without_training(name):
     agent, steps = zoo.make(name, learning_rate=0.1), zoo.data(name)
     if name == "bdqn":
         agent.initialize()
-    found = agents.td_errors(agent, windows(steps, range(4)))
+    found = per.adapter_for(agent).td_errors(agent, windows(steps, range(4)))
     np.testing.assert_allclose(abs(found), zoo.errors(name, agent, steps), rtol=1e-4)
     assert agent.train_step_counter == 0
 
@@ -79,7 +78,7 @@ def test_our_c51_loss_equals_the_stock_one_unweighted_and_the_stock_agent_is_lef
     replay = in_graph_buffer(sequence_length=4, gamma=zoo.GAMMA)
     replay.add_episode(stack(episode(5, end="truncated")))
     experience = replay.gather_all()
-    ours, _ = agents.train_fn_for(agent, replay)(experience, tf.ones(5))
+    ours, _ = per.adapter_for(agent).train(agent, experience, tf.ones(5))
     theirs = agent.train(experience)
     assert theirs.extra.td_error == ()
     assert float(ours.loss) == pytest.approx(float(theirs.loss), rel=1e-5)

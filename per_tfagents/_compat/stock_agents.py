@@ -1,0 +1,109 @@
+"""Reads and stands in for the private members of TF-Agents' agents.
+
+The agents have no accessors for their settings, and of the stock ones only DQN reports an error for
+each sample. The errors of the others can be seen only where they pass through the loss function.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tf_agents.agents import CategoricalDqnAgent, TFAgent
+from tf_agents.networks.network import Network
+from tf_agents.trajectories import TimeStep, Trajectory, Transition
+from tf_agents.typing import types
+
+# The names of the members that the adapters override.
+TD_LOSS_FUNCTION = "_td_errors_loss_fn"
+LOSS_METHOD = "_loss"
+
+
+def gamma(agent: TFAgent) -> float | None:
+    """Returns the agent's discount factor, or None if it keeps none where stock agents do."""
+    return getattr(agent, "_gamma", None)
+
+
+def target_options(agent: TFAgent) -> dict[str, float]:
+    """Returns the arguments that training passes to the loss, whose own defaults are both 1."""
+    return {"gamma": agent._gamma, "reward_scale_factor": agent._reward_scale_factor}
+
+
+def as_transition(agent: TFAgent, experience: Trajectory) -> Transition:
+    """Converts windows to transitions as the agent does in training."""
+    return agent._as_transition(experience)
+
+
+class CategoricalParts(NamedTuple):
+    """What C51's loss is computed from."""
+
+    network: Network
+    splitter: types.Splitter | None
+    atoms: tf.Tensor
+    next_distribution: Callable[[TimeStep], tf.Tensor]
+
+
+def categorical_parts(agent: CategoricalDqnAgent) -> CategoricalParts:
+    """Returns the members of a C51 agent that a replacement for its loss needs."""
+    return CategoricalParts(
+        agent._q_network,
+        agent._observation_and_action_constraint_splitter,
+        agent._support,
+        agent._next_q_distribution,
+    )
+
+
+def has_stock_categorical_loss(agent: CategoricalDqnAgent) -> bool:
+    """Returns whether the agent's class leaves C51's loss as it is."""
+    return type(agent)._loss is CategoricalDqnAgent._loss
+
+
+class _Override:
+    """Stands in for a callable of one agent. Each tracing thread (replica) has its own value."""
+
+    def __init__(self, original: Callable[..., Any], is_instance_attribute: bool) -> None:
+        self.original = original
+        self.is_instance_attribute = is_instance_attribute
+        self.by_thread: dict[int, Callable[..., Any]] = {}
+
+    def current(self) -> Callable[..., Any]:
+        return self.by_thread.get(threading.get_ident(), self.original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.current()(*args, **kwargs)
+
+
+_overrides_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def overridden(
+    agent: TFAgent, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Iterator[None]:
+    """Replaces the callable `agent.name` by `wrap(agent.name)`, in this block and this thread.
+
+    It writes to the instance's dictionary, so that checkpoints do not see the change.
+    """
+    thread = threading.get_ident()
+    with _overrides_lock:
+        override = getattr(agent, name)
+        if not isinstance(override, _Override):
+            override = _Override(override, name in vars(agent))
+        outer = override.by_thread.get(thread)
+        override.by_thread[thread] = wrap(override.current())
+        vars(agent)[name] = override
+    try:
+        yield
+    finally:
+        with _overrides_lock:
+            if outer is None:
+                del override.by_thread[thread]
+            else:
+                override.by_thread[thread] = outer
+            if not override.by_thread:
+                del vars(agent)[name]
+                if override.is_instance_attribute:
+                    vars(agent)[name] = override.original

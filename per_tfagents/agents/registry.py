@@ -1,0 +1,127 @@
+"""Finds the adapter for an agent's class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import tensorflow as tf
+from tf_agents import agents
+from tf_agents.agents import TFAgent
+from tf_agents.agents.tf_agent import LossInfo
+from tf_agents.policies.tf_policy import TFPolicy
+from tf_agents.trajectories import Trajectory
+
+from per_tfagents.agents import actor_critic, weighting
+from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
+from per_tfagents.agents.bdqn.adapter import BdqnAdapter
+from per_tfagents.agents.bdqn.agent import BdqnAgent
+from per_tfagents.agents.categorical import CategoricalAdapter
+from per_tfagents.agents.dqn import DqnAdapter
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+
+TrainFn = Callable[[TFAgent, Trajectory, tf.Tensor], tuple[LossInfo, tf.Tensor]]
+
+_adapters: dict[type[TFAgent], AgentAdapter | None] = {
+    agents.DqnAgent: DqnAdapter(),
+    agents.CategoricalDqnAgent: CategoricalAdapter(),
+    agents.SacAgent: actor_critic.SacAdapter(),
+    agents.Td3Agent: actor_critic.Td3Adapter(),
+    agents.DdpgAgent: actor_critic.DdpgAdapter(),
+    BdqnAgent: BdqnAdapter(),
+    agents.CqlSacAgent: None,  # It is a SacAgent, but its conservative term ignores the weights.
+}
+
+
+class _FunctionAdapter(AgentAdapter):
+    """Trains with a user's function, and leaves the rest to the parent class's adapter."""
+
+    def __init__(self, train_fn: TrainFn, parent: AgentAdapter | None) -> None:
+        self._train_fn = train_fn
+        self._parent = parent or AgentAdapter()
+        self._has_stock_parent = parent is not None
+        self.needs_uniform_view = self._parent.needs_uniform_view
+
+    def train(
+        self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
+    ) -> tuple[LossInfo, tf.Tensor]:
+        if not self._has_stock_parent:
+            return self._train_fn(agent, experience, weights)
+        with weighting.td_loss_per_sample(agent):
+            return self._train_fn(agent, experience, weights)
+
+    def greedy_policy(self, agent: TFAgent) -> TFPolicy:
+        return self._parent.greedy_policy(agent)
+
+    def exported_functions(self, agent: TFAgent) -> dict[str, ExportedFunction]:
+        return self._parent.exported_functions(agent)
+
+    def has_work_between_steps(self, agent: TFAgent, steps_taken: int) -> bool:
+        return self._parent.has_work_between_steps(agent, steps_taken)
+
+    def between_steps(
+        self, agent: TFAgent, replay: PrioritizedReplayBuffer, steps_taken: int
+    ) -> None:
+        self._parent.between_steps(agent, replay, steps_taken)
+
+
+def register_agent(
+    agent_class: type[TFAgent], train_fn: AgentAdapter | type[AgentAdapter] | TrainFn
+) -> None:
+    """Teaches the library an agent class and its subclasses.
+
+    Args:
+        agent_class: A subclass of `TFAgent`.
+        train_fn: An `AgentAdapter`, as a class or an instance. Or a function
+            `train_fn(agent, experience, weights)` that does what `AgentAdapter.train` does: it
+            takes one step with the `[B]` weights applied to the loss, and returns
+            `(loss_info, td_errors)`, the errors being unweighted and `[B]` or `[B, steps]`. With a
+            function, the agent keeps its parent class's greedy policy and work between steps.
+
+    Raises:
+        TypeError: If an argument is none of these, or the adapter would drop the work between
+            steps that the parent class needs, such as a BDQN's refit.
+    """
+    if not (isinstance(agent_class, type) and issubclass(agent_class, TFAgent)):
+        raise TypeError(f"register_agent takes a subclass of TFAgent, got {agent_class!r}.")
+    parent = _inherited_adapter(agent_class)
+    if isinstance(train_fn, type) and issubclass(train_fn, AgentAdapter):
+        train_fn = train_fn()
+    if isinstance(train_fn, AgentAdapter):
+        is_idle = type(train_fn).between_steps is AgentAdapter.between_steps
+        if issubclass(agent_class, BdqnAgent) and is_idle:
+            raise TypeError(
+                f"{type(train_fn).__name__} would never refit {agent_class.__name__}'s posterior. "
+                "Derive it from type(per_tfagents.adapter_for(BdqnAgent)), or register a function."
+            )
+        _adapters[agent_class] = train_fn
+    elif callable(train_fn):
+        _adapters[agent_class] = _FunctionAdapter(train_fn, parent)
+    else:
+        raise TypeError(f"train_fn must be callable or an AgentAdapter, got {train_fn!r}.")
+
+
+def adapter_for(agent: TFAgent | type[TFAgent]) -> AgentAdapter:
+    """Finds the adapter of an agent.
+
+    Args:
+        agent: An agent, or its class.
+
+    Returns:
+        The adapter of its class, or else that of its nearest registered parent class.
+
+    Raises:
+        TypeError: If there is none.
+    """
+    agent_class = agent if isinstance(agent, type) else type(agent)
+    adapter = _inherited_adapter(agent_class)
+    if adapter is None:
+        name = agent_class.__name__
+        raise TypeError(
+            f"per_tfagents does not know how {name} takes importance weights or reports TD errors. "
+            f"Teach it with per_tfagents.register_agent({name}, train_fn)."
+        )
+    return adapter
+
+
+def _inherited_adapter(agent_class: type) -> AgentAdapter | None:
+    return next((_adapters[base] for base in agent_class.__mro__ if base in _adapters), None)
