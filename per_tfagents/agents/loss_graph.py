@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # Ops that can scale one input by another. Calls, branches and loops are trusted to do so.
 _PRODUCTS = frozenset(
     {"Mul", "MulNoNan", "MatMul", "BatchMatMulV2", "Einsum", "Xlogy"}
-    | {"PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf", "While", "StatelessWhile"}
+    | _CALLS
+    | {"If", "StatelessIf", "While", "StatelessWhile"}
 )
 # Ops whose result says nothing of their input's values.
 _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -36,12 +38,23 @@ def trace_weights(loss: tf.Tensor, weights: tf.Tensor) -> WeightUse:
         tensor = pending.pop()
         if tensor.ref() in unweighted or tensor.op.type in _SHAPE_ONLY:
             continue
-        if tensor.op.type in _PRODUCTS and any(x.ref() in carriers for x in tensor.op.inputs):
+        if tensor.op.type in _PRODUCTS and any(x.ref() in carriers for x in _used(tensor.op)):
             is_weighted = True
         else:
             unweighted.add(tensor.ref())
             pending.extend(tensor.op.inputs)
     return WeightUse(is_weighted, unweighted)
+
+
+def _used(op: tf.Operation) -> list[tf.Tensor]:
+    """Returns an op's inputs, except the arguments that a called function never reads."""
+    if op.type not in _CALLS:
+        return list(op.inputs)
+    library = op.graph.as_graph_def().library.function
+    (function,) = (f for f in library if f.signature.name == op.get_attr("f").name)
+    read = {name for node in function.node_def for name in node.input}
+    arguments = zip(op.inputs, function.signature.input_arg, strict=True)
+    return [tensor for tensor, argument in arguments if argument.name in read]
 
 
 def _carriers(weights: tf.Tensor) -> set[Hashable]:

@@ -20,7 +20,8 @@ DISCRETE_NAMES = ["dqn", "ddqn", "c51", "own_c51", "bdqn"]
 NAMES = [*DISCRETE_NAMES, "sac", "td3", "ddpg"]
 
 
-def make(name, learning_rate=0.0, **options):
+def make(name, learning_rate=0.0, subclass=lambda kind: kind, **options):
+    """`subclass` maps the stock class to the one to make."""
     tf.keras.utils.set_random_seed(0)
     counter = tf.Variable(0, dtype=tf.int64, trainable=False)
     options |= {"gamma": GAMMA, "train_step_counter": counter, "target_update_period": 1000}
@@ -31,16 +32,16 @@ def make(name, learning_rate=0.0, **options):
     if name in ("dqn", "ddqn"):
         network = q_network.QNetwork(OBSERVATION, SPEC.action, fc_layer_params=(8,))
         kind = agents.DqnAgent if name == "dqn" else DdqnAgent
-        return kind(TIME_STEP, SPEC.action, network, sgd(), **options)
+        return subclass(kind)(TIME_STEP, SPEC.action, network, sgd(), **options)
     if name in ("c51", "own_c51"):
         network = categorical_q_network.CategoricalQNetwork(
             OBSERVATION, SPEC.action, 11, fc_layer_params=(8,)
         )
         kind = agents.CategoricalDqnAgent if name == "c51" else per.PrioritizedCategoricalDqnAgent
-        return kind(TIME_STEP, SPEC.action, network, sgd(), **options)
+        return subclass(kind)(TIME_STEP, SPEC.action, network, sgd(), **options)
     if name == "bdqn":
-        features = per.MlpFeatures(OBSERVATION, (8,))
-        return per.BdqnAgent(
+        features = per.MlpFeatures(OBSERVATION, (8,), options.pop("activation", "relu"))
+        return subclass(per.BdqnAgent)(
             TIME_STEP, SPEC.action, features, sgd(), exploration=per.ThompsonSampling(), **options
         )
     critic = critic_network.CriticNetwork(
@@ -52,13 +53,15 @@ def make(name, learning_rate=0.0, **options):
         actor = actor_distribution_network.ActorDistributionNetwork(
             OBSERVATION, CONTINUOUS, fc_layer_params=(8,)
         )
-        return agents.SacAgent(TIME_STEP, CONTINUOUS, critic, actor, sgd(), sgd(), sgd(), **options)
+        return subclass(agents.SacAgent)(
+            TIME_STEP, CONTINUOUS, critic, actor, sgd(), sgd(), sgd(), **options
+        )
     actor = actor_network.ActorNetwork(OBSERVATION, CONTINUOUS, (8,))
     if name == "td3":
-        return agents.Td3Agent(
+        return subclass(agents.Td3Agent)(
             TIME_STEP, CONTINUOUS, actor, critic, sgd(), sgd(), target_policy_noise=0.0, **options
         )
-    return agents.DdpgAgent(TIME_STEP, CONTINUOUS, actor, critic, sgd(), sgd(), **options)
+    return subclass(agents.DdpgAgent)(TIME_STEP, CONTINUOUS, actor, critic, sgd(), sgd(), **options)
 
 
 def data(name, actions=4):
@@ -67,6 +70,16 @@ def data(name, actions=4):
     if name not in DISCRETE_NAMES:
         steps = steps._replace(action=np.linspace(-1, 1, 2 * actions + 2, dtype="f").reshape(-1, 2))
     return steps._replace(discount=0 * steps.discount) if name == "sac" else steps
+
+
+def windows(steps, starts, length=2):
+    return tf.nest.map_structure(
+        lambda x: tf.constant([x[i : i + length] for i in starts], x.dtype), steps
+    )
+
+
+def flat(variables):
+    return np.concatenate([np.ravel(variable.numpy()) for variable in variables])
 
 
 def critic_variables(agent):

@@ -12,12 +12,6 @@ from tests.episodes import SPEC, contents, episode, priorities, stack
 from tests.training import agent_zoo as zoo
 
 
-def windows(steps, starts):
-    return tf.nest.map_structure(
-        lambda x: tf.constant([x[i : i + 2] for i in starts], x.dtype), steps
-    )
-
-
 @pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "own_c51"])
 def test_the_stored_priority_is_the_unweighted_error_at_any_beta(any_buffer, name):
     """The errors come from before the gradient step, and a rate of 0 keeps them comparable."""
@@ -53,7 +47,7 @@ def test_weights_reach_the_critic_and_a_zero_weight_adds_no_gradient(name):
         for variable, value in start:
             variable.assign(value)
         before = np.concatenate([v.numpy().ravel() for v in watched])
-        train(windows(steps, starts), tf.constant(weights))
+        train(zoo.windows(steps, starts), tf.constant(weights))
         return np.concatenate([v.numpy().ravel() for v in watched]) - before
 
     alone = change([1, 2], [1.0, 0.0])
@@ -66,7 +60,7 @@ def test_actors_compute_the_same_errors_without_training(name):
     agent, steps = zoo.make(name, learning_rate=0.1), zoo.data(name)
     if name == "bdqn":
         agent.initialize()
-    found = per.adapter_for(agent).td_errors(agent, windows(steps, range(4)))
+    found = per.adapter_for(agent).td_errors(agent, zoo.windows(steps, range(4)))
     np.testing.assert_allclose(abs(found), zoo.errors(name, agent, steps), rtol=1e-4)
     assert agent.train_step_counter == 0
 

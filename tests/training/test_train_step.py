@@ -95,3 +95,23 @@ def test_mismatches_are_refused_at_set_up(reverb_buffer):
     ]:
         with pytest.raises(ValueError, match=message):
             per.make_train_step(zoo.make(name), reverb_buffer(**options))
+
+
+@pytest.mark.parametrize(
+    ("any_buffer", "options", "expected"),
+    [
+        ("in_graph", {}, 100),
+        ("reverb", {}, 100),
+        ("reverb", {"refit_items": 90}, 90),
+        ("reverb", {"refit_coverage": 0.5}, 50),
+    ],
+    indirect=["any_buffer"],
+)
+def test_a_refit_covers_the_buffer(any_buffer, options, expected):
+    """At the observation 0 the only feature is the bias, whose precision counts the items."""
+    agent, replay = zoo.make("bdqn", refit_period=1, **options), any_buffer(uniform_view=True)
+    steps = stack(episode(100))
+    replay.add_episode(steps._replace(observation=0 * steps.observation))
+    per.make_train_step(agent, replay, batch_size=4, jit_compile=False)()
+    precisions = agent.action_statistics(np.float32([[0]])).std.numpy() ** -2
+    assert np.sum(precisions - 1) == pytest.approx(expected, abs=0.01)

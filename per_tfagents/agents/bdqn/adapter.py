@@ -49,4 +49,5 @@ class BdqnAdapter(AgentAdapter):
         """Refits the posterior to a uniform sample of the buffer, if a refit is due."""
         if self.has_work_between_steps(agent, steps_taken):
             chunk = min(max(_CHUNK_BYTES // replay.item_bytes, _MIN_CHUNK_ITEMS), _MAX_CHUNK_ITEMS)
-            agent.fit_posterior(replay.snapshot(agent.refit_items, chunk, min_coverage=0.8))
+            items = replay.snapshot(agent.refit_items, chunk, min_coverage=agent.refit_coverage)
+            agent.fit_posterior(items)

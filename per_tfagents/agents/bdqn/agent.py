@@ -15,7 +15,7 @@ from tf_agents.utils import common, eager_utils, nest_utils
 from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import sample_losses
 from per_tfagents.agents.bdqn import exploration as rules
-from per_tfagents.agents.bdqn import policies, q_function, randomness, refit, regression, targets
+from per_tfagents.agents.bdqn import policies, posterior, q_function, randomness, refit, targets
 
 _HISTOGRAM_STATES = 256
 
@@ -48,6 +48,9 @@ class BdqnAgent(tf_agent.TFAgent):
             every target, so that distant uncertainty draws the agent to it.
         refit_period: The number of train steps between refits.
         refit_items: The largest number of replay items to refit on.
+        refit_coverage: On Reverb, a refit stops searching once it has found this share of the
+            buffer's items. Reverb can only draw at random, so finding all N items takes about
+            N ln N draws, and finding 80% takes 1.6 N. An in-graph buffer always gives all.
         refit_sweeps: The number of Bellman backups in a refit. With more than one, a refit ends
             with a full update of the target network and heads.
         forgetting_factor: The share of earlier evidence that a refit keeps. 0 refits from the
@@ -58,6 +61,11 @@ class BdqnAgent(tf_agent.TFAgent):
             stored with every step.
         target_feature_network: The target network, if `feature_network.copy()` will not do.
         seed: Seeds the initial heads and the exploration. None follows `tf.random.set_seed`.
+
+    Raises:
+        TypeError: If `exploration` is not a rule, or `feature_network` is not a `Network`.
+        ValueError: If a number is out of range, the actions are not discrete and scalar, or the
+            network is recurrent or gives no features [B, D].
     """
 
     def __init__(
@@ -74,6 +82,7 @@ class BdqnAgent(tf_agent.TFAgent):
         optimism: float = 0.0,
         refit_period: int = 1000,
         refit_items: int = 20_000,
+        refit_coverage: float = 1.0,
         refit_sweeps: int = 1,
         forgetting_factor: float = 0.0,
         include_noise: bool = False,
@@ -104,6 +113,7 @@ class BdqnAgent(tf_agent.TFAgent):
         self._n_step_update = n_step_update = checks.integer("n_step_update", n_step_update)
         self._refit_period = checks.integer("refit_period", refit_period)
         self._refit_items = checks.integer("refit_items", refit_items)
+        self._refit_coverage = checks.number("refit_coverage", refit_coverage, 0, 1, above=True)
         self._td_errors_loss_fn = td_errors_loss_fn or common.element_wise_huber_loss
         self._gradient_clipping = gradient_clipping
         if gradient_clipping is not None:
@@ -123,14 +133,8 @@ class BdqnAgent(tf_agent.TFAgent):
             feature_network, target_feature_network, "TargetFeatures", input_spec
         )
         num_weights = num_features + bool(use_bias)
-        heads = regression.BayesianLinearRegression(
-            num_weights,
-            num_actions,
-            prior_variance,
-            noise_variance,
-            use_bias=False,
-            forgetting_factor=forgetting_factor,
-            seed=0,
+        heads = posterior.Posterior(
+            num_weights, num_actions, prior_variance, noise_variance, forgetting_factor, seed=0
         )
 
         # Under the prior's mean, zero, the features would get no gradient until the first refit.
@@ -143,7 +147,7 @@ class BdqnAgent(tf_agent.TFAgent):
         ]
 
         def update_target() -> tf.Operation:
-            target.follow(online, target_update_tau, uncertainty=optimism > 0)
+            target.update_towards(online, target_update_tau, uncertainty=optimism > 0)
             return tf.no_op()
 
         self._update_target = common.Periodically(update_target, target_update_period)
@@ -165,6 +169,7 @@ class BdqnAgent(tf_agent.TFAgent):
             summarize_grads_and_vars=summarize_grads_and_vars,
             train_step_counter=train_step_counter,
         )
+        self.policy.share_checkpoints_with(self.collect_policy)
         self._bellman = targets.BellmanTargets(
             online,
             target,
@@ -189,6 +194,11 @@ class BdqnAgent(tf_agent.TFAgent):
         """The largest number of replay items to pass to `fit_posterior`."""
         return self._refit_items
 
+    @property
+    def refit_coverage(self) -> float:
+        """The `min_coverage` of the snapshot to pass to `fit_posterior`."""
+        return self._refit_coverage
+
     def fit_posterior(self, dataset: tf.data.Dataset) -> None:
         """Refits the heads to the present features, and writes the statistics' histograms.
 
@@ -201,6 +211,8 @@ class BdqnAgent(tf_agent.TFAgent):
         Raises:
             ValueError: If the dataset is empty or endless, or the evidence is not finite. The
                 posterior is then unchanged.
+            TypeError: If it is not a dataset of trajectories.
+            RuntimeError: If this is called inside a `tf.function`.
         """
         if not tf.executing_eagerly():
             raise RuntimeError("Call fit_posterior eagerly, outside tf.function.")
@@ -216,6 +228,9 @@ class BdqnAgent(tf_agent.TFAgent):
 
         Args:
             observation: A batch of observations, with their masks if there is a splitter.
+
+        Raises:
+            ValueError: If the observations do not have exactly one batch axis.
         """
         spec = self.time_step_spec.observation
         observation = nest_utils.map_structure_up_to(
@@ -240,7 +255,7 @@ class BdqnAgent(tf_agent.TFAgent):
                 tf.summary.experimental.write_raw_pb(histogram, step=self.train_step_counter)
 
     def _initialize(self) -> None:
-        self._target.follow(self._online)
+        self._target.update_towards(self._online)
 
     def _train(
         self, experience: types.NestedTensor, weights: types.Tensor | None

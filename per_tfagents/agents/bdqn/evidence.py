@@ -22,15 +22,15 @@ class Evidence(NamedTuple):
     moment: tf.Tensor
 
     def plus(self, other: "Evidence") -> "Evidence":
-        """The evidence of both sets of rows."""
+        """Returns the evidence of both sets of rows."""
         return Evidence(self.gram + other.gram, self.moment + other.moment)
 
     def times(self, weight: float) -> "Evidence":
-        """The same rows, each counting `weight` times."""
+        """Returns the evidence of the same rows, each counting `weight` times."""
         return Evidence(self.gram * weight, self.moment * weight)
 
     def is_finite(self) -> tf.Tensor:
-        """False if any row held NaN or infinity, or the sums overflowed."""
+        """Returns False if any row held NaN or infinity, or the sums overflowed."""
         return tf.reduce_all(tf.math.is_finite(self.gram)) & tf.reduce_all(
             tf.math.is_finite(self.moment)
         )
@@ -42,13 +42,13 @@ def with_bias(features: tf.Tensor) -> tf.Tensor:
 
 
 def moment(features: tf.Tensor, heads: tf.Tensor, targets: tf.Tensor, num_heads: int) -> tf.Tensor:
-    """Phi_a' y_a for each head, [A, D], from features [B, D], heads [B] and targets [B]."""
+    """Returns each head's Phi' y, [A, D], from features [B, D], heads [B] and targets [B]."""
     routed = tf.one_hot(heads, num_heads, dtype=tf.float64) * tf.cast(targets, tf.float64)[:, None]
     return tf.matmul(routed, tf.cast(features, tf.float64), transpose_a=True)
 
 
 def gather(features: tf.Tensor, heads: tf.Tensor, targets: tf.Tensor, num_heads: int) -> Evidence:
-    """The evidence in features [B, D], heads [B] and targets [B]."""
+    """Returns the evidence in features [B, D], heads [B] and targets [B]."""
     features = tf.cast(features, tf.float64)
     # Splitting the rows costs B D^2 for all heads together; masking them would cost A B D^2.
     rows = [tf.boolean_mask(features, tf.equal(heads, head)) for head in range(num_heads)]
@@ -57,7 +57,7 @@ def gather(features: tf.Tensor, heads: tf.Tensor, targets: tf.Tensor, num_heads:
 
 
 def precision_factor(gram: tf.Tensor, prior_variance: float, noise_variance: float) -> tf.Tensor:
-    """The lower Cholesky factor L of each head's precision, [A, D, D].
+    """Returns the lower Cholesky factor L of each head's precision, [A, D, D].
 
     The prior makes the precision positive definite, but rounding can lose it beside a huge Gram
     matrix of dependent features. Only a head whose factorization fails gets jitter.

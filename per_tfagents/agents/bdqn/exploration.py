@@ -20,7 +20,8 @@ class Belief(NamedTuple):
     Attributes:
         mean: Each action's value, [B, A].
         variance: Its variance, [B, A].
-        whitened: `q_function.whiten` of the features, [B, A, D].
+        whitened: The features in coordinates where the posterior is standard normal, [B, A, D].
+            Its product with such noise is each value's deviation under one draw of the weights.
         mask: True for the allowed actions, [B, A], or None if all are.
     """
 
@@ -41,17 +42,39 @@ class ActionStatistics(NamedTuple):
 
 
 class Exploration(tf.Module, abc.ABC):
-    """Scores the actions; the collect policy takes the allowed one with the highest score."""
+    """The base class of a `BdqnAgent`'s exploration rules.
+
+    A rule scores the actions, and the collect policy takes the allowed one with the highest score.
+    Override `scores`, and `state_spec` if the rule remembers something during an episode. A
+    constructor must call `super().__init__()`. A rule's `tf.Variable`s are saved with the agent.
+    """
 
     def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
-        """What the rule remembers for each environment. It is zeroed when an episode starts."""
+        """Describes what the rule remembers for each environment. By default that is nothing.
+
+        Args:
+            num_actions: A, the number of actions.
+            num_weights: D, the number of weights in each action's head.
+
+        Returns:
+            A nest of specs without a batch axis. The state is zeroed when an episode starts.
+        """
         return ()
 
     @abc.abstractmethod
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
-        """Returns the scores [B, A] and the next state. `next_seed()` seeds one stateless op."""
+        """Scores every action at a batch of states. It is traced, so use TensorFlow's ops.
+
+        Args:
+            belief: The posterior over the action values.
+            state: What the last call returned, as `state_spec` describes it, with a batch axis.
+            next_seed: Each call returns the seed for one `tf.random.stateless_*` op.
+
+        Returns:
+            The scores, [B, A], and the next state.
+        """
 
 
 @gin.configurable(module=gin_names.BDQN_EXPLORATION)
@@ -74,7 +97,7 @@ class ThompsonSampling(Exploration):
         self._resample_period = resample_period
 
     def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
-        """The draw, and the number of steps taken in the episode."""
+        """Describes the draw, and the number of steps taken in the episode."""
         return (
             tf.TensorSpec([num_actions, num_weights], tf.float32, name="noise"),
             tf.TensorSpec([], tf.int32, name="steps"),
@@ -83,7 +106,7 @@ class ThompsonSampling(Exploration):
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
-        """The action values under each environment's draw."""
+        """Returns the action values under each environment's draw."""
         noise, steps = state
         age = steps if self._resample_period is None else steps % self._resample_period
         fresh = tf.random.stateless_normal(tf.shape(noise), next_seed())
@@ -93,7 +116,11 @@ class ThompsonSampling(Exploration):
 
 @gin.configurable(module=gin_names.BDQN_EXPLORATION)
 class UpperConfidenceBound(Exploration):
-    """Takes argmax m + n_stds * s, with m and s the posterior mean and standard deviation."""
+    """Takes argmax m + n_stds * s, with m and s the posterior mean and standard deviation.
+
+    Args:
+        n_stds: The number of standard deviations that are added to the mean.
+    """
 
     def __init__(self, n_stds: float = 1.0) -> None:
         super().__init__()
@@ -102,7 +129,7 @@ class UpperConfidenceBound(Exploration):
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
-        """The upper bounds."""
+        """Returns the upper bounds."""
         return belief.mean + self._n_stds * tf.sqrt(belief.variance), state
 
 
@@ -124,7 +151,7 @@ class InformationDirected(Exploration):
         self._rho = checks.positive("rho", rho)
 
     def statistics(self, belief: Belief) -> ActionStatistics:
-        """The terms of the rule."""
+        """Returns the terms of the rule at a batch of states."""
         std = tf.sqrt(belief.variance)
         upper = belief.mean + self._n_stds * std
         if belief.mask is not None:
@@ -137,7 +164,7 @@ class InformationDirected(Exploration):
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
-        """The negated information ratios."""
+        """Returns the negated information ratios."""
         return -self.statistics(belief).ids_score, state
 
 
@@ -156,7 +183,7 @@ class EpsilonGreedy(Exploration):
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
-        """The means, or in the share epsilon of rows, random scores."""
+        """Returns the means, or in the share epsilon of rows, random scores."""
         epsilon = self._epsilon() if callable(self._epsilon) else self._epsilon
         rows, num_actions = tf.unstack(tf.shape(belief.mean))
         uniform = tf.random.stateless_uniform([rows, 1 + num_actions], next_seed())

@@ -95,7 +95,13 @@ class MlpFeatures(_Features):
 class MinAtarFeatures(_Features):
     """MinAtar's network for [10, 10, C] grids: 16 3x3 filters, then 128 features.
 
-    The arguments are as for `MlpFeatures`.
+    Args:
+        input_tensor_spec: The spec of one image, [height, width, channels].
+        seed: Seeds the initial weights. None follows `tf.random.set_seed`.
+        name: The network's name.
+
+    Raises:
+        ValueError: If the spec is not one image, or the image is too small for the convolutions.
     """
 
     def __init__(
@@ -111,7 +117,13 @@ class MinAtarFeatures(_Features):
 class NatureDqnFeatures(_Features):
     """The Nature DQN network for [84, 84, 4] frames in 0-255: three convolutions, 512 features.
 
-    The arguments are as for `MlpFeatures`.
+    Args:
+        input_tensor_spec: The spec of one image, [height, width, channels].
+        seed: Seeds the initial weights. None follows `tf.random.set_seed`.
+        name: The network's name.
+
+    Raises:
+        ValueError: If the spec is not one image, or the image is too small for the convolutions.
     """
 
     def __init__(

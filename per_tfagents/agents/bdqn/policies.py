@@ -10,11 +10,12 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
+from per_tfagents._compat import policy_checkpoints
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn import q_function, randomness
 
 
-class PosteriorMeanPolicy(tf_policy.TFPolicy):
+class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
     """Takes the allowed action with the highest posterior mean."""
 
     def __init__(
@@ -67,6 +68,8 @@ class ExploringPolicy(tf_policy.TFPolicy):
             observation_and_action_constraint_splitter=q.splitter,
         )
         self._q = q
+        # A checkpoint of the greedy policy matches their shared variables by position.
+        policy_checkpoints.list_variables_first(self, q)
         self._exploration = exploration
         is_ids = isinstance(exploration, rules.InformationDirected)
         self._ids = exploration if is_ids else rules.InformationDirected()
@@ -77,14 +80,14 @@ class ExploringPolicy(tf_policy.TFPolicy):
     def belief(
         self, observation: types.NestedTensor, step_type: tf.Tensor | None = None
     ) -> rules.Belief:
-        """The posterior at a batch of observations."""
+        """Returns the posterior at a batch of observations."""
         features, mask = self._q.encode(observation, step_type)
         whitened = q_function.whiten(features, self._q.whitening)
         variance = tf.reduce_sum(tf.square(whitened), axis=-1) + self._added_variance
         return rules.Belief(self._q.values(features), variance, whitened, mask)
 
     def statistics(self, belief: rules.Belief) -> rules.ActionStatistics:
-        """By the policy's own rule if that is `InformationDirected`, else by the default one."""
+        """Returns the terms of the policy's `InformationDirected` rule, or of the default one."""
         return self._ids.statistics(belief)
 
     def _action(
@@ -102,7 +105,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
     def _current_state(
         self, time_step: ts.TimeStep, state: types.NestedTensor
     ) -> types.NestedTensor:
-        """The state with one batch axis: zeros at an episode's start, or if none was passed."""
+        """Returns the state with one batch axis, zeroed at an episode's start or if missing."""
         batch_size = tf.shape(time_step.step_type)[0]
         zeros = tensor_spec.zero_spec_nest(self.policy_state_spec, outer_dims=[batch_size])
         if state is None or not tf.nest.flatten(state):

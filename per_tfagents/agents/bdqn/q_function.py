@@ -1,4 +1,4 @@
-"""Q(s, a) = w_a . phi(s): a feature network under Gaussian weights."""
+"""The action values Q(s, a) = w_a . phi(s), from a feature network and Gaussian weights."""
 
 import tensorflow as tf
 from tf_agents.networks import network
@@ -9,7 +9,7 @@ from per_tfagents.agents.bdqn import evidence
 
 
 def best_action(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """The allowed action with the highest score, int32 [B], from scores and mask [B, A]."""
+    """Returns the allowed action with the highest score, int32 [B]. Both arguments are [B, A]."""
     if mask is not None:
         # NaN and -inf scores are lifted, so that every allowed action beats every masked one.
         scores = tf.where(scores > scores.dtype.min, scores, scores.dtype.min)
@@ -18,13 +18,13 @@ def best_action(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 
 
 def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """Each row's value for its action: [B, A] and [B] to [B]."""
+    """Returns each row's value for its action: [B, A] and [B] to [B]."""
     chosen = tf.one_hot(tf.cast(actions, tf.int32), values.shape[-1], True, False)
     return tf.reduce_sum(tf.where(chosen, values, 0.0), axis=-1)
 
 
 def whiten(features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-    """W_a phi, [B, A, D], from features [B, D] and `evidence.whitening` [A, D, D].
+    """Returns W_a phi, [B, A, D], from features [B, D] and `evidence.whitening` [A, D, D].
 
     Its squared length is Q's posterior variance, and its product with standard normal noise is the
     deviation of Q under one draw of the weights.
@@ -35,7 +35,7 @@ def whiten(features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
 
 
 def variance(features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-    """The posterior variance of every action's value, [B, A]."""
+    """Returns the posterior variance of every action's value, [B, A]."""
     return tf.reduce_sum(tf.square(whiten(features, whitening)), axis=-1)
 
 
@@ -79,11 +79,13 @@ class QFunction(tf.Module):
         return evidence.with_bias(features) if self._use_bias else features, mask
 
     def values(self, features: tf.Tensor) -> tf.Tensor:
-        """The posterior mean of every action's value, [B, A]."""
+        """Returns the posterior mean of every action's value, [B, A]."""
         return tf.matmul(features, self.mean, transpose_b=True)
 
-    def follow(self, source: "QFunction", tau: float = 1.0, uncertainty: bool = True) -> None:
-        """Moves the share `tau` of the way to `source`: the heads with the features they fit."""
+    def update_towards(
+        self, source: "QFunction", tau: float = 1.0, uncertainty: bool = True
+    ) -> None:
+        """Moves the share `tau` of the way to `source`, the features and the heads together."""
         common.soft_variables_update(
             source.network.variables, self.network.variables, tau, tau_non_trainable=1.0
         )

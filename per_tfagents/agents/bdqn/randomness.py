@@ -4,6 +4,8 @@ import numbers
 
 import tensorflow as tf
 
+from per_tfagents._compat import policy_checkpoints
+
 _SEED_LIMIT = 2**31 - 1
 
 
@@ -17,7 +19,7 @@ def resolve_seed(seed: int | None) -> int:
     return int(seed) % _SEED_LIMIT
 
 
-class SeedStream(tf.__internal__.tracking.AutoTrackable):
+class SeedStream(policy_checkpoints.CheckpointedState):
     """A repeatable sequence of seeds.
 
     Checkpoints hold its position. It is not a `tf.Module`, so its owner's `variables` do not, and
@@ -33,7 +35,7 @@ class SeedStream(tf.__internal__.tracking.AutoTrackable):
     def __call__(self, op_seed: int | None = None) -> tf.Tensor:
         """Returns the next seed, shape [2]. `op_seed` replaces the seed of a plain graph's op."""
         seed = tf.convert_to_tensor(self._state.assign_add([0, 1]))
-        if tf.executing_eagerly() or tf.__internal__.get_enclosing_xla_context() is not None:
+        if tf.executing_eagerly() or policy_checkpoints.is_compiling():
             return seed
         # A plain graph may be exported. Each copy would then start at the variable's saved value,
         # and return there with every checkpoint it loads. A stateful op's position is not saved.

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
 from per_tfagents._compat import graphs
-from per_tfagents.agents.bdqn import evidence, q_function, regression, targets
+from per_tfagents.agents.bdqn import evidence, posterior, q_function, targets
 
 _CHUNK_ITEMS = 1024
 # Sweeps reuse the features of a dataset that fits in this much memory, and recompute any other's.
@@ -17,7 +17,7 @@ _SAME_ROWS_TOLERANCE = 1e-3  # Well above the rounding of a chunk's float32 sums
 
 
 class _SweepRows(NamedTuple):
-    """What stays the same from sweep to sweep."""
+    """The part of a chunk of transitions that stays the same from sweep to sweep."""
 
     features: tf.Tensor
     action: tf.Tensor
@@ -37,7 +37,7 @@ class Refit(tf.Module):
 
     def __init__(
         self,
-        heads: regression.BayesianLinearRegression,
+        heads: posterior.Posterior,
         bellman: targets.BellmanTargets,
         window_spec: trajectory.Trajectory,
         window_length: int,
@@ -63,7 +63,7 @@ class Refit(tf.Module):
     def __call__(self, dataset: tf.data.Dataset) -> trajectory.Trajectory:
         """Refits, changing nothing on an error. Returns the first chunk, as a sample."""
         chunks = self._chunk_reader(dataset)
-        kept = total = self._heads._kept_evidence()
+        kept = total = self._heads.kept_evidence()
         sample, num_rows = None, 0
         for chunk in chunks():
             new, actions_known, rows = self._gather(chunk)
@@ -78,13 +78,13 @@ class Refit(tf.Module):
             "reward is NaN or inf, or the feature network has diverged.",
         )
 
-        factor = self._heads._factorize(total.gram)
+        factor = self._heads.factorize(total.gram)
         whitening = tf.cast(evidence.whitening(factor), tf.float32)
         if self._sweeps > 1:
             rows_of = self._row_reader(chunks, whitening, num_rows)
             self._check_same_rows(rows_of(), total.gram - kept.gram)
             for _ in range(self._sweeps - 1):
-                mean = tf.cast(self._heads._solve(factor, total.moment), tf.float32)
+                mean = tf.cast(self._heads.solve(factor, total.moment), tf.float32)
                 moment = sum((self._sweep(rows, mean) for rows in rows_of()), kept.moment)
                 total = total._replace(moment=moment)
             graphs.require(
@@ -93,13 +93,13 @@ class Refit(tf.Module):
                 "refit_sweeps or prior_variance.",
             )
 
-        self._heads._assign(total, factor)
+        self._heads.assign(total, factor)
         online = self._bellman.online
         online.mean.assign(tf.cast(self._heads.mean, tf.float32))
         online.whitening.assign(whitening)
         if self._sweeps > 1:
             # Older targets would train the features to undo the sweeps.
-            self._bellman.target.follow(online)
+            self._bellman.target.update_towards(online)
         return sample
 
     def _chunk_reader(
@@ -189,7 +189,7 @@ class Refit(tf.Module):
 
 
 def _experience(element: object) -> trajectory.Trajectory:
-    """The trajectory in a dataset's element, which is one or is `(trajectory, info)`."""
+    """Returns the trajectory in a dataset's element, which is one or is `(trajectory, info)`."""
     if isinstance(element, trajectory.Trajectory):
         return element
     if isinstance(element, tuple) and element and isinstance(element[0], trajectory.Trajectory):

@@ -6,11 +6,11 @@ from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks, gin_names
-from per_tfagents.agents.bdqn import evidence, randomness
+from per_tfagents.agents.bdqn import evidence, posterior
 
 
 @gin.configurable(module=gin_names.BDQN_REGRESSION)
-class BayesianLinearRegression(tf.Module):
+class BayesianLinearRegression(posterior.Posterior):
     """Independent regressions y = w_a . phi + noise, each with the prior w_a ~ N(0, prior I).
 
     The state is float64 variables: the sufficient statistics, the Cholesky factor of the precision
@@ -26,6 +26,9 @@ class BayesianLinearRegression(tf.Module):
             is never forgotten.
         seed: Seeds `sample_weights`. None follows `tf.random.set_seed`.
         name: The module's name.
+
+    Raises:
+        ValueError: If a size, a variance or the forgetting factor is out of range.
     """
 
     def __init__(
@@ -40,40 +43,20 @@ class BayesianLinearRegression(tf.Module):
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name=name)
         self._num_features = checks.integer("num_features", num_features)
-        self._num_heads = checks.integer("num_heads", num_heads)
-        self._prior_variance = checks.positive("prior_variance", prior_variance)
-        self._noise_variance = checks.positive("noise_variance", noise_variance)
-        self._forgetting_factor = checks.fraction("forgetting_factor", forgetting_factor)
         self._use_bias = use_bias
-        self._seeds = randomness.SeedStream(seed)
-
-        def zeros(name: str, *shape: int) -> tf.Variable:
-            initial = tf.zeros([num_heads, *shape], tf.float64)
-            return tf.Variable(initial, trainable=False, name=name)
-
-        size = num_features + bool(use_bias)
-        self._gram = zeros("gram", size, size)
-        self._moment = zeros("moment", size)
-        self._factor = zeros("precision_factor", size, size)
-        self._mean = zeros("mean", size)
-        self.reset()
-
-    @property
-    def mean(self) -> tf.Tensor:
-        """The posterior mean of the weights, float64 [A, D]. A bias is the last column."""
-        return tf.convert_to_tensor(self._mean)
-
-    def reset(self) -> None:
-        """Returns to the prior."""
-        identity = tf.eye(self._mean.shape[1], batch_shape=[self._num_heads], dtype=tf.float64)
-        self._factor.assign(identity * self._prior_variance**-0.5)
-        for variable in (self._gram, self._moment, self._mean):
-            variable.assign(tf.zeros_like(variable))
+        num_weights = self._num_features + bool(use_bias)
+        super().__init__(
+            num_weights, num_heads, prior_variance, noise_variance, forgetting_factor, seed, name
+        )
 
     def update(self, features: types.Tensor, heads: types.Tensor, targets: types.Tensor) -> None:
-        """Adds rows of evidence: features [B, D], the head [B] of each, and targets [B].
+        """Adds rows of evidence to the posterior.
+
+        Args:
+            features: The rows, [B, D].
+            heads: The head that each row belongs to, integers [B].
+            targets: Each row's target, [B].
 
         Raises:
             ValueError: For wrong shapes, unknown heads or non-finite rows; the posterior is then
@@ -91,7 +74,7 @@ class BayesianLinearRegression(tf.Module):
             raise ValueError(f"heads must be integers, but are {heads.dtype.name}.")
         heads = tf.cast(heads, tf.int64)
 
-        total = self._kept_evidence().plus(
+        total = self.kept_evidence().plus(
             evidence.gather(features, heads, targets, self._num_heads)
         )
         known = tf.reduce_all((heads >= 0) & (heads < self._num_heads))
@@ -101,18 +84,26 @@ class BayesianLinearRegression(tf.Module):
         with tf.control_dependencies(assertions):
             tf.cond(
                 known & finite,
-                lambda: self._assign(total, self._factorize(total.gram)),
+                lambda: self.assign(total, self.factorize(total.gram)),
                 lambda: None,
             )
 
     def predict(
         self, features: types.Tensor, *, include_noise: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns every head's mean and variance at features [B, D], each [B, A].
+        """Computes every head's prediction, and how uncertain it is.
 
-        The variance is that of w . phi, which vanishes with evidence. `include_noise` adds
-        `noise_variance`, for the variance of a new target. Float64 features give float64 results,
-        and all others float32.
+        Args:
+            features: The rows to predict at, [B, D].
+            include_noise: Adds `noise_variance`, for the variance of a new target. Without it the
+                variance is that of w . phi, which vanishes with evidence.
+
+        Returns:
+            The means and the variances, each [B, A]. Float64 features give float64 results, and all
+            others float32.
+
+        Raises:
+            ValueError: If `features` has another shape.
         """
         dtype = tf.float64 if getattr(features, "dtype", None) == tf.float64 else tf.float32
         features = self._as_features(features)
@@ -138,24 +129,6 @@ class BayesianLinearRegression(tf.Module):
             )
         features = tf.ensure_shape(features, shape)
         return evidence.with_bias(features) if self._use_bias else features
-
-    # The steps of an update. `refit.Refit` takes them one by one, to gather evidence in chunks and
-    # to solve for several sets of targets with one factor.
-
-    def _kept_evidence(self) -> evidence.Evidence:
-        return evidence.Evidence(self._gram, self._moment).times(self._forgetting_factor)
-
-    def _factorize(self, gram: tf.Tensor) -> tf.Tensor:
-        return evidence.precision_factor(gram, self._prior_variance, self._noise_variance)
-
-    def _solve(self, factor: tf.Tensor, moment: tf.Tensor) -> tf.Tensor:
-        return evidence.posterior_mean(factor, moment, self._noise_variance)
-
-    def _assign(self, total: evidence.Evidence, factor: tf.Tensor) -> None:
-        self._gram.assign(total.gram)
-        self._moment.assign(total.moment)
-        self._factor.assign(factor)
-        self._mean.assign(self._solve(factor, total.moment))
 
 
 def _as_float64(value: types.Tensor) -> tf.Tensor:

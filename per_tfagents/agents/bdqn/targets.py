@@ -64,13 +64,13 @@ class BellmanTargets:
         )
 
     def bonus(self, features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-        """`optimism` posterior standard deviations: [B, A], or a scalar 0 without optimism."""
+        """Returns `optimism` posterior standard deviations, [B, A], or 0 without optimism."""
         if not self._optimism:
             return tf.zeros([])
         return self._optimism * tf.sqrt(q_function.variance(features, whitening))
 
     def __call__(self, batch: Transitions) -> tf.Tensor:
-        """The targets y, [B]."""
+        """Returns the targets y, [B]."""
         online_features, mask = self.online.encode(batch.end.observation, batch.end.step_type)
         target_features, _ = self.target.encode(batch.end.observation, batch.end.step_type)
         bonus = self.bonus(target_features, self.target.whitening)

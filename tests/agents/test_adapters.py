@@ -1,0 +1,155 @@
+"""Subclasses of the known agents, and agents that a user registers."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.trajectories import time_step as ts
+
+import per_tfagents as per
+from tests.episodes import episode, priorities
+from tests.training import agent_zoo as zoo
+
+
+def overriding(method, body):
+    """Makes subclasses whose `method` is `body(inherited, *args, **kwargs)`."""
+
+    def subclass(parent):
+        def override(self, *args, **kwargs):
+            return body(getattr(super(Custom, self), method), *args, **kwargs)
+
+        Custom = type("Custom", (parent,), {method: override})
+        return Custom
+
+    return subclass
+
+
+def without_weights(inherited, *args, **kwargs):
+    return inherited(*args, **{**kwargs, "weights": None})
+
+
+def with_the_mean_weight(inherited, *args, weights, **kwargs):
+    return inherited(*args, weights=tf.reduce_mean(weights), **kwargs)
+
+
+def with_doubled_rewards(inherited, experience, weights):
+    return inherited(experience._replace(reward=2 * experience.reward), weights)
+
+
+@pytest.fixture
+def train_step_for(in_graph_buffer):
+    def make(name, agent):
+        replay = in_graph_buffer(agent.collect_data_spec)
+        replay.add_episode(zoo.data(name))
+        return per.make_train_step(agent, replay, batch_size=16, jit_compile=False), replay
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "body"),
+    [
+        ("dqn", "_loss", without_weights),
+        ("dqn", "_loss", with_the_mean_weight),
+        ("ddqn", "_train", without_weights),
+        ("c51", "_train", without_weights),
+        ("c51", "_loss", lambda inherited, *args, **kwargs: inherited(*args, **kwargs)),
+        ("own_c51", "_loss", without_weights),
+        ("bdqn", "_train", without_weights),
+        ("sac", "critic_loss", without_weights),
+        ("td3", "critic_loss", without_weights),
+        ("ddpg", "critic_loss", with_the_mean_weight),
+    ],
+)
+def test_a_subclass_that_loses_the_weights_is_refused(train_step_for, name, method, body):
+    agent = zoo.make(name, subclass=overriding(method, body))
+    with pytest.raises(TypeError, match=r"Custom .*weights.*register_agent\(Custom"):
+        train_step_for(name, agent)[0]()
+    assert agent.train_step_counter == 0
+
+
+def test_a_method_that_is_its_own_tf_function_is_inspected_too(train_step_for):
+    def train_step(body):
+        def compiled(inherited, experience, weights):
+            return tf.function(functools.partial(body, inherited))(experience, weights=weights)
+
+        return train_step_for("dqn", zoo.make("dqn", subclass=overriding("_train", compiled)))[0]
+
+    assert train_step(with_doubled_rewards)().loss > 0
+    with pytest.raises(TypeError, match="does not multiply"):
+        train_step(without_weights)()
+
+
+def test_an_unweighted_extra_term_gets_a_warning(train_step_for, caplog):
+    agent = zoo.make("td3", subclass=overriding("actor_loss", without_weights))
+    train_step_for("td3", agent)[0].prepare()
+    assert "Part of Custom's loss is not scaled" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["dqn", "c51", "bdqn", "sac", "td3", "ddpg"])
+def test_a_subclass_that_passes_the_weights_on_reports_its_own_errors(train_step_for, caplog, name):
+    agent = zoo.make(name, 0.1, subclass=overriding("_train", with_doubled_rewards))
+    agent.initialize()
+    steps = zoo.data(name)
+    expected = zoo.errors(name, agent, steps._replace(reward=2 * steps.reward))
+    found = per.adapter_for(agent).td_errors(agent, zoo.windows(steps, range(4)))
+    np.testing.assert_allclose(abs(found), expected, rtol=1e-4)
+    train_step, replay = train_step_for(name, agent)
+    train_step()
+    np.testing.assert_allclose(priorities(replay), expected + 0.01, rtol=1e-4)
+    assert "not scaled" not in caplog.text
+
+
+def doubled_errors(agent, experience, weights):
+    loss_info = agent.train(experience, weights)
+    return loss_info, 2 * loss_info.extra.td_error
+
+
+def registered(name, train_fn, **options):
+    agent = zoo.make(name, 0.1, subclass=lambda parent: type("Mine", (parent,), {}), **options)
+    per.register_agent(agent_class=type(agent), train_fn=train_fn)
+    agent.initialize()
+    return agent
+
+
+def test_actor_priorities_of_a_registered_function_follow_the_agent_and_leave_it_alone(any_buffer):
+    agent, replay = registered("dqn", doubled_errors), any_buffer()
+    agent.train = tf.function(agent.train, autograph=False)
+    adapter = per.adapter_for(agent)
+    observer = replay.observer(td_error_fn=lambda windows: adapter.td_errors(agent, windows))
+    for _ in range(2):
+        agent.train(zoo.windows(zoo.data("dqn"), range(4)))
+        before = zoo.flat(agent.variables)
+        replay.clear()
+        for step in episode(4):
+            observer(step)
+        replay.flush()
+        expected = 2 * zoo.errors("dqn", agent, zoo.data("dqn")) + 0.01
+        np.testing.assert_allclose(priorities(replay), expected, rtol=1e-4)
+        np.testing.assert_array_equal(zoo.flat(agent.variables), before)
+
+
+def test_a_registered_subclass_of_bdqn_keeps_its_refit(train_step_for):
+    agent = registered("bdqn", doubled_errors, refit_period=1)
+    spread = lambda: agent.action_statistics(np.float32([[2]])).std[0, 0]  # noqa: E731
+    before = spread()
+    train_step_for("bdqn", agent)[0]()
+    assert spread() < before / 2
+    assert list(per.adapter_for(agent).exported_functions(agent)) == ["action_statistics"]
+    with pytest.raises(TypeError, match="never refit Mine"):
+        per.register_agent(type(agent), per.AgentAdapter)
+
+
+@pytest.mark.parametrize("arguments", [(int, doubled_errors), (per.BdqnAgent, "train")])
+def test_register_agent_checks_its_arguments(arguments):
+    with pytest.raises(TypeError, match="got"):
+        per.register_agent(*arguments)
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_the_greedy_policy_is_deterministic(name):
+    agent = zoo.make(name)
+    policy = per.adapter_for(agent).greedy_policy(agent)
+    actions = policy.action(ts.restart(tf.ones([50, 1]), batch_size=50)).action.numpy()
+    np.testing.assert_allclose(actions, np.broadcast_to(actions[0], actions.shape), atol=1e-6)
