@@ -1,4 +1,4 @@
-"""Traces an agent's training. The public API has no way to do either of these two things."""
+"""Traces an agent's training in ways that need control over its variables."""
 
 from __future__ import annotations
 
@@ -34,8 +34,7 @@ def call_on_copies(
     """
     argument = tf.nest.map_structure(tf.convert_to_tensor, argument)
     spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), argument)
-    with tf.init_scope():
-        concrete = tf.function(function, autograph=False).get_concrete_function(spec)
+    concrete = tf.function(function, autograph=False).get_concrete_function(spec)
     captures = [_copy_if_variable(capture) for capture in concrete.captured_inputs]
     return concrete._call_flat(tf.nest.flatten(argument), captures)
 
@@ -55,3 +54,11 @@ def _copy_if_variable(capture: tf.Tensor) -> tf.Tensor:
         )
     copy.assign(tf.raw_ops.ReadVariableOp(resource=capture, dtype=dtype))
     return copy.handle
+
+
+def variable_of_any_shape(dtype: tf.DType) -> tf.Variable:
+    """Makes a variable of no fixed shape that neither a strategy nor `tf.function` notices."""
+    with tf.init_scope():
+        return resource_variable_ops.ResourceVariable(
+            tf.zeros([], dtype), shape=tf.TensorShape(None), trainable=False
+        )

@@ -5,6 +5,7 @@ A size beyond these is a typing mistake that would otherwise train nothing or ex
 
 BATCH_SIZE = 1_000_000
 STEPS_PER_CALL = 100_000
+LEARNER_ITERATIONS = 100_000_000
 SEQUENCE_LENGTH = 10_000
 FRAME_STACK = 1_000
 NUM_ENVS = 65_536

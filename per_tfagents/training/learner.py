@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import gin
+import numpy as np
 import tensorflow as tf
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
-from tf_agents.train import learner
+from tf_agents.trajectories import Trajectory
 
-from per_tfagents._compat import graphs
-from per_tfagents._util import checks
-from per_tfagents.agents import registry
-from per_tfagents.replay import updates
+from per_tfagents._compat import graphs, stock_learner
+from per_tfagents._util import checks, limits
+from per_tfagents.agents import weighting
+from per_tfagents.replay.batch_source import Handle
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.training.train_round import TrainRound, after
 
+Sample = tuple[Trajectory, SampleInfo]
+
+# The arguments of `Learner` that say where batches come from.
 _REPLACED = (
     "experience_dataset_fn",
     "use_kwargs_in_agent_train",
@@ -25,104 +32,173 @@ _REPLACED = (
 )
 
 
+class _ReplicatedRound(TrainRound):
+    """A train round that splits its batch among the replicas of a strategy."""
+
+    def __init__(
+        self,
+        agent: TFAgent,
+        replay: PrioritizedReplayBuffer,
+        batch_size: int,
+        strategy: tf.distribute.Strategy,
+        run_options: tf.distribute.RunOptions | None,
+        after_step: Callable[[Sample, LossInfo], None],
+    ) -> None:
+        super().__init__(agent, replay, batch_size, strategy)
+        if batch_size % strategy.num_replicas_in_sync:
+            raise ValueError(
+                f"batch_size={batch_size} cannot be split among {strategy.num_replicas_in_sync} "
+                "replicas."
+            )
+        self._strategy = strategy
+        self._run_options = run_options
+        self._after_step = after_step
+
+    def _train(
+        self, experience: Trajectory, info: SampleInfo
+    ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
+        strategy, train = self._strategy, super()._train
+
+        def share(replica: tf.distribute.experimental.ValueContext) -> Sample:
+            count, index = replica.num_replicas_in_sync, replica.replica_id_in_sync_group
+            return tf.nest.map_structure(lambda x: tf.split(x, count)[index], (experience, info))
+
+        @tf.autograph.experimental.do_not_convert
+        def step(experience: Trajectory, info: SampleInfo) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
+            with after(info.weight):  # A replica's thread does not inherit control dependencies.
+                loss_info, errors, has_error = train(experience, info)
+                self._after_step((experience, info), loss_info)
+            return loss_info, errors, has_error
+
+        shares = strategy.experimental_distribute_values_from_function(share)
+        loss_info, *per_replica = strategy.run(step, shares, options=self._run_options)
+        errors, has_error = (
+            tf.concat(strategy.experimental_local_results(x), 0) for x in per_replica
+        )
+        return loss_info, errors, has_error
+
+    def _as_reported(self, loss_info: LossInfo) -> LossInfo:
+        """Sums each part over the batch and the replicas, as `Learner.run` does."""
+
+        def total(value: Any) -> tf.Tensor | None:
+            if value is None:
+                return None
+            parts = self._strategy.experimental_local_results(value)
+            return tf.add_n([tf.reduce_sum(part) for part in parts])
+
+        return tf.nest.map_structure(total, loss_info)
+
+
 @gin.configurable
-class PrioritizedLearner(learner.Learner):
+class PrioritizedLearner(stock_learner.OpenLearner):
     """A `Learner` that applies importance weights and writes back every replica's errors.
 
     It draws one global batch and splits it among the replicas, so the weights are normalized
-    over all of it.
+    over all of it. It restores its newest checkpoint when it is made.
+
+    Args:
+        root_dir: The folder for checkpoints and summaries, as for `Learner`.
+        train_step: The variable that counts the agent's steps, as for `Learner`.
+        agent: An agent that the library knows; see `register_agent`.
+        replay: Either prioritized buffer. It takes the place of `experience_dataset_fn`.
+        batch_size: The global batch size, at most 1,000,000. The number of replicas must divide it.
+        **learner_options: The other arguments of `Learner`, such as `triggers` and `strategy`.
+
+    Raises:
+        TypeError: If the agent is unknown, or `replay` is not a prioritized buffer.
+        ValueError: If an option names another source of batches, `batch_size` is out of range, or
+            the agent does not fit the buffer or the strategy.
     """
 
     def __init__(
         self,
-        root_dir: str,
+        root_dir: str | os.PathLike[str],
         train_step: tf.Variable,
         agent: TFAgent,
         replay: PrioritizedReplayBuffer,
         batch_size: int = 64,
         **learner_options: Any,
     ) -> None:
-        """Sets up the learner, and restores its newest checkpoint.
-
-        Args:
-          root_dir: As for `Learner`.
-          train_step: As for `Learner`.
-          agent: An agent that the library knows; see `register_agent`.
-          replay: Either prioritized buffer. It takes the place of `experience_dataset_fn`.
-          batch_size: The global batch size; the number of replicas must divide it.
-          **learner_options: The other arguments of `Learner`, such as `triggers` and `strategy`.
-        """
         if given := [name for name in _REPLACED if learner_options.get(name)]:
             raise ValueError(f"PrioritizedLearner draws from `replay`, so it takes no {given[0]}.")
-        adapter = registry.adapter_for(agent)
         strategy = learner_options.get("strategy") or tf.distribute.get_strategy()
-        if checks.integer("batch_size", batch_size) % strategy.num_replicas_in_sync:
-            raise ValueError(
-                f"batch_size={batch_size} cannot be split among {strategy.num_replicas_in_sync} "
-                "replicas."
-            )
-        with strategy.scope():
-            adapter.check(agent, replay)
-        feed = replay._feed(batch_size)
-        super().__init__(os.fspath(root_dir), train_step, agent, **learner_options)
-        self._experience_iterator = feed
-        self._feed = feed
-        self._replay = replay
-        self._adapter = adapter
+        run_options = learner_options.get("strategy_run_options")
+        self._round = _ReplicatedRound(
+            agent, replay, batch_size, strategy, run_options, self._after_step
+        )
         self._call: graphs.Direct | None = None
-        # Beta's step and the insert priority join the learner's checkpoints.
-        self._checkpointer._checkpoint.prioritization = replay._ledger
+        with stock_learner.training_inside(agent, lambda: weighting.td_loss_per_sample(agent)):
+            super().__init__(os.fspath(root_dir), train_step, agent, **learner_options)
+        # This holds beta's step and the insert priority.
+        self._add_to_checkpoints("prioritization", replay.priority_state)
 
     def run(
-        self, iterations: int = 1, iterator: Any = None, parallel_iterations: int = 10
+        self, iterations: int = 1, iterator: None = None, parallel_iterations: int = 10
     ) -> LossInfo:
-        """Takes `iterations` steps in turn, so that each sees the priorities of the one before."""
+        """Takes gradient steps, does the agent's work between steps, and fires the triggers.
+
+        If a server restarts meanwhile, it waits for the server and takes the steps that remain.
+
+        Args:
+            iterations: The number of steps, at most 100,000,000.
+            iterator: Must be None, since the batches come from the buffer.
+            parallel_iterations: Ignored. Each step sees the priorities of the one before.
+
+        Returns:
+            The last step's `LossInfo`, each part summed over the batch and the replicas.
+
+        Raises:
+            ReplayTimeoutError: If a Reverb buffer blocks for longer than its time-out.
+            ValueError: If an argument is out of range, or an in-graph buffer is empty.
+        """
         if iterator is not None:
             raise ValueError("PrioritizedLearner draws from its buffer, so run takes no iterator.")
-        return super().run(checks.integer("iterations", iterations), None, parallel_iterations)
-
-    def _train(self, iterations: tf.Tensor, iterator: Any, parallel_iterations: int) -> LossInfo:
-        source = self._feed.wait_until_ready()
-        if self._call is None:
-            self._call = graphs.direct(self._rounds, source, iterations)
-        loss_info = self._feed.run(self._call, source, iterations)
-        self._feed.after_call()
-        self._adapter.between_steps(self._agent, self._replay, int(iterations))
-        self._replay._check_health()
-        return loss_info
-
-    def _rounds(self, source: Any, iterations: tf.Tensor) -> LossInfo:
-        return super()._train(iterations, source, 1)
-
-    def _draw(self, source: Any) -> tuple[Any, Any]:
-        """A raw global batch, and each replica's part of its `(experience, info)`."""
-        batch = self._feed.fetch(source)
-        sample = self._feed.decode(batch)
-
-        def part(replica: tf.distribute.experimental.ValueContext) -> Any:
-            count, index = replica.num_replicas_in_sync, replica.replica_id_in_sync_group
-            return tf.nest.map_structure(lambda x: tf.split(x, count)[index], sample)
-
-        return batch, self.strategy.experimental_distribute_values_from_function(part)
+        iterations = checks.integer("iterations", iterations, 1, limits.LEARNER_ITERATIONS)
+        return super().run(iterations, None, parallel_iterations)
 
     @tf.autograph.experimental.do_not_convert
-    def single_train_step(self, iterator: Any) -> LossInfo:
-        batch, sample = self._draw(iterator)
+    def single_train_step(self, iterator: Handle) -> LossInfo:
+        """Adds one train round to the graph of `run`.
 
-        def step(experience: Any, info: Any) -> tuple[LossInfo, Any]:
-            loss_info, errors = self._adapter.train(self._agent, experience, info.weight)
-            if self.after_train_strategy_step_fn:
-                self.after_train_strategy_step_fn((experience, info), loss_info)
-            eta = self._replay._ledger.eta
-            return loss_info, updates.item_errors(info.key, errors, info.mask, eta)
+        Args:
+            iterator: What `run` passes in order to read the buffer.
 
-        loss_info, errors = self.strategy.run(step, sample, options=self._strategy_run_options)
-        gathered = (tf.concat(self.strategy.experimental_local_results(x), 0) for x in errors)
-        self._feed.commit(iterator, self._feed.prioritize(batch, *gathered))
-        return loss_info
+        Returns:
+            Each replica's `LossInfo`.
+        """
+        return self._round(iterator)
 
-    def loss(self, experience_and_sample_info: Any = None, *args: Any, **kwargs: Any) -> LossInfo:
-        """The agent's unweighted loss on the given batch. No priority changes."""
+    def loss(
+        self, experience_and_sample_info: Sample | None = None, *args: Any, **kwargs: Any
+    ) -> LossInfo:
+        """Computes the agent's unweighted loss on a batch. No priority changes.
+
+        Args:
+            experience_and_sample_info: The batch, as a buffer's datasets yield it.
+            *args: As for `Learner.loss`.
+            **kwargs: As for `Learner.loss`.
+
+        Returns:
+            The `LossInfo`, reduced over the replicas.
+
+        Raises:
+            ValueError: If no batch is given.
+        """
         if experience_and_sample_info is None:
             raise ValueError("Pass a batch, such as next(iter(replay.as_uniform_dataset(64))).")
         return super().loss(experience_and_sample_info, *args, **kwargs)
+
+    def _after_step(self, sample: Sample, loss_info: LossInfo) -> None:
+        if self.after_train_strategy_step_fn:
+            self.after_train_strategy_step_fn(sample, loss_info)
+
+    def _take_steps(self, iterations: int) -> LossInfo:
+        loss_info = self._round.take_steps(self._run_loop, iterations)
+        self._round.finish_call(iterations)
+        return loss_info
+
+    def _run_loop(self, iterations: int) -> LossInfo:
+        source, count = self._round.source, graphs.tensor(np.int32(iterations))
+        handle = source.wait_until_ready()
+        self._call = self._call or graphs.direct(self._stock_loop, handle, count)
+        return source.run(self._call, handle, count)

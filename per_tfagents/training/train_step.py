@@ -1,4 +1,4 @@
-"""Sample, train and update, many times over, in one compiled call."""
+"""The train step, which samples, trains and updates priorities many times in one compiled call."""
 
 from __future__ import annotations
 
@@ -10,23 +10,30 @@ import gin
 import numpy as np
 import tensorflow as tf
 from absl import logging
-from tensorflow.python.ops import resource_variable_ops
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
-from per_tfagents._compat import graphs
-from per_tfagents._util import checks
-from per_tfagents.agents import registry
-from per_tfagents.replay import updates
+from per_tfagents._compat import graphs, tracing
+from per_tfagents._util import checks, limits
+from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.training import rounds
+from per_tfagents.training import loops
+from per_tfagents.training.train_round import MakeContext, TrainRound
 
-# How XLA says that it cannot compile something. It does so before anything has run.
+# The errors with which XLA says that it cannot compile something.
 _NOT_COMPILABLE = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 
 class TrainStep:
-    """What `make_train_step` returns."""
+    """A callable that takes a fixed number of prioritized gradient steps.
+
+    `make_train_step` makes one, and documents the arguments.
+
+    Attributes:
+        around_between_steps: A function that returns the context in which the agent's work between
+            steps runs, such as a BDQN's refit. That work can be long, and a run sets this to let a
+            signal interrupt it. By default the context does nothing.
+    """
 
     def __init__(
         self,
@@ -36,18 +43,15 @@ class TrainStep:
         steps_per_call: int,
         jit_compile: bool | None,
     ) -> None:
-        self._adapter = registry.adapter_for(agent)
-        self._adapter.check(agent, replay)
-        self._agent = agent
-        self._replay = replay
-        self._steps = checks.integer("steps_per_call", steps_per_call)
-        self._feed = replay._feed(checks.integer("batch_size", batch_size))
+        self._steps = checks.integer("steps_per_call", steps_per_call, 1, limits.STEPS_PER_CALL)
         self._may_fall_back = checks.one_of("jit_compile", jit_compile, (None, True, False)) is None
         self._jit = jit_compile is not False
+        self._agent = agent
+        self._round = TrainRound(agent, replay, batch_size)
+        self._source = self._round.source
         self._call: graphs.Direct | None = None
         self._traces = 0
-        # Entered around a refit, which can be long, and which is safe to interrupt.
-        self.around_between_steps: Callable[[], Any] = contextlib.nullcontext
+        self.around_between_steps: MakeContext = contextlib.nullcontext
 
     @property
     def jit_compile(self) -> bool:
@@ -55,86 +59,119 @@ class TrainStep:
         return self._jit
 
     def experimental_get_tracing_count(self) -> int:
+        """Returns how often the step has been traced: once, or twice after giving up on XLA."""
         return self._traces
 
-    def _learn(self, batch: Any) -> tuple[LossInfo, Any]:
-        experience, info = self._feed.decode(batch)
-        summaries = tf.summary.record_if(False) if self._jit else contextlib.nullcontext()
-        with summaries, tf.variable_creator_scope(_create_without_retracing):
-            loss_info, errors = self._adapter.train(self._agent, experience, info.weight)
-        errors, wanted = updates.item_errors(info.key, errors, info.mask, self._replay._ledger.eta)
-        return loss_info, self._feed.prioritize(batch, errors, wanted)
-
-    def _trace(self, source: Any) -> graphs.Direct:
-        self._traces += 1
-        feed = self._feed
-        fetched = _traced(feed.fetch).get_concrete_function(source)
-        batch_spec = tf.nest.map_structure(_spec, fetched.structured_outputs)
-        # Traced on its own first, because the optimizer's variables cannot be made in a loop.
-        learn = _traced(self._learn, self._jit).get_concrete_function(batch_spec)
-        devices = {variable.device for variable in self._agent.trainable_variables}
-        fuse_round = self._jit and feed.in_graph and devices <= {feed.device}
-        # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
-        fuse_loop = fuse_round and not ("CPU" in feed.device and _has_convolution(learn.graph))
-
-        def call(source: Any) -> tuple[LossInfo, tf.Tensor]:
-            if feed.in_graph or self._steps == 1:
-                return rounds.in_turn(feed, learn, self._steps, source, fuse_round)
-            return rounds.overlapped(feed, learn, self._steps, source)
-
-        concrete = _traced(call, fuse_loop).get_concrete_function(source)
-        return graphs.Direct(concrete, feed.device if fuse_round else None)
-
     def prepare(self) -> None:
-        """Traces ahead of the first call. Unlike a call, this is safe to interrupt."""
-        self._call = self._call or self._trace(self._feed.wait_until_ready())
+        """Traces the step ahead of the first call. It trains nothing, so it is safe to interrupt.
 
-    def _run(self) -> tuple[LossInfo, tf.Tensor]:
-        source = self._feed.wait_until_ready()
-        self._call = self._call or self._trace(source)
-        try:
-            result = self._feed.run(self._call, source)
-        except _NOT_COMPILABLE as error:
-            if not self._may_fall_back or "XLA" not in error.message.upper():
-                raise
-            reason = error.message.strip().partition("\n")[0]
-            logging.warning("Training without XLA, which cannot compile this agent: %.300s", reason)
-            self._may_fall_back, self._jit, self._call = False, False, None
-            return self._run()
-        self._may_fall_back = False
-        return result
+        Raises:
+            ReplayTimeoutError: If a Reverb buffer has no batch to give within its time-out.
+            ValueError: If an in-graph buffer is empty, or the TD loss cannot be split by sample.
+            TypeError: If the agent ignores the weights or reports no errors.
+        """
+        self._call = self._call or self._trace(self._source.wait_until_ready())
 
     def __call__(self) -> LossInfo:
-        """Takes `steps_per_call` steps, and returns the last `LossInfo`."""
+        """Takes `steps_per_call` steps, and then does the agent's work between steps.
+
+        If a server restarts meanwhile, it waits for the server and takes the steps that remain.
+        The first call also does what `prepare` does, and can raise its errors.
+
+        Returns:
+            The last step's `LossInfo`.
+
+        Raises:
+            ReplayTimeoutError: If a Reverb buffer blocks for longer than its time-out.
+            ValueError: If an in-graph buffer is empty.
+            FloatingPointError: If a loss is not finite. No step follows that one.
+            RuntimeError: If it is called inside a `tf.function`.
+        """
         if not tf.executing_eagerly():
             raise RuntimeError(
                 "The train step is already compiled, and its watchdog runs in Python. Call it "
                 "directly, not from a tf.function; steps_per_call sets the length of its loop."
             )
-        loss_info, finite = self._run()
-        if not np.asarray(finite):
+        run = self._run_or_fall_back if self._may_fall_back else self._run
+        loss_info = self._round.take_steps(run, self._steps)
+        if not np.isfinite(loss_info.loss.numpy()).all():
             raise FloatingPointError(
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
             )
-        self._feed.after_call()
-        if self._adapter.has_work_between_steps(self._agent, self._steps):
-            with self.around_between_steps():
-                self._adapter.between_steps(self._agent, self._replay, self._steps)
-        self._replay._check_health()
+        self._round.finish_call(self._steps, self.around_between_steps)
         return loss_info
 
+    def _run(self, steps: int) -> LossInfo:
+        handle = self._source.wait_until_ready()
+        self._call = self._call or self._trace(handle)
+        if self._source.in_graph:
+            return self._source.run(self._call, handle)
+        return self._source.run(self._call, handle, graphs.tensor(np.int32(steps)))
 
-def _create_without_retracing(create: Callable[..., Any], **arguments: Any) -> tf.Variable:
-    """Optimizers make their variables eagerly. If `tf.function` saw that, it would trace twice."""
-    if tf.executing_eagerly():
-        return resource_variable_ops.default_variable_creator_v2(**arguments)
-    return create(**arguments)
+    def _run_or_fall_back(self, steps: int) -> LossInfo:
+        """Runs under XLA, or without it if XLA refuses the agent before any step was taken."""
+        self.prepare()
+        before = self._step_counts()
+        try:
+            loss_info = self._run(steps)
+        except _NOT_COMPILABLE as error:
+            if "XLA" not in error.message.upper() or self._step_counts() != before:
+                raise
+            reason = error.message.strip().partition("\n")[0]
+            logging.warning("Training without XLA, which cannot compile this agent: %.300s", reason)
+            self._may_fall_back, self._jit, self._call = False, False, None
+            return self._run(steps)
+        self._may_fall_back = False
+        return loss_info
+
+    def _step_counts(self) -> tuple[int, int]:
+        return self._round.progress.steps(), int(self._agent.train_step_counter)
+
+    def _learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:
+        summaries = tf.summary.record_if(False) if self._jit else contextlib.nullcontext()
+        with summaries, tracing.without_retracing():
+            return self._round.learn(batch)
+
+    def _trace(self, handle: Handle) -> graphs.Direct:
+        self._traces += 1
+        source = self._source
+        batch = _traced(source.fetch, handle).structured_outputs
+        # It is traced on its own first, because the optimizer's variables cannot be made in a loop.
+        learn = _traced(self._learn, tf.nest.map_structure(_spec, batch), jit_compile=self._jit)
+        if not source.in_graph:
+            return self._trace_with_server(handle, learn)
+
+        devices = {variable.device for variable in self._agent.trainable_variables}
+        compile_round = self._jit and devices <= {source.device}
+        # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
+        compile_loop = compile_round and not (
+            "CPU" in source.device and _has_convolution(learn.graph)
+        )
+
+        def loop(handle: Handle) -> LossInfo:
+            return loops.sequential(self._round, learn, handle, self._steps, compile_round)
+
+        concrete = _traced(loop, handle, jit_compile=compile_loop)
+        return graphs.Direct(concrete, source.device if compile_round else None)
+
+    def _trace_with_server(self, handle: Handle, learn: loops.ConcreteFunction) -> graphs.Direct:
+        """Traces a loop whose length is an argument, since a restart can cut a call short."""
+
+        def loop(handle: Handle, steps: tf.Tensor) -> LossInfo:
+            if self._steps == 1:
+                return self._round(handle, learn)
+            return loops.overlapped(self._round, learn, handle, steps)
+
+        return graphs.Direct(_traced(loop, handle, tf.TensorSpec([], tf.int32)))
 
 
-def _traced(function: Callable[..., Any], jit_compile: bool = False) -> Any:
-    """Without autograph, as TF-Agents traces agents: it would add seconds to the first call."""
-    return tf.function(function, jit_compile=jit_compile or None, autograph=False)
+def _traced(
+    function: Callable[..., Any], *example: Any, jit_compile: bool = False
+) -> loops.ConcreteFunction:
+    """Traces without autograph, as TF-Agents does: it would add seconds to the first call."""
+    traceable = tf.function(function, jit_compile=jit_compile or None, autograph=False)
+    return traceable.get_concrete_function(*example)
 
 
 def _has_convolution(graph: tf.Graph) -> bool:
@@ -156,17 +193,23 @@ def make_train_step(
     *,
     jit_compile: bool | None = None,
 ) -> TrainStep:
-    """Returns a function that samples, trains and updates priorities, and gives the `LossInfo`.
-
-    It raises `ReplayTimeoutError` rather than hang, and `FloatingPointError` if the loss is not
-    finite. It refits a `BdqnAgent`'s posterior on schedule.
+    """Makes a function that samples, trains with importance weights and updates priorities.
 
     Args:
-      agent: An agent that the library knows; see `register_agent`.
-      replay: Either prioritized buffer.
-      batch_size: Items in each gradient step.
-      steps_per_call: Gradient steps in each call. Each draws a new batch.
-      jit_compile: Whether the agent runs under XLA, which writes no summaries and ignores the
-        seeds of stateful random ops. By default it does if XLA can compile it.
+        agent: An agent that the library knows; see `register_agent`.
+        replay: Either prioritized buffer.
+        batch_size: The number of items in each gradient step, at most 1,000,000.
+        steps_per_call: The number of gradient steps in each call, at most 100,000. Each draws a
+            new batch.
+        jit_compile: Whether the agent runs under XLA, which writes no summaries, skips assertions
+            and ignores the seeds of stateful random ops. By default it does if XLA can compile it.
+
+    Returns:
+        A `TrainStep`, whose calls return the last `LossInfo`. It raises `ReplayTimeoutError` rather
+        than hang, and it refits a `BdqnAgent`'s posterior on schedule.
+
+    Raises:
+        TypeError: If the agent is unknown, or `replay` is not a prioritized buffer.
+        ValueError: If a size is out of range, or the agent and the buffer do not fit together.
     """
     return TrainStep(agent, replay, batch_size, steps_per_call, jit_compile)

@@ -89,3 +89,23 @@ def test_an_empty_table_times_out(reverb_buffer, tmp_path):
     )
     with pytest.raises(per.ReplayTimeoutError, match="holds 0 items"):
         learner.run()
+
+
+def test_replicas_weight_each_sample_of_a_keras_loss(in_graph_buffer, tmp_path, strategy):
+    with strategy.scope():
+        agent = zoo.make("dqn", td_errors_loss_fn=tf.keras.losses.MeanSquaredError())
+    replay = in_graph_buffer(beta=1.0, prioritization=per.Proportional(1.0))
+    replay.add_episode(zoo.data("dqn"), [1, 1, 2, 4])
+    learner = per.PrioritizedLearner(
+        tmp_path, agent.train_step_counter, agent, replay, 8, strategy=strategy
+    )
+    # A stratified batch of 8 holds the items 1, 1, 2 and 4 times, and their weights undo that.
+    expected = np.sum(zoo.errors("dqn", agent, zoo.data("dqn")) ** 2) / 8
+    assert float(learner.run().loss) == pytest.approx(expected, rel=1e-4)
+
+
+def test_td3_is_refused_on_two_replicas(in_graph_buffer, tmp_path, strategy):
+    agent = zoo.make("td3")
+    replay = in_graph_buffer(agent.collect_data_spec)
+    with pytest.raises(ValueError, match="several replicas"):
+        per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, strategy=strategy)

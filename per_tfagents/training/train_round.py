@@ -1,0 +1,101 @@
+"""One round of training: draw a batch, take a weighted gradient step, and update priorities."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import tensorflow as tf
+from tf_agents.agents import TFAgent
+from tf_agents.agents.tf_agent import LossInfo
+from tf_agents.trajectories import Trajectory
+
+from per_tfagents._util import checks, limits
+from per_tfagents.agents import registry
+from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.training.progress import Progress
+
+Learn = Callable[[RawBatch], tuple[LossInfo, PriorityUpdate]]
+MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class TrainRound:
+    """The traceable round that the train step and the learner repeat.
+
+    Attributes:
+        source: Where the batches come from, and where their priorities go.
+        progress: The steps taken so far. It counts only where a server can break off a call.
+    """
+
+    def __init__(
+        self,
+        agent: TFAgent,
+        replay: PrioritizedReplayBuffer,
+        batch_size: int,
+        strategy: tf.distribute.Strategy | None = None,
+    ) -> None:
+        batch_size = checks.integer("batch_size", batch_size, maximum=limits.BATCH_SIZE)
+        self._agent = agent
+        self._replay = replay
+        self._adapter = registry.adapter_for(agent)
+        # An adapter's check may depend on the number of replicas.
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            self._adapter.check(agent, replay)
+        self.source = replay.batch_source(batch_size)
+        self.progress = Progress()
+
+    def __call__(self, handle: Handle, learn: Learn | None = None) -> LossInfo:
+        """Adds one round to the graph. `learn` is a compiled `self.learn`, if there is one."""
+        loss_info, update = self.step(self.source.fetch(handle), learn)
+        self.source.commit(handle, update)
+        return loss_info
+
+    def step(self, batch: RawBatch, learn: Learn | None = None) -> tuple[LossInfo, PriorityUpdate]:
+        """Learns from a batch, and counts the step."""
+        learn = learn or self.learn
+        if self.source.in_graph:
+            return learn(batch)
+        with after(batch):
+            loss_info, update = learn(batch)
+        self.progress.record(self._as_reported(loss_info))
+        return loss_info, update
+
+    def learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:
+        """The middle of the round. It talks to no server, so XLA can compile it."""
+        loss_info, errors, has_error = self._train(*self.source.decode(batch))
+        return loss_info, self.source.prioritize(batch, errors, has_error)
+
+    def take_steps(self, call: Callable[[int], LossInfo], steps: int) -> LossInfo:
+        """Takes exactly `steps` steps through `call(count)`, also if a server restarts."""
+        return call(steps) if self.source.in_graph else self.progress.complete(call, steps)
+
+    def finish_call(self, steps: int, around: MakeContext = contextlib.nullcontext) -> None:
+        """Does the eager work that follows `steps` steps, the agent's part inside `around()`."""
+        self.source.after_call()
+        if self._adapter.has_work_between_steps(self._agent, steps):
+            with around():
+                self._adapter.between_steps(self._agent, self._replay, steps)
+        self._replay.check_health()
+
+    def _train(
+        self, experience: Trajectory, info: SampleInfo
+    ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
+        """Returns the step's loss, each item's absolute error, and whether the item has one."""
+        loss_info, td_errors = self._adapter.train(self._agent, experience, info.weight)
+        return loss_info, *self.source.item_errors(info, td_errors)
+
+    def _as_reported(self, loss_info: LossInfo) -> LossInfo:
+        """Returns a step's loss in the form that the caller of the whole loop receives."""
+        return loss_info
+
+
+def after(tensors: object) -> contextlib.AbstractContextManager[object]:
+    """Holds back the ops made in the block until a nest of tensors exists.
+
+    Ops that need no data, such as the increment of a step counter, would otherwise run even though
+    the draw has failed.
+    """
+    leaves = [leaf for leaf in tf.nest.flatten(tensors) if tf.is_tensor(leaf)]
+    return tf.control_dependencies([tf.identity(leaf) for leaf in leaves])

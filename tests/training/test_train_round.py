@@ -1,0 +1,211 @@
+"""What the train step and the learner share: each step draws, trains and updates exactly once."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.agents import TFAgent
+from tf_agents.agents.tf_agent import LossInfo
+
+import per_tfagents as per
+from per_tfagents.replay.errors import SourceInterruptedError
+from tests.episodes import SPEC, episode, priorities, stack
+from tests.training import agent_zoo as zoo
+
+ITEMS = 100
+
+
+class Tally(TFAgent):
+    """Counts how often it trains on each item. An item's error is 2, and the loss is the step."""
+
+    def __init__(self):
+        policy, counter = zoo.make("dqn").policy, tf.Variable(0, dtype=tf.int64)
+        super().__init__(zoo.TIME_STEP, SPEC.action, policy, policy, 2, train_step_counter=counter)
+        self.counts = tf.Variable(tf.zeros(ITEMS))
+        self.between = []
+
+    def _train(self, experience, weights):
+        ids = tf.cast(experience.observation[:, 0, 0], tf.int32)
+        self.counts.assign_add(tf.reduce_sum(tf.one_hot(ids, ITEMS), 0))
+        step = tf.cast(self.train_step_counter.assign_add(1), tf.float32)
+        return LossInfo(step, 2 + 0 * experience.reward[:, 0])
+
+
+class TallyAdapter(per.AgentAdapter):
+    def train(self, agent, experience, weights):
+        loss_info = agent.train(experience, weights)
+        return loss_info, loss_info.extra
+
+    def between_steps(self, agent, replay, steps_taken):
+        agent.between.append(steps_taken)
+
+
+per.register_agent(Tally, TallyAdapter)
+
+
+@pytest.fixture(params=["xla", "no_xla", "learner"])
+def trainer(request, tmp_path):
+    """Makes a function that takes `steps` steps of 4 items, in each of the three ways."""
+
+    def make(agent, replay, steps):
+        if request.param != "learner":
+            jit_compile = None if request.param == "xla" else False
+            return per.make_train_step(agent, replay, 4, steps, jit_compile=jit_compile)
+        learner = per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, 4)
+        return lambda: learner.run(steps)
+
+    return make
+
+
+def filled(replay):
+    replay.add_episode(stack(episode(ITEMS)))
+    return replay
+
+
+def test_each_step_draws_its_own_batch_and_updates_its_priorities(any_buffer, trainer):
+    agent, replay = Tally(), filled(any_buffer())
+    assert trainer(agent, replay, 16)().loss == 16
+    counts = agent.counts.numpy()
+    assert (counts.sum(), agent.between) == (64, [16])
+    assert np.count_nonzero(counts) > 20
+    np.testing.assert_allclose(priorities(replay), np.where(counts, 2.01, 1))
+
+
+def test_training_on_shards(reverb_buffer, trainer):
+    servers = [reverb_buffer() for _ in range(2)]
+    for index, server in enumerate(servers):
+        server.add_episode(stack(episode(ITEMS // 2, first=index * ITEMS // 2)))
+        server.flush()
+    agent, replay = Tally(), reverb_buffer(server_address=[s.server_address for s in servers])
+    trainer(agent, replay, 16)()
+    counts = agent.counts.numpy()
+    assert counts.sum() == 64
+    assert counts[: ITEMS // 2].any() and counts[ITEMS // 2 :].any()
+    np.testing.assert_allclose(priorities(replay), np.where(counts, 2.01, 1))
+
+
+def break_off(replay, monkeypatch):
+    """Makes chosen draws and updates fail inside the graph, as they do when a server restarts.
+
+    Returns a list for each, of whether its next calls fail.
+    """
+    plans, make_source = {"fetch": [], "commit": []}, replay.batch_source
+
+    def checked(name, tensors):
+        def fail_as_planned(_):
+            if plans[name] and plans[name].pop(0):
+                raise ValueError("planned failure")
+
+        check = tf.numpy_function(fail_as_planned, [tf.nest.flatten(tensors)[0]], [])
+        with tf.control_dependencies([check]):
+            return tf.nest.map_structure(tf.identity, tensors)
+
+    def batch_source(batch_size):
+        source = make_source(batch_size)
+        fetch, commit, run = source.fetch, source.commit, source.run
+
+        def interruptible(*arguments):
+            try:
+                return run(*arguments)
+            except tf.errors.OpError as error:
+                raise SourceInterruptedError("the server restarted") from error
+
+        source.fetch = lambda handle: checked("fetch", fetch(handle))
+        source.commit = lambda handle, update: commit(handle, checked("commit", update))
+        source.run = interruptible
+        return source
+
+    monkeypatch.setattr(replay, "batch_source", batch_source)
+    return plans
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_an_interrupted_call_takes_exactly_its_steps(reverb_buffer, trainer, monkeypatch, steps):
+    agent, replay = Tally(), filled(reverb_buffer())
+    plans = break_off(replay, monkeypatch)
+    train, taken = trainer(agent, replay, steps), 0
+    for plan in plans.values():
+        for position in range(steps):
+            plan[:] = [False] * position + [True]
+            taken += steps
+            assert train().loss == taken
+            assert not plan
+            assert (agent.train_step_counter, np.sum(agent.counts)) == (taken, 4 * taken)
+    assert sum(agent.between) == taken
+
+    plans["fetch"][:] = [True] * 100
+    with pytest.raises(per.ReplayTimeoutError, match="5 times in a row"):
+        train()
+    assert agent.train_step_counter == taken
+
+
+@pytest.mark.parametrize("error", [ValueError])
+def test_an_error_in_the_agent_is_raised_and_no_step_is_repeated(reverb_buffer, trainer, error):
+    calls = []
+
+    def fail_at_the_third(targets):
+        calls.append(1)
+        if len(calls) == 3:
+            raise error("the agent's own error, which mentions XLA")
+        return targets
+
+    def loss(targets, predictions):
+        targets = tf.numpy_function(fail_at_the_third, [targets], tf.float32)
+        return tf.square(tf.ensure_shape(targets, predictions.shape) - predictions)
+
+    train = trainer(zoo.make("dqn", td_errors_loss_fn=loss), filled(reverb_buffer()), 4)
+    with pytest.raises((tf.errors.OpError, error), match="the agent's own error"):
+        train()
+    assert len(calls) == 3
+
+
+def test_an_error_after_the_first_step_is_not_taken_for_xla_refusing(reverb_buffer, monkeypatch):
+    agent, replay = Tally(), filled(reverb_buffer())
+    source = replay.batch_source(4)
+    run = source.run
+
+    def run_then_fail(*arguments):
+        run(*arguments)
+        raise tf.errors.InvalidArgumentError(None, None, "something about XLA")
+
+    source.run = run_then_fail
+    monkeypatch.setattr(replay, "batch_source", lambda _: source)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        per.make_train_step(agent, replay, 4, 2)()
+    assert agent.train_step_counter == 2
+
+
+def test_prepare_trains_nothing_and_work_between_steps_runs_in_its_context(in_graph_buffer):
+    agent = Tally()
+
+    @contextlib.contextmanager
+    def around():
+        agent.between.append("enter")
+        yield
+        agent.between.append("exit")
+
+    train_step = per.make_train_step(agent, filled(in_graph_buffer()), 4, 3)
+    train_step.around_between_steps = around
+    train_step.prepare()
+    assert (agent.train_step_counter, train_step.experimental_get_tracing_count()) == (0, 1)
+    train_step()
+    assert (agent.between, train_step.experimental_get_tracing_count()) == (["enter", 3, "exit"], 1)
+
+
+def test_each_call_lets_the_buffer_check_its_health(in_graph_buffer, trainer, monkeypatch):
+    replay, checks = filled(in_graph_buffer()), []
+    monkeypatch.setattr(replay, "check_health", lambda: checks.append(1))
+    trainer(Tally(), replay, 2)()
+    assert checks == [1]
+
+
+def test_absurd_sizes_are_refused(in_graph_buffer, tmp_path):
+    agent, replay = Tally(), in_graph_buffer()
+    for name in ("batch_size", "steps_per_call"):
+        with pytest.raises(ValueError, match=f"{name} must be at most"):
+            per.make_train_step(agent, replay, **{name: 1e9})
+    with pytest.raises(ValueError, match="batch_size must be at most"):
+        per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, 1e9)
+    with pytest.raises(ValueError, match="iterations must be at most"):
+        per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay).run(1e9)
