@@ -105,3 +105,47 @@ def test_bad_environments_are_named():
             load(name)
     with pytest.raises(ValueError, match="Text"):
         per.GymnasiumWrapper(Echo(spaces.Text(3)))
+
+
+def test_a_time_limit_counts_the_agents_steps():
+    repeat = [lambda env: gymnasium.wrappers.MaxAndSkipObservation(env, 4)]
+    for limit, actions in ((20, 20), (60, 60), (None, 50)):  # The registered limit is 200 frames.
+        env = load("Pendulum-v1", max_episode_steps=limit, gym_env_wrappers=repeat)
+        steps = play(env, np.float32([0]))
+        assert (len(steps) - 1, steps[-1].discount) == (actions, 1)
+
+
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+def test_a_seeded_minatar_episode_does_not_depend_on_the_one_before(game):
+    def opening(env, seed):
+        env.seed(seed)
+        return [env.reset().observation, *(env.step(t % 3).observation for t in range(30))]
+
+    used = load(f"MinAtar/{game}-v1", gym_kwargs={"sticky_action_prob": 0.5})
+    for seed in range(8):
+        new = load(f"MinAtar/{game}-v1", gym_kwargs={"sticky_action_prob": 0.5})
+        np.testing.assert_array_equal(opening(used, seed), opening(new, seed))
+
+
+def test_float32_actions_stay_inside_a_float64_space():
+    box = spaces.Box(np.array([-0.1, 0.7, 0.3]), np.array([0.1, 0.9, 0.3]), dtype=np.float64)
+    env = per.GymnasiumWrapper(Echo(spaces.Dict(push=box)))
+    spec = env.action_spec()["push"]
+    assert (spec.minimum >= box.low)[:2].all()
+    assert (spec.maximum <= box.high)[:2].all()
+    env.reset()
+    for action in (spec.minimum, spec.maximum, np.float32(box.low), np.float32(box.high)):
+        observation = env.step({"push": action}).observation["push"]
+        assert env.observation_spec()["push"].check_array(observation)
+
+
+def test_an_observation_that_does_not_fit_its_space_is_named():
+    env = per.GymnasiumWrapper(Echo())
+    good = EVERY_SPACE.sample()
+    for observation, cause in (
+        (good | {"box": np.zeros(3)}, r"observation/box has shape \(3,\), not \(2,\)"),
+        ({"box": good["box"]}, "it has no 'image'"),
+    ):
+        env.gym.reset = lambda seed, observation=observation: (observation, {})
+        with pytest.raises(ValueError, match=f"Echo returned an observation .*{cause}"):
+            env.reset()

@@ -1,19 +1,31 @@
 """Opens what earlier releases stored. The fixtures are never regenerated.
 
 The buffers hold one four-action episode of `episodes.episode`, in windows of three steps, with
-the errors 1, 3, 2 and 4 ranked. The runs are 200 steps of their `config.gin`.
+the errors 1, 3, 2 and 4 ranked. The runs are one evaluation of their `config.gin`.
 """
 
+import contextlib
 import shutil
 from pathlib import Path
 
 import numpy as np
+import portpicker
 import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import broadcast, evaluation, folder, gin_files, loop, report
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments import (
+    evaluation,
+    experience,
+    folder,
+    gin_files,
+    loop,
+    metrics_file,
+    report,
+)
+from per_tfagents.experiments.distributed import server
+from per_tfagents.experiments.distributed.link import Link
+from per_tfagents.experiments.settings import Experiment
 from tests.episodes import contents
 
 FIXTURES = Path(__file__).parent / "fixtures/version_1"
@@ -47,20 +59,61 @@ def test_a_buffer_in_a_tf_checkpoint(in_graph_buffer):
 def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     root = shutil.copytree(FIXTURES / name, tmp_path / name)
     gin_files.parse([str(root / folder.CONFIG)])
-    (before,) = folder.read_metrics(root)
+    (before,) = metrics_file.read(root)
     assert evaluation.evaluate(Experiment(), root).mean() == before["eval_return"]
     assert f"{before['eval_return']:.1f}" in report.table(report.load([root]))
+    with pytest.raises(ValueError, match="seed was 0 and is now 1"):
+        loop.Run(Experiment(seed=1), root)
     with loop.Run(Experiment(steps=400), root) as run:
         assert run.replay.stats() == before["replay"]
         assert run.evaluate() == before["eval_return"]
         run.train()
-    assert [record["env_steps"] // 100 for record in folder.read_metrics(root)] == [2, 4]
+    assert [record["env_steps"] // 100 for record in metrics_file.read(root)] == [2, 4]
 
 
-def test_a_servers_folder():
-    gin_files.parse([str(FIXTURES / "server" / folder.CONFIG)])
+def test_a_sac_run_is_evaluated_greedily_and_exported_so_on_resuming(tmp_path):
+    root = shutil.copytree(FIXTURES / "run_sac_in_graph", tmp_path / "run")
+    gin_files.parse([str(root / folder.CONFIG)])
+    evaluated = evaluation.evaluate(Experiment(), root).mean()
+    with loop.Run(Experiment(), root) as run:
+        assert run.evaluate() == pytest.approx(evaluated, rel=1e-5)
+        run.train()
+    start = Experiment().make_env().reset()
+    exported = tf.saved_model.load(str(root / "policy"))
+    np.testing.assert_array_equal(exported.action(start).action, exported.action(start).action)
+    assert evaluation.evaluate(Experiment(), root).mean() == pytest.approx(evaluated, rel=1e-5)
+
+
+def test_a_servers_folder(tmp_path, capsys):
+    root = shutil.copytree(FIXTURES / "server", tmp_path / "server")
+    gin_files.parse([str(root / folder.CONFIG)])
     experiment = Experiment()
     agent = experiment.make_agent(experiment.make_env())
-    tables, saves = [broadcast.make_table(agent)], FIXTURES / "server/replay"
-    with experiment.make_replay(agent, extra_tables=tables, restore_from=saves) as replay:
-        assert len(contents(replay)[1].key) > 100
+    with server.host(experiment, agent, saves=root / "replay") as replay:
+        count = len(contents(replay)[1].key)
+    assert count > 100
+    server.serve(experiment, root, portpicker.pick_unused_port(), until=lambda: True)
+    assert f"Serving {count} items" in capsys.readouterr().out
+
+
+def test_a_learners_folder_resumes_on_a_released_server(tmp_path):
+    root = shutil.copytree(FIXTURES / "learner_ddqn", tmp_path / "learner")
+    gin_files.parse([str(root / folder.CONFIG)])
+    (before,) = metrics_file.read(root)
+    experiment = Experiment(steps=400)
+    assert evaluation.evaluate(experiment, root).mean() == before["eval_return"]
+    actor = experiment.make_agent(experiment.make_env())
+    with contextlib.ExitStack() as stack:
+        host = stack.enter_context(server.host(experiment, actor, saves=FIXTURES / "server/replay"))
+        run = stack.enter_context(loop.Run(experiment, root, [host.server_address]))
+        assert (run.train_steps, run.evaluate()) == (before["train_steps"], before["eval_return"])
+        for name in ("batches", "beta", "insert_priority"):
+            assert run.replay.stats()[name] == before["replay"][name]
+        link = Link(experiment, actor, [host.server_address], stack)
+        experience.make_collector(experiment, actor, link.replay, stack).collect(400)
+        link.replay.flush()
+        run.train()
+    first, second = metrics_file.read(root)
+    assert first == before
+    assert second["env_steps"] >= 400
+    assert second["train_steps"] > before["train_steps"]

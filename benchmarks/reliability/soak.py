@@ -13,7 +13,7 @@ from absl import app, flags
 
 from benchmarks import results
 from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.settings import Experiment
 
 _STEPS = flags.DEFINE_integer("steps", 1_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
@@ -39,7 +39,7 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
 
         def watch() -> bool:
-            if run.supply.env_steps > _CAPACITY + 1000:
+            if run.source.env_steps > _CAPACITY + 1000:
                 sizes.append(process.memory_info().rss / 1e6)
             return False
 

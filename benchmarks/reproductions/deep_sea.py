@@ -16,8 +16,8 @@ from absl import app, flags
 
 from benchmarks import results
 from benchmarks.reproductions import plots
-from per_tfagents.experiments import gin_files, loop, supplies
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments import experience, gin_files, loop
+from per_tfagents.experiments.settings import Experiment
 
 RULES = {
     "thompson": [],
@@ -55,8 +55,8 @@ def solve(rule: str, size: int, seed: int, cap: int) -> dict[str, Any]:
     solved: list[int] = []
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
-        assert isinstance(run.supply, supplies.LocalSupply)
-        collector = run.supply.collector
+        assert isinstance(run.source, experience.LocalExperience)
+        collector = run.source.collector
 
         def check(_: float) -> None:
             bad = sum(info["total_bad_episodes"] for info in collector.env.get_info())

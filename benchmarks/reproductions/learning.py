@@ -10,7 +10,7 @@ import numpy as np
 from absl import app, flags
 
 from benchmarks import results
-from per_tfagents.experiments import folder, report
+from per_tfagents.experiments import metrics_file, report
 
 _CONFIGS = flags.DEFINE_list(
     "configs", ["minatar_uniform", "minatar_per", "minatar_bdqn"], "To train."
@@ -27,7 +27,7 @@ def main(_: list[str]) -> None:
             roots.append(Path(_RUNS.value) / config / f"seed_{seed}")
             arguments = [f"--gin_file={config}", f"--seed={seed}", f"--root_dir={roots[-1]}"]
             subprocess.run([sys.executable, "-m", "per_tfagents", "train", *arguments], check=True)
-            metrics = folder.read_metrics(roots[-1])
+            metrics = metrics_file.read(roots[-1])
             outcome = {name: metrics[-1][name] for name in ("env_steps", "eval_return", "seconds")}
             outcome["train_return"] = round(np.mean([m["train_return"] for m in metrics[-2:]]), 2)
             results.record("learning", {"config": config, "seed": seed}, outcome)

@@ -16,7 +16,7 @@ import per_tfagents as per
 from benchmarks import results
 from benchmarks.speed import peers
 from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.settings import Experiment
 from tests.support import contents
 
 
@@ -49,7 +49,7 @@ def drift(buffer: str, period: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
 
         def watch() -> bool:
-            if run.supply.env_steps > 6000 + 701 * len(samples):  # At all phases of the period.
+            if run.source.env_steps > 6000 + 701 * len(samples):  # At all phases of the period.
                 samples.append(_distance(run.replay))
             return False
 

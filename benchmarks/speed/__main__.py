@@ -20,7 +20,7 @@ from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
 from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.diagnostics import Diagnostics
 
 _STEPS_PER_CALL = 8
@@ -123,7 +123,7 @@ def _run(
     def advance() -> None:
         nonlocal target
         target += steps
-        while run.supply.env_steps < target:
+        while run.source.env_steps < target:
             run._round()
 
     advance()

@@ -12,20 +12,43 @@ usage: per-tfagents COMMAND [flags]
 
 from __future__ import annotations
 
+import decimal
+import io
+import os
 import secrets
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import gin
 import tensorflow as tf
 from absl import app, flags, logging
 
 from per_tfagents._util import quiet
-from per_tfagents.experiments import distributed, evaluation, folder, gin_files, loop, report
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.cli import errors
+from per_tfagents.experiments import console, evaluation, folder, gin_files, loop, report, settings
+from per_tfagents.experiments.distributed import actor, server
 from per_tfagents.experiments.stopping import Stop
+
+
+class _WholeNumberParser(flags.IntegerParser):
+    """Reads an integer, also when it is written as gin allows, such as 1e5."""
+
+    def convert(self, argument: int | str) -> int:
+        try:
+            return super().convert(argument)
+        except ValueError:
+            try:
+                number = decimal.Decimal(argument)
+                if number.adjusted() < 30 and number == number.to_integral_value():
+                    return int(number)
+            except ArithmeticError:
+                pass
+            raise ValueError("it must be a whole number, such as 100000 or 1e5") from None
+
+
+def _define_whole_number(name: str, default: int | None, meaning: str, least: int = 1) -> None:
+    flags.DEFINE(_WholeNumberParser(lower_bound=least), name, default, meaning)
+
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/CONFIG/seed_N.")
@@ -33,36 +56,24 @@ flags.DEFINE_multi_string("gin_file", [], f"A gin file, or one of {gin_files.bun
 flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, such as 'Experiment.n_step=3'.")
 flags.DEFINE_alias("gin_param", "gin_bindings")
 flags.DEFINE_string("env", None, "Any id that gymnasium.make takes.")
-flags.DEFINE_integer("steps", None, "Environment steps to train for.", lower_bound=1)
-flags.DEFINE_integer(
-    "checkpoint_every", None, "Environment steps between checkpoints.", lower_bound=1
-)
-flags.DEFINE_integer("seed", None, "The seed. For collect, the default is random.", lower_bound=0)
-flags.DEFINE_integer("episodes", None, "eval: the number of episodes.", lower_bound=1)
+_define_whole_number("steps", None, "Environment steps to train for.")
+_define_whole_number("checkpoint_every", None, "Environment steps between checkpoints.")
+_define_whole_number("seed", None, "The seed. For collect, the default is random.", least=0)
+_define_whole_number("episodes", None, "eval: the number of episodes.")
 flags.DEFINE_string("video", None, "eval: an .mp4 or .gif to film the first episode into.")
 flags.DEFINE_string("output", None, "report: the .png, .svg or .pdf to write.")
-flags.DEFINE_integer("port", 8008, "serve: the port to listen on.")
+_define_whole_number("port", 8008, "serve: the port to listen on.")
 flags.DEFINE_list("server_address", [], "collect, learn: HOST:PORT of each shard, with commas.")
 
-_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError)
 
-
-def _experiment(**defaults: object) -> Experiment:
+def _experiment(*first_bindings: str) -> settings.Experiment:
     """Parses the config. Without --gin_file, a run goes on with the one in its folder."""
     files = FLAGS.gin_file
     if not files:
-        saved = Path(FLAGS.root_dir or "").expanduser() / folder.CONFIG
+        saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
         files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
-    gin_files.parse(files)
-    for name, value in defaults.items():
-        gin.bind_parameter(f"Experiment.{name}", value)
-    gin_files.parse([], FLAGS.gin_bindings)
-    for name in ("env", "steps", "checkpoint_every", "seed"):
-        if FLAGS[name].value is not None:
-            gin.bind_parameter(f"Experiment.{name}", FLAGS[name].value)
-    if not gin.get_bindings(Experiment, resolve_references=False).get("name"):
-        gin.bind_parameter("Experiment.name", "+".join(Path(file).stem for file in files))
-    return Experiment()
+    overrides = {name: FLAGS[name].value for name in ("env", "steps", "checkpoint_every", "seed")}
+    return settings.load(files, [*first_bindings, *FLAGS.gin_bindings], overrides)
 
 
 def _required(name: str) -> Any:
@@ -75,19 +86,19 @@ def _train(servers: list[str]) -> Stop:
     experiment = _experiment()
     root = FLAGS.root_dir or f"runs/{experiment.name}/seed_{experiment.seed}"
     with loop.Run(experiment, root, servers) as run:
-        print(f"Training on {experiment.env} in {root}.", flush=True)
+        console.say(f"Training on {experiment.env} in {root}.")
         run.train()
     if run.reached_target():
-        print(f"Reached the target return at {run.metrics[-1]['env_steps']:,} steps.")
+        console.say(f"Reached the target return at {run.metrics[-1]['env_steps']:,} steps.")
     return run.stop
 
 
 def _eval() -> None:
-    root = Path(_required("root_dir")).expanduser()
+    root = folder.path_of(_required("root_dir"))
     folder.read_stamp(root)
-    gin_files.parse([str(root / folder.CONFIG), *FLAGS.gin_file], FLAGS.gin_bindings)
-    experiment = Experiment(**({"env": FLAGS.env} if FLAGS.env else {}))
-    video = Path(FLAGS.video) if FLAGS.video else None
+    files = [str(root / folder.CONFIG), *FLAGS.gin_file]
+    experiment = settings.load(files, FLAGS.gin_bindings, {"env": FLAGS.env})
+    video = folder.path_of(FLAGS.video) if FLAGS.video else None
     returns = evaluation.evaluate(experiment, root, FLAGS.episodes, FLAGS.seed, video)
     print(
         f"Mean return {returns.mean():.1f} (std {returns.std():.1f}) over {len(returns)} episodes."
@@ -97,32 +108,33 @@ def _eval() -> None:
 def _report(roots: list[str]) -> None:
     if not roots:
         raise ValueError("report needs at least one run folder.")
-    groups = report.load([Path(root) for root in roots])
+    groups = report.load([folder.path_of(root) for root in roots])
     if FLAGS.output:
-        report.draw(groups, Path(FLAGS.output))
+        report.draw(groups, folder.path_of(FLAGS.output))
     print(report.table(groups))
 
 
-def _servers() -> list[str]:
-    return list(_required("server_address"))
+def _collect() -> Stop:
+    experiment = _experiment(f"Experiment.seed = {secrets.randbits(31)}")
+    return actor.collect(experiment, _required("server_address"))
 
 
 _COMMANDS: dict[str, Callable[[], Stop | None]] = {
     "train": lambda: _train([]),
     "eval": _eval,
-    "serve": lambda: distributed.serve(_experiment(), _required("root_dir"), FLAGS.port),
-    "collect": lambda: distributed.collect(_experiment(seed=secrets.randbits(31)), _servers()),
-    "learn": lambda: _train(_servers()),
+    "serve": lambda: server.serve(_experiment(), _required("root_dir"), FLAGS.port),
+    "collect": _collect,
+    "learn": lambda: _train(_required("server_address")),
 }
 
 
-def _main(argv: list[str]) -> int:
+def execute(argv: list[str]) -> int:
+    """Runs a command whose flags have been parsed, and returns its exit code.
+
+    Args:
+        argv: The program's name, the command, and its positional arguments.
+    """
     command, *arguments = argv[1:] or [""]
-    if not FLAGS["verbosity"].present:
-        logging.set_verbosity(logging.WARNING)
-    if not quiet.verbose():
-        tf.get_logger().setLevel("ERROR")
-        logging.get_absl_handler().addFilter(lambda record: "/tensorflow/" not in record.pathname)
     if command not in (*_COMMANDS, "report") or (arguments and command != "report"):
         problem = f"Unexpected argument {argv[-1]!r}." if command else "Give a command."
         print(f"{problem}\n\n{__doc__}", file=sys.stderr)
@@ -131,12 +143,27 @@ def _main(argv: list[str]) -> int:
         stop = _COMMANDS.get(command, lambda: _report(arguments))()
     except KeyboardInterrupt:
         return 130
-    except _USER_ERRORS as error:
-        if quiet.verbose():
+    except Exception as error:
+        message = errors.one_line(error)
+        if message is None or quiet.verbose():
             raise
-        print(f"per-tfagents {command}: {error}", file=sys.stderr)
+        print(f"per-tfagents {command}: {message}", file=sys.stderr)
         return 1
     return 128 + stop.signal if stop and stop.signal else 0
+
+
+def _main(argv: list[str]) -> int:
+    if not FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.WARNING)
+    if not quiet.verbose():
+        tf.get_logger().setLevel("ERROR")
+        logging.get_absl_handler().addFilter(lambda record: "/tensorflow/" not in record.pathname)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path need not be text that it can encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # `python -m` looks for modules in the current folder first, and a script does not.
+    if os.getcwd() not in sys.path and not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd())
+    return execute(argv)
 
 
 def _parse_flags(argv: list[str]) -> list[str]:
@@ -147,4 +174,5 @@ def _parse_flags(argv: list[str]) -> list[str]:
 
 
 def run() -> None:
+    """Runs the command in `sys.argv`, and exits."""
     app.run(_main, flags_parser=_parse_flags)

@@ -7,8 +7,9 @@ from typing import Any
 import gin
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 
-from per_tfagents._util import extras
+from per_tfagents._util import checks, extras, limits
 
 _DEEP_SEA = "bsuite/DeepSea-v0"
 
@@ -27,17 +28,50 @@ def register(name: str) -> None:
         gymnasium.register(_DEEP_SEA, entry_point=f"{__name__}:DeepSea")
 
 
+class _ForgetStickyAction(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+    """Makes a seeded reset of a MinAtar game forget the last action, which the game may repeat."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.get_wrapper_attr("game").last_action = 0
+        return self.env.reset(seed=seed, options=options)
+
+
+def with_repeatable_reset(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    """Returns `env`, wrapped if its seeded episodes would depend on the episode before."""
+    is_minatar = any(base.__module__ == "minatar.gym" for base in type(env.unwrapped).__mro__)
+    return _ForgetStickyAction(env) if is_minatar else env
+
+
 @gin.configurable
 def atari_preprocessing(
     env: gymnasium.Env[Any, Any], frame_stack: int = 4, clip_rewards: bool = True
 ) -> gymnasium.Env[Any, Any]:
-    """84x84 grey frames, 4 emulator frames to an action, stacked on the last axis.
+    """Gives an Atari game 84x84 grey frames, 4 emulator frames to an action, and a frame stack.
 
     The emulator must not skip frames itself: load it with `gym_kwargs={"frameskip": 1}`.
+
+    Args:
+        env: The game.
+        frame_stack: The number of frames in an observation, along its last axis.
+        clip_rewards: Whether rewards are clipped to [-1, 1].
+
+    Returns:
+        The wrapped game.
+
+    Raises:
+        ImportError: If OpenCV is not installed.
     """
+    frame_stack = checks.integer("frame_stack", frame_stack, 1, limits.FRAME_STACK)
     extras.require("cv2", "atari", "Atari preprocessing")
     env = gymnasium.wrappers.AtariPreprocessing(env)
-    if clip_rewards:
+    if checks.boolean("clip_rewards", clip_rewards):
         env = gymnasium.wrappers.ClipReward(env, -1.0, 1.0)
     env = gymnasium.wrappers.FrameStackObservation(env, frame_stack)
     space = gymnasium.spaces.Box(0, 255, (84, 84, frame_stack), np.uint8)
@@ -45,7 +79,7 @@ def atari_preprocessing(
 
 
 class DeepSea(gymnasium.Env[np.ndarray, int]):
-    """bsuite's own `DeepSea`. `mapping_seed` decides which action means right in each cell."""
+    """Bsuite's own `DeepSea`. `mapping_seed` decides which action means right in each cell."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
 
@@ -62,15 +96,18 @@ class DeepSea(gymnasium.Env[np.ndarray, int]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Starts an episode at the top left."""
         super().reset(seed=seed)
         self._observation = self._env.reset().observation
         return self._observation, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Descends one row. The info is bsuite's count of bad episodes."""
         step = self._env.step(action)
         self._observation = step.observation
         return step.observation, step.reward, step.last(), False, self._env.bsuite_info()
 
     def render(self) -> Any:
+        """Returns an image with one pixel for each cell."""
         sea, diver = np.array([[16, 42, 82], [255, 200, 60]], np.uint8)
         return np.where(self._observation[..., None] > 0, diver, sea)

@@ -7,19 +7,37 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import ArrayLike
 from tf_agents.environments import py_environment
 from tf_agents.trajectories import StepType, TimeStep
+from tf_agents.typing import types
 
 from per_tfagents._util import checks
 from per_tfagents.environments import spaces
 
 _FIRST, _MID, _LAST = int(StepType.FIRST), int(StepType.MID), int(StepType.LAST)
+# The fields of a `TimeStep`, before they are made into arrays.
+PlainStep = tuple[int, float, float, types.NestedArray]
 
 
 class GymnasiumWrapper(py_environment.PyEnvironment):
     """One Gymnasium environment. Termination gives discount 0, and truncation keeps `discount`.
 
     The step after an episode's last resets the environment and ignores its action.
+
+    Args:
+        gym_env: The environment. Its spaces must be Box, Discrete, MultiDiscrete or MultiBinary, or
+            a Dict or Tuple of them.
+        discount: The discount of each step that does not terminate.
+        seed: Seeds the first reset.
+
+    Attributes:
+        gym: The Gymnasium environment.
+
+    Raises:
+        TypeError: If `gym_env` is no Gymnasium environment.
+        ValueError: If a space is of another kind. Also from `reset` and `step`, if an observation
+            does not have its space's shape, or a reward is not one number.
     """
 
     def __init__(
@@ -31,47 +49,74 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
         self.gym = gym_env
         self._discount = checks.fraction("discount", discount)
         self._observations = spaces.converter(gym_env.observation_space, "observation")
-        self._actions = spaces.converter(gym_env.action_space, "action")
+        self._actions = spaces.converter(gym_env.action_space, "action", is_action=True)
         self._info: dict[str, Any] = {}
         self._over = True
         self.seed(seed)
 
-    def observation_spec(self) -> Any:
+    def observation_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's observation."""
         return self._observations.spec
 
-    def action_spec(self) -> Any:
+    def action_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's action."""
         return self._actions.spec
 
     def seed(self, seed: int | None) -> None:
         """Seeds the next reset. Later resets go on from there."""
         self._seed = None if seed is None else checks.integer("seed", seed, 0)
 
-    def _restart(self) -> tuple[int, float, float, Any]:
+    def plain_reset(self) -> PlainStep:
+        """Does what `reset` does, but returns a plain tuple, which a batch stacks faster."""
         observation, self._info = self.gym.reset(seed=self._seed)
         self._seed, self._over = None, False
-        return _FIRST, 0.0, 1.0, self._observations.from_gym(observation)
+        return _FIRST, 0.0, 1.0, self._converted(observation)
 
-    def _advance(self, action: Any) -> tuple[int, float, float, Any]:
+    def plain_step(self, action: types.NestedArray) -> PlainStep:
+        """Does what `step` does, but returns a plain tuple, which a batch stacks faster."""
         if self._over:
-            return self._restart()
+            return self.plain_reset()
         observation, reward, terminated, truncated, self._info = self.gym.step(
             self._actions.to_gym(action)
         )
         self._over = bool(terminated or truncated)
         discount = 0.0 if terminated else self._discount
-        observation = self._observations.from_gym(observation)
-        return _LAST if self._over else _MID, float(reward), discount, observation
+        try:
+            reward = float(reward)
+        except (TypeError, ValueError):
+            raise self._misbehaved(f"a reward that is not one number: {reward!r}") from None
+        return _LAST if self._over else _MID, reward, discount, self._converted(observation)
+
+    def _converted(self, observation: Any) -> types.NestedArray:
+        try:
+            return self._observations.from_gym(observation)
+        except (ValueError, TypeError, LookupError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise self._misbehaved(f"an observation that does not fit its space: {cause}") from None
+
+    def _misbehaved(self, what: str) -> ValueError:
+        name = self.gym.spec.id if self.gym.spec else type(self.gym.unwrapped).__name__
+        return ValueError(f"The environment {name} returned {what}.")
 
     def _reset(self) -> TimeStep:
-        return _time_step(*self._restart())
+        return _time_step(*self.plain_reset())
 
-    def _step(self, action: Any) -> TimeStep:
-        return _time_step(*self._advance(action))
+    def _step(self, action: types.NestedArray) -> TimeStep:
+        return _time_step(*self.plain_step(action))
 
     def get_info(self) -> dict[str, Any]:
+        """Returns the `info` of the last step or reset."""
         return self._info
 
     def render(self, mode: str = "rgb_array") -> Any:
+        """Returns what the environment renders.
+
+        Args:
+            mode: The `render_mode` that the environment was made with.
+
+        Raises:
+            ValueError: If it was made with another.
+        """
         if self.gym.render_mode != mode:
             raise ValueError(
                 f"The environment has render_mode={self.gym.render_mode!r}. Load it with "
@@ -80,6 +125,7 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
         return self.gym.render()
 
     def close(self) -> None:
+        """Closes the Gymnasium environment."""
         self.gym.close()
 
 
@@ -93,21 +139,25 @@ class BatchedGymnasium(py_environment.PyEnvironment):
         super().__init__()
         self.envs = list(envs)
         self._steppers = [
-            env._advance if type(env) is GymnasiumWrapper else env.step for env in envs
+            env.plain_step if type(env) is GymnasiumWrapper else env.step for env in envs
         ]
 
     @property
     def batched(self) -> bool:
+        """Always true."""
         return True
 
     @property
     def batch_size(self) -> int:
+        """The number of environments."""
         return len(self.envs)
 
-    def observation_spec(self) -> Any:
+    def observation_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's observation."""
         return self.envs[0].observation_spec()
 
-    def action_spec(self) -> Any:
+    def action_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's action."""
         return self.envs[0].action_spec()
 
     def seed(self, seed: int | None) -> None:
@@ -118,32 +168,40 @@ class BatchedGymnasium(py_environment.PyEnvironment):
 
     def _reset(self) -> TimeStep:
         return self._stack(
-            [env._restart() if type(env) is GymnasiumWrapper else env.reset() for env in self.envs]
+            [
+                env.plain_reset() if type(env) is GymnasiumWrapper else env.reset()
+                for env in self.envs
+            ]
         )
 
-    def _step(self, action: Any) -> TimeStep:
+    def _step(self, action: types.NestedArray) -> TimeStep:
         actions = _unstack(action)
         if len(actions) != len(self.envs):
             raise ValueError(f"Got {len(actions)} actions for {len(self.envs)} environments.")
         return self._stack([step(a) for step, a in zip(self._steppers, actions, strict=True)])
 
     @staticmethod
-    def _stack(steps: list[tuple[int, float, float, Any]]) -> TimeStep:
+    def _stack(steps: list[PlainStep]) -> TimeStep:
         step_types, rewards, discounts, observations = zip(*steps, strict=True)
         return _time_step(step_types, rewards, discounts, _stack(observations))
 
     def get_info(self) -> list[dict[str, Any]]:
+        """Returns each environment's last `info`."""
         return [env.get_info() for env in self.envs]
 
     def render(self, mode: str = "rgb_array") -> Any:
+        """Returns what each environment renders."""
         return [env.render(mode) for env in self.envs]
 
     def close(self) -> None:
+        """Closes every environment."""
         for env in self.envs:
             env.close()
 
 
-def _time_step(step_type: Any, reward: Any, discount: Any, observation: Any) -> TimeStep:
+def _time_step(
+    step_type: ArrayLike, reward: ArrayLike, discount: ArrayLike, observation: types.NestedArray
+) -> TimeStep:
     return TimeStep(
         np.array(step_type, np.int32),
         np.array(reward, np.float32),
@@ -152,7 +210,7 @@ def _time_step(step_type: Any, reward: Any, discount: Any, observation: Any) -> 
     )
 
 
-def _stack(values: Sequence[Any]) -> Any:
+def _stack(values: Sequence[types.NestedArray]) -> types.NestedArray:
     if isinstance(values[0], dict):
         return {key: _stack([value[key] for value in values]) for key in values[0]}
     if isinstance(values[0], tuple):
@@ -160,7 +218,7 @@ def _stack(values: Sequence[Any]) -> Any:
     return np.array(values)
 
 
-def _unstack(batch: Any) -> list[Any]:
+def _unstack(batch: types.NestedArray) -> list[types.NestedArray]:
     if isinstance(batch, dict):
         return [dict(zip(batch, row, strict=True)) for row in _unstack(tuple(batch.values()))]
     if isinstance(batch, tuple):

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.specs import tensor_spec
-from tf_agents.trajectories import TimeStep, Trajectory
+from tf_agents.trajectories import StepType, TimeStep, Trajectory
+from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
-from per_tfagents.replay.items.item_format import LAST
 from per_tfagents.replay.observer import Observer
+
+_LAST = int(StepType.LAST)
 
 
 class Actor:
-    """One concrete function for a step of the batch; `PyTFEagerPolicy` costs several times that.
+    """Chooses the actions of a batch of environments, and keeps the policy's state.
 
-    It is not compiled with XLA, which would ignore the seed of the policy's random ops.
+    It calls one concrete function, since `PyTFEagerPolicy` costs several times as much. That is not
+    compiled with XLA, which would ignore the seed of the policy's random ops.
     """
 
-    def __init__(self, policy: Any, env: PyEnvironment) -> None:
+    def __init__(self, policy: TFPolicy, env: PyEnvironment) -> None:
         state = policy.get_initial_state(env.batch_size)
         self._initial_state = self._state = tf.nest.flatten(state)
         time_step_spec = tensor_spec.add_outer_dims_nest(
@@ -30,28 +33,43 @@ class Actor:
         )
         state_spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, state)
 
-        def act(time_step: TimeStep, state: Any) -> Any:
+        def act(time_step: TimeStep, state: types.NestedTensor) -> types.NestedTensor:
             step = policy.action(time_step, state)
             return (step.action, step.info), tf.nest.flatten(step.state)
 
+        self._shapes = [tuple(spec.shape) for spec in tf.nest.flatten(time_step_spec)]
         self._call = graphs.direct(act, time_step_spec, state_spec)
         self._count = len(tf.nest.flatten(self._call.structure[0]))
         self._pack = graphs.packer(self._call.structure[0])
 
     def reset(self) -> None:
+        """Returns the policy to its initial state."""
         self._state = self._initial_state
 
-    def __call__(self, time_step: TimeStep) -> tuple[Any, Any]:
+    def __call__(self, time_step: TimeStep) -> tuple[types.NestedArray, types.NestedArray]:
         """Returns the actions and the policy's info, as arrays."""
-        outputs = self._call.flat(*map(graphs.tensor, tf.nest.flatten(time_step)), *self._state)
+        leaves = tf.nest.flatten(time_step)
+        if (shapes := [leaf.shape for leaf in leaves]) != self._shapes:
+            raise ValueError(
+                f"The environment returned a time step with the shapes {shapes}, but its spec has "
+                f"{self._shapes}."
+            )
+        outputs = self._call.flat(*map(graphs.tensor, leaves), *self._state)
         self._state = outputs[self._count :]
         return self._pack([output.numpy() for output in outputs[: self._count]])
 
 
 class Collector:
-    """Feeds an observer from a batch of environments. `env_steps` counts actions."""
+    """Runs a policy in a batch of environments, and gives each step to an observer.
 
-    def __init__(self, env: PyEnvironment, policy: Any, observer: Observer) -> None:
+    Attributes:
+        env: The environments.
+        env_steps: The actions taken so far.
+        episodes: The episodes finished so far.
+        on_episode: Functions that are given the return of each finished episode.
+    """
+
+    def __init__(self, env: PyEnvironment, policy: TFPolicy, observer: Observer) -> None:
         self.env = env
         self.env_steps = 0
         self.episodes = 0
@@ -80,24 +98,27 @@ class Collector:
                         after.discount,
                     )
                 )
-                self.env_steps += len(self._returns) - now.step_type.tolist().count(LAST)
+                self.env_steps += len(self._returns) - now.step_type.tolist().count(_LAST)
                 self._returns += after.reward
-                if LAST in after.step_type.tolist():
-                    self._finish_episodes(np.flatnonzero(after.step_type == LAST))
+                if _LAST in after.step_type.tolist():
+                    self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
                 now = after
 
-    def _finish_episodes(self, lanes: np.ndarray) -> None:
-        for lane in lanes:
+    def _finish_episodes(self, env_indices: np.ndarray) -> None:
+        for index in env_indices:
             self.episodes += 1
             for callback in self.on_episode:
-                callback(float(self._returns[lane]))
-            self._returns[lane] = 0
+                callback(float(self._returns[index]))
+            self._returns[index] = 0
 
 
 class Evaluator:
-    """Plays one episode in each environment of a batch, always from the same seeds."""
+    """Plays one episode in each environment of a batch, always from the same seeds.
 
-    def __init__(self, env: PyEnvironment, policy: Any, seed: int, max_steps: int) -> None:
+    An episode is cut off after `max_steps` actions.
+    """
+
+    def __init__(self, env: PyEnvironment, policy: TFPolicy, seed: int, max_steps: int) -> None:
         self.env = env
         self._actor = Actor(policy, env)
         self._seed = seed
@@ -113,13 +134,14 @@ class Evaluator:
         for _ in range(self._max_steps):
             time_step = self.env.step(self._actor(time_step)[0])
             returns += playing * time_step.reward
-            playing &= time_step.step_type != LAST
+            playing &= time_step.step_type != _LAST
             yield time_step, returns
             if not playing.any():
                 return
 
-    def returns(self, cancelled: Callable[[], bool] = bool) -> np.ndarray | None:
+    def returns(self, cancelled: Callable[[], bool] = bool) -> np.ndarray:
+        """Returns each episode's return, which is incomplete if `cancelled()` became true."""
         for _, returns in self.play():  # noqa: B007
             if cancelled():
-                return None
+                break
         return returns

@@ -1,8 +1,9 @@
-"""The agent, the replay and the counters of one moment, saved and restored together."""
+"""Saves and restores a run's agent, counters and replay, all of one moment."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,24 @@ import tensorflow as tf
 from tf_agents.agents import TFAgent
 from tf_agents.specs import tensor_spec
 
-from per_tfagents._util import archive, formats
+from per_tfagents._util import archive, formats, paths
 from per_tfagents.agents import registry
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+
+Counters = dict[str, Any]
 
 
-def require_finite(agent: TFAgent) -> None:
+@contextlib.contextmanager
+def tensorflow_writing(folder: Path) -> Iterator[Path]:
+    """Yields a path by which TensorFlow can fill `folder`, and raises its failures as `OSError`."""
+    try:
+        with paths.plain_alias(folder) as alias:
+            yield alias
+    except tf.errors.OpError as error:
+        raise OSError(f"Cannot write {folder}: {error.message}") from error
+
+
+def _require_finite(agent: TFAgent) -> None:
     for variable in agent.variables:
         if variable.dtype.is_floating and not np.isfinite(variable.numpy()).all():
             raise FloatingPointError(
@@ -26,7 +38,17 @@ def require_finite(agent: TFAgent) -> None:
 
 
 class Checkpoints:
-    """A learner's buffer is remote, and then `serve` keeps the items."""
+    """The numbered checkpoints in a run's folder.
+
+    With a remote buffer only the client's state is saved, because `serve` saves the items.
+
+    Args:
+        root: The run's folder.
+        agent: The agent to save and restore.
+        replay: Its buffer.
+        env: The environment's id, which a checkpoint must match to be restored.
+        keep: How many intact checkpoints to keep.
+    """
 
     def __init__(
         self, root: Path, agent: TFAgent, replay: PrioritizedReplayBuffer, env: str, keep: int
@@ -34,43 +56,51 @@ class Checkpoints:
         self._archive = archive.Archive(root / "checkpoints", formats.CHECKPOINT, keep)
         self._agent = agent
         self._replay = replay
-        self._save_replay, self._restore_replay = replay._save, replay._restore
-        if isinstance(replay, PrioritizedReverbReplayBuffer) and replay.local_server is None:
-            self._save_replay = replay._save_client_state
-            self._restore_replay = replay._restore_client_state
         shapes = [variable.shape.as_list() for variable in agent.trainable_variables]
         self._settings = {"env": env, "agent": type(agent).__name__, "network": shapes}
-        self._settings.update(replay._settings())
+        self._settings.update(replay.settings())
 
-    def save(self, counters: dict[str, Any]) -> None:
-        require_finite(self._agent)
-        with self._archive.write({"settings": self._settings, "counters": counters}) as path:
-            tf.train.Checkpoint(agent=self._agent).write(str(path / "agent"))
-            (path / "replay").mkdir()
-            self._save_replay(path / "replay")
+    def exist(self) -> bool:
+        """Returns whether there is any checkpoint, intact or not."""
+        return not self._archive.is_empty()
 
-    def restore(self) -> dict[str, Any] | None:
-        """Loads the newest intact checkpoint, and returns its counters. None if there is none."""
-        if self._archive.is_empty():
-            return None
+    def save(self, counters: Counters) -> None:
+        """Adds a checkpoint. If that fails, the earlier ones stay.
+
+        Raises:
+            FloatingPointError: If one of the agent's variables is not finite.
+            OSError: If it cannot be written.
+        """
+        _require_finite(self._agent)
+        meta = {"settings": self._settings, "counters": counters}
+        with self._archive.write(meta) as path, tensorflow_writing(path) as alias:
+            tf.train.Checkpoint(agent=self._agent).write(str(alias / "agent"))
+            (alias / "replay").mkdir()
+            self._replay.write_state(alias / "replay")
+
+    def restore(self) -> Counters:
+        """Loads the newest intact checkpoint, and returns its counters.
+
+        Raises:
+            ValueError: If all are damaged, or it was saved with other settings.
+        """
         save = self._archive.newest()
         archive.require_same(save.meta["settings"], self._settings, save.path)
-        counters: dict[str, Any] = save.meta["counters"]
-        if counters["train_steps"]:
-            self._create_optimizer_variables()
-        status = tf.train.Checkpoint(agent=self._agent).read(str(save.path / "agent"))
-        if counters["train_steps"]:
-            status.assert_consumed()
-        status.expect_partial()
-        self._restore_replay(save.path / "replay")
+        counters: Counters = save.meta["counters"]
+        self._create_optimizer_variables()
+        with paths.plain_alias(save.path) as alias:
+            status = tf.train.Checkpoint(agent=self._agent).read(str(alias / "agent"))
+            if counters["train_steps"]:  # Before its first step, an optimizer has saved nothing.
+                status.assert_consumed()
+            status.expect_partial()
+            self._replay.read_state(alias / "replay", save.version)
         return counters
 
     def _create_optimizer_variables(self) -> None:
-        """Tracing a step makes them, so that all of them are restored, and checked, at once."""
-        train = tf.function(
-            functools.partial(registry.adapter_for(self._agent).train, self._agent), autograph=False
-        )
+        """Traces a step, which makes them, so that all are restored and checked at once."""
+        agent, adapter = self._agent, registry.adapter_for(self._agent)
+        train = tf.function(lambda *batch: adapter.train(agent, *batch), autograph=False)
         outer = (2, self._replay.sequence_length)
-        experience = tensor_spec.add_outer_dims_nest(self._agent.collect_data_spec, outer)
+        experience = tensor_spec.add_outer_dims_nest(agent.collect_data_spec, outer)
         with tf.summary.record_if(False):
             train.get_concrete_function(experience, tf.TensorSpec([2]))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from per_tfagents._util import checks
-from per_tfagents.experiments import acting, best_policy, video
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents._util import checks, limits
+from per_tfagents.experiments import acting, best_policy, bindings, video
+from per_tfagents.experiments.settings import Experiment
 
 
 def evaluate(
@@ -18,18 +18,32 @@ def evaluate(
     seed: int | None = None,
     video_file: Path | None = None,
 ) -> np.ndarray:
-    """Returns each episode's return. By default they are the episodes that training evaluates."""
+    """Plays a run's best policy. By default it plays the episodes that training evaluates.
+
+    Args:
+        experiment: The run's settings.
+        root: The run's folder.
+        episodes: Replaces `Experiment.eval_episodes`.
+        seed: Replaces the seed of the evaluation.
+        video_file: An .mp4 or a .gif to film the first episode into.
+
+    Returns:
+        Each episode's return.
+
+    Raises:
+        ValueError: If the run has no policy, or an argument or a binding is wrong.
+    """
     if episodes is not None:
-        checks.integer("episodes", episodes)
+        episodes = checks.integer("episodes", episodes, 1, limits.NUM_ENVS)
     if video_file is not None:
         video.check(video_file)
     policy, _ = best_policy.load(root)
     seed = experiment.eval_seed if seed is None else seed
     with experiment.make_eval_env(episodes) as env:
+        bindings.Audit().refuse_ignored(all_built=False)
         returns = acting.Evaluator(env, policy, seed, experiment.eval_max_steps).returns()
     if video_file is not None:
         with experiment.make_eval_env(1, render_mode="rgb_array") as env:
             evaluator = acting.Evaluator(env, policy, seed, experiment.eval_max_steps)
             video.record(evaluator, getattr(policy, "action_statistics", None), video_file)
-    assert returns is not None
     return returns

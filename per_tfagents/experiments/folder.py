@@ -1,61 +1,88 @@
-"""A run's folder: its lock, its stamp, its config and its metrics file."""
+"""A run's folder: its lock, its stamp, its config, and what a restart has superseded."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any, Self
 
-from absl import logging
+from per_tfagents._util import archive, formats, quiet
 
-from per_tfagents._util import archive, quiet
-
-FORMAT_VERSION = 1
 CONFIG = "config.gin"
 METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+SUPERSEDED = "superseded"
 _STAMP = "run.json"
 
 
+def path_of(root: str | os.PathLike[str]) -> Path:
+    """Returns the path that a user means, with any leading `~` expanded."""
+    return Path(os.path.expanduser(root))
+
+
+def is_saved_config(path: Path) -> bool:
+    """Returns whether `path` is the config of a run's folder."""
+    return path.name == CONFIG and path.with_name(_STAMP).exists()
+
+
 def read_stamp(root: Path) -> dict[str, Any]:
+    """Reads what a folder says about its run, in the terms of the current format.
+
+    Raises:
+        ValueError: If the stamp is missing or damaged.
+        NewerFormatError: If a later release wrote it.
+    """
+    path = root / _STAMP
     try:
-        stamp: dict[str, Any] = json.loads((root / _STAMP).read_bytes())
+        stamp = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ValueError(f"{root} is not a run folder: it has no readable {_STAMP}.") from error
-    if stamp["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{root} has format version {stamp['version']}, and this release reads up to version "
-            f"{FORMAT_VERSION}. Upgrade per_tfagents."
-        )
+
+    def require(name: str, kind: type) -> None:
+        if not (isinstance(stamp, dict) and isinstance(stamp.get(name), kind) and stamp[name]):
+            raise ValueError(f"{path} is damaged: it has no valid {name!r}.")
+
+    require("version", int)
+    stamp = formats.RUN_FOLDER.migrate(formats.Save(root, stamp, stamp["version"])).meta
+    require("role", str)
+    if stamp["role"] != "serve":
+        require("name", str)
+        require("env", str)
+    if "identity" in stamp:
+        require("identity", dict)
     return stamp
 
 
-def read_metrics(root: Path) -> list[dict[str, Any]]:
-    """The lines of the metrics file. A last line that a crash cut off is passed over."""
-    path = root / METRICS
-    lines = path.read_text("utf-8-sig").strip().splitlines() if path.exists() else []
-    records = []
-    for number, line in enumerate(lines, 1):
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            if number < len(lines) and line.strip():
-                logging.warning("Line %d of %s is not JSON, and is left out.", number, path)
-    return records
-
-
 class RunFolder:
-    """Holds the folder's lock, which the system releases however the process ends."""
+    """The folder of one `train`, `learn` or `serve`, locked until it is closed or the process ends.
+
+    Args:
+        root: The folder. It is made if it does not exist.
+        role: The command that uses it.
+
+    Attributes:
+        stamp: What the folder said about its run when it was opened. It is empty for a new run.
+
+    Raises:
+        ValueError: If the folder belongs to another command, or holds someone else's files.
+        RuntimeError: If another run is using it.
+    """
 
     def __init__(self, root: str | os.PathLike[str], role: str) -> None:
-        self.root = Path(root).expanduser()
-        self._role = role
+        self.root = path_of(root)
+        self.role = role
+        self.stamp: dict[str, Any] = {}
         if self.root.exists() and not self.root.is_dir():
             raise ValueError(f"{self.root} is a file, not a folder.")
         self.root.mkdir(parents=True, exist_ok=True)
         if (self.root / _STAMP).exists():
-            if (found := read_stamp(self.root)["role"]) != role:
+            self.stamp = read_stamp(self.root)
+            if (found := self.stamp["role"]) != role:
                 raise ValueError(f"{self.root} belongs to `{found}`. Give `{role}` its own folder.")
         elif taken := [name for name in (CONFIG, METRICS) if (self.root / name).exists()]:
             raise ValueError(
@@ -72,29 +99,30 @@ class RunFolder:
                 raise RuntimeError(f"{self.root} is in use by another run.") from None
         quiet.native_log(self.root / "native.log")
 
-    def describe(self, config: str, **facts: Any) -> None:
-        """Writes the stamp and the operative config, and reports settings that have changed."""
-        stamp = {"format": "per_tfagents.run", "version": FORMAT_VERSION, "role": self._role}
-        archive.write_atomically(self.root / _STAMP, json.dumps({**stamp, **facts}) + "\n")
-        path = self.root / CONFIG
-        if path.exists():
-            before = set(path.read_text("utf-8", "replace").splitlines())
-            changed = [line for line in config.splitlines() if line not in before and " = " in line]
-            if changed:
-                logging.warning("Going on with changed settings: %s", "; ".join(changed))
-        archive.write_atomically(path, config)
+    def describe(self, config: str, facts: dict[str, Any]) -> None:
+        """Writes the config, and a stamp that holds `facts`."""
+        version = formats.RUN_FOLDER.version
+        stamp = {"format": "per_tfagents.run", "version": version, "role": self.role, **facts}
+        archive.write_atomically(self.root / _STAMP, json.dumps(stamp) + "\n")
+        archive.write_atomically(self.root / CONFIG, config)
 
-    def rewind_metrics(self, env_steps: int) -> list[dict[str, Any]]:
-        """Drops the lines from after the checkpoint that the run resumes from."""
-        kept = [record for record in read_metrics(self.root) if record["env_steps"] <= env_steps]
-        archive.write_atomically(self.root / METRICS, "".join(json.dumps(r) + "\n" for r in kept))
-        return kept
+    @functools.cached_property
+    def _superseded(self) -> Path:
+        numbered = (self.root / SUPERSEDED / str(number) for number in itertools.count(1))
+        path = next(path for path in numbered if not path.exists())
+        path.mkdir(parents=True)
+        return path
 
-    def append_metrics(self, record: dict[str, Any]) -> None:
-        with (self.root / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+    def keep_copy(self, name: str) -> Path:
+        """Copies a file that is about to be rewritten into `superseded/`, and returns the copy."""
+        return Path(shutil.copyfile(self.root / name, self._superseded / name))
+
+    def set_aside(self, *names: str) -> Path:
+        """Moves those of the named entries that exist into `superseded/`, and returns where to."""
+        for name in names:
+            if (self.root / name).exists():
+                (self.root / name).rename(self._superseded / name)
+        return self._superseded
 
     def __enter__(self) -> Self:
         return self

@@ -4,38 +4,63 @@ from __future__ import annotations
 
 import codecs
 import io
+import os
 import re
 import tokenize
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import gin
 
-_PACKAGE = Path(__file__).parents[1]
+from per_tfagents._compat import gin_config
+from per_tfagents.experiments import bindings as binding_checks
+from per_tfagents.experiments import folder
+from per_tfagents.experiments.bindings import Source
+
+_PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, and a clone has them beside it.
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
+# Comments and strings, or else one character that gin cannot read outside them.
+_NOT_ASCII = re.compile(r"""#.*|'[^'\n]*'|"[^"\n]*"|([^\x00-\x7f])""")
 
 
 def bundled_names() -> str:
+    """Returns the names of the bundled configs, separated by commas."""
     return ", ".join(sorted(path.stem for path in BUNDLED.glob("*.gin")))
 
 
-def find(name: str, beside: Path = Path()) -> Path:
-    for path in (
-        beside / Path(name).expanduser(),
-        Path(name),
-        BUNDLED / name,
-        BUNDLED / f"{name}.gin",
-    ):
-        if path.is_file():
-            return path
+def parse(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
+    """Adds settings to gin's config. Later ones win.
+
+    Args:
+        files: Paths, or names of bundled configs.
+        bindings: Statements, which are parsed after the files.
+
+    Raises:
+        ValueError: If a file is missing, or a statement is wrong. It says which.
+    """
+    gin_config.make_gin_names_importable("per_tfagents")
+    parser = _Parser()
+    with gin_config.parser_hooks(parser.include, parser.before_binding):
+        for name in files:
+            parser.parse_file(_find(name, Path()) or _unknown(name))
+        for binding in bindings:
+            parser.parse_text(binding, f"the binding {binding!r}")
+
+
+def _find(name: str, beside: Path) -> Path | None:
+    places = (beside / folder.path_of(name), Path(name), BUNDLED / name, BUNDLED / f"{name}.gin")
+    return next((place for place in places if os.path.isfile(place)), None)
+
+
+def _unknown(name: str) -> Path:
     raise ValueError(
         f"Unknown config {name!r}: it is not a file, nor one of the bundled {bundled_names()}."
     )
 
 
-def _lines(path: Path) -> list[str]:
+def _read(path: Path) -> str:
     """Reads UTF-8, with or without a byte-order mark, or UTF-16, with any line ending."""
     data = path.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -43,36 +68,61 @@ def _lines(path: Path) -> list[str]:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text (it has null bytes). Save it as UTF-8.")
     if not text.strip():
         raise ValueError(f"{path} is empty.")
-    return re.split(r"\r\n|\r|\n", text)
+    return text
 
 
-def _parse(text: str, source: str) -> None:
-    stream = io.StringIO(text + "\n")
-    stream.name = source  # For gin's messages.
-    try:
-        gin.parse_config(stream)
-    except (SyntaxError, tokenize.TokenError) as error:
-        raise ValueError(f"Cannot parse {source}: {error}") from error
+class _Parser:
+    """Runs gin's parser, and opens included files for it, so that all are read in the same way."""
+
+    def __init__(self) -> None:
+        self._open_files: list[Path] = []
+        self._source = binding_checks.COMMAND_LINE
+
+    def before_binding(self, key: gin_config.Key, value: object) -> None:
+        binding_checks.note(key, value, self._source)
+
+    def include(self, name: str) -> bool:
+        path = _find(name, self._open_files[-1].parent if self._open_files else Path())
+        if path is not None:
+            self.parse_file(path)
+        return path is not None
+
+    def parse_file(self, path: Path) -> None:
+        real = path.resolve()
+        if real in map(Path.resolve, self._open_files):
+            raise ValueError(f"{path} includes itself.")
+        outer = self._source
+        self._source = Source(str(real), real.parent == BUNDLED, folder.is_saved_config(real))
+        self._open_files.append(path)
+        self.parse_text(_read(path), str(path))
+        self._open_files.pop()
+        self._source = outer
+
+    @staticmethod
+    def parse_text(text: str, name: str) -> None:
+        stream = io.StringIO(text + "\n", newline=None)
+        stream.name = name  # For gin's messages.
+        try:
+            gin.parse_config(stream)
+        except (SyntaxError, tokenize.TokenError) as error:
+            cause = _stray_character(stream.getvalue()) or error
+            raise ValueError(f"Cannot parse {name}: {cause}") from error
+        except (NameError, AttributeError, KeyError) as error:  # An unknown or ambiguous name.
+            raise ValueError(f"Cannot parse {name}: {error}") from error
 
 
-def _parse_file(path: Path, parents: tuple[Path, ...] = ()) -> None:
-    """Follows `include` itself, so that included files are found and decoded the same way."""
-    if path.resolve() in parents:
-        raise ValueError(f"{path} includes itself.")
-    lines, start = _lines(path), 0
-    for number, line in enumerate(lines):
-        if include := _INCLUDE.fullmatch(line):
-            _parse("\n" * start + "\n".join(lines[start:number]), str(path))
-            _parse_file(find(include[2], path.parent), (*parents, path.resolve()))
-            start = number + 1
-    _parse("\n" * start + "\n".join(lines[start:]), str(path))
-
-
-def parse(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
-    """Parses the files in order, then the bindings. Later settings win."""
-    for name in files:
-        _parse_file(find(name))
-    for binding in bindings:
-        _parse(binding, f"the binding {binding!r}")
+def _stray_character(text: str) -> str | None:
+    """Describes the first curly quote, non-breaking space or the like in a gin file's code."""
+    for match in _NOT_ASCII.finditer(text):
+        if (character := match[1]) and not character.isalpha():
+            line = text.count("\n", 0, match.start()) + 1
+            name = unicodedata.name(character, "character").lower()
+            return (
+                f"line {line} has a {name} (U+{ord(character):04X}). Retype it with plain quotes, "
+                "spaces and hyphens."
+            )
+    return None

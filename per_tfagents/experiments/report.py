@@ -5,14 +5,17 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from per_tfagents._util import extras
-from per_tfagents.experiments import folder
+from per_tfagents.experiments import folder, metrics_file
 
-Metrics = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Metrics = list[metrics_file.Record]
 
 _FORMATS = (".png", ".svg", ".pdf")
 _CURVES = {
@@ -31,7 +34,11 @@ _CURVES = {
 
 
 def load(roots: Sequence[Path]) -> dict[str, list[Metrics]]:
-    """The metrics of each run, under its config's name."""
+    """Returns the metrics of each run, under its config's name.
+
+    Raises:
+        ValueError: If a folder is no run, or is a server's.
+    """
     stamps = [folder.read_stamp(root) for root in roots]
     if servers := [
         root for root, stamp in zip(roots, stamps, strict=True) if stamp["role"] == "serve"
@@ -41,18 +48,19 @@ def load(roots: Sequence[Path]) -> dict[str, list[Metrics]]:
     groups = collections.defaultdict(list)
     for root, stamp in zip(roots, stamps, strict=True):
         name = f"{stamp['name']} ({stamp['env']})" if several_envs else stamp["name"]
-        groups[name].append(folder.read_metrics(root))
+        groups[name].append(metrics_file.read(root))
     return dict(groups)
 
 
 def _series(run: Metrics, name: str) -> np.ndarray:
-    """`[2, N]`: the steps and the values, where there are any."""
+    """Returns the steps and the values of one metric, `[2, N]`, wherever it is a number."""
     pairs = [(r["env_steps"], r.get(name, r.get("replay", {}).get(name))) for r in run]
-    return np.array([pair for pair in pairs if pair[1] is not None], float).reshape(-1, 2).T
+    pairs = [pair for pair in pairs if isinstance(pair[1], int | float)]
+    return np.array(pairs, float).reshape(-1, 2).T
 
 
-def _draw_band(axes: Any, runs: list[Metrics], name: str, color: str, label: str) -> None:
-    """The mean and the range over seeds. A run that ended early holds its last value."""
+def _draw_band(axes: Axes, runs: list[Metrics], name: str, color: str, label: str) -> None:
+    """Draws the mean and the range over seeds. A run that ended early holds its last value."""
     series = [s for run in runs if (s := _series(run, name)).size]
     if series:
         steps = max(series, key=lambda s: s[0, -1])[0]
@@ -61,7 +69,7 @@ def _draw_band(axes: Any, runs: list[Metrics], name: str, color: str, label: str
         axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.18, linewidth=0)
 
 
-def _draw_priorities(axes: Any, run: Metrics, color: str) -> None:
+def _draw_priorities(axes: Axes, run: Metrics, color: str) -> None:
     if run and (histogram := run[-1].get("replay", {}).get("priority_histogram")):
         axes.stairs(histogram["stored"], histogram["edges"], color=color)
         axes.stairs(histogram["drawn"], histogram["edges"], color=color, linestyle=":")
@@ -69,16 +77,19 @@ def _draw_priorities(axes: Any, run: Metrics, color: str) -> None:
 
 
 def draw(groups: dict[str, list[Metrics]], output: Path) -> None:
+    """Draws each group's curves into `output`, a .png, .svg or .pdf."""
     if output.suffix.lower() not in _FORMATS:
         raise ValueError(f"The report must end in one of {', '.join(_FORMATS)}, got {output}.")
     figures = extras.require("matplotlib.figure", "plot", "report")
     ticker = extras.require("matplotlib.ticker", "plot", "report")
     figure = figures.Figure((14, 11), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=(2, 3))
-    panels: list[Any] = [*top.subplots(1, 2), *bottom.subplots(2, 5).flat]
+    panels: list[Axes] = [*top.subplots(1, 2), *bottom.subplots(2, 5).flat]
     priorities = panels.pop()
     for index, (name, runs) in enumerate(groups.items()):
-        label = f"{name} ({len(runs)} {'run' if len(runs) == 1 else 'runs'})"
+        # Matplotlib reads text between dollar signs as a formula.
+        text = name.encode(errors="replace").decode().replace("$", r"\$")
+        label = f"{text} ({len(runs)} {'run' if len(runs) == 1 else 'runs'})"
         for axes, curve in zip(panels, _CURVES, strict=True):
             _draw_band(axes, runs, curve, f"C{index % 10}", label)
         _draw_priorities(priorities, runs[0], f"C{index % 10}")
@@ -98,7 +109,7 @@ def draw(groups: dict[str, list[Metrics]], output: Path) -> None:
 
 
 def table(groups: dict[str, list[Metrics]]) -> str:
-    """A row for each config: means over its runs, and the standard deviation of the returns."""
+    """Returns a row for each config: means over its runs, and the returns' standard deviation."""
     rows = [("config", "runs", "steps", "final return", "best return", "seconds")]
     for name, all_runs in groups.items():
         runs = [run for run in all_runs if run]

@@ -5,62 +5,80 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
-from per_tfagents.replay.errors import ReplayTimeoutError
-from per_tfagents.replay.reverb_backend.connection import Connection
+from per_tfagents.replay.errors import WaitCancelledError
 
-_HURRIED_TIMEOUT = 0.5
+
+class Cancellable(Protocol):
+    """Something whose calls can block on a server."""
+
+    def cancel_waits_when(
+        self, requested: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Inside the block, a blocked call raises `WaitCancelledError` once `requested()`."""
 
 
 class _Interrupted(BaseException):
-    pass
+    """Ends the work inside `Stop.at_once`."""
 
 
 class Stop:
+    """Whether a run has been asked to stop.
+
+    Attributes:
+        signal: The number of the signal that asked, if one has.
+    """
+
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._abrupt = False
+        self._at_once = False
 
     def requested(self) -> bool:
+        """Returns whether a signal has come."""
         return self.signal is not None
 
     @contextlib.contextmanager
-    def listening(self, connections: Sequence[Connection] = ()) -> Iterator[None]:
-        """A first signal ends the block soon, even if it is waiting on one of `connections`."""
-        timeouts = [connection.timeout for connection in connections]
+    def listening(self) -> Iterator[None]:
+        """Inside the block, a first signal is only noted, and a second ends the process.
 
-        def handle(number: int, _: Any) -> None:
-            self.signal = number
-            for each in numbers:  # A second signal ends the process.
-                signal.signal(each, signal.SIG_DFL)
-            for connection in connections:
-                connection.timeout = _HURRIED_TIMEOUT
-            if self._abrupt:
-                raise _Interrupted
-
+        Signals reach only the main thread, so on another this does nothing.
+        """
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+
+        def handle(number: int, _: object) -> None:
+            self.signal = number
+            for each in numbers:
+                signal.signal(each, signal.SIG_DFL)
+            if self._at_once:
+                raise _Interrupted
+
         before = [signal.signal(number, handle) for number in numbers]
         try:
             yield
-        except (_Interrupted, ReplayTimeoutError):
-            if not self.requested():
-                raise
         finally:
             for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, signal.SIG_DFL if self.requested() else handler)
-            for connection, timeout in zip(connections, timeouts, strict=True):
-                connection.timeout = timeout
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextlib.contextmanager
+    def interruptible(self, waiter: Cancellable) -> Iterator[None]:
+        """Leaves the block quietly if a signal finds it blocked on `waiter`, or in `at_once`."""
+        try:
+            with waiter.cancel_waits_when(self.requested):
+                yield
+        except (_Interrupted, WaitCancelledError):
+            if not self.requested():
+                raise
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """For slow work that changes nothing worth saving: a signal ends it on the spot."""
-        self._abrupt = True
+        """Has a signal end the block on the spot. It is for slow work that is safe to abandon."""
+        self._at_once = True
         try:
             if self.requested():
                 raise _Interrupted
             yield
         finally:
-            self._abrupt = False
+            self._at_once = False

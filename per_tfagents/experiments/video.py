@@ -1,22 +1,31 @@
-"""Films an episode, with a BDQN's beliefs drawn beside it."""
+"""Films an episode, with a BDQN's value and uncertainty for each action beside it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.typing import types
 
-from per_tfagents._util import extras
+from per_tfagents._util import extras, paths
 from per_tfagents.experiments.acting import Evaluator
+
+if TYPE_CHECKING:
+    from matplotlib.text import Annotation
+
+StatisticsFn = Callable[[types.NestedTensor], dict[str, tf.Tensor]]
 
 _HEIGHT, _PANEL_WIDTH, _DPI = 480, 400, 100
 _PANELS = {"mean": "Mean value", "std": "Uncertainty (std)", "ids_score": "IDS score (low wins)"}
 
 
 def check(path: Path) -> None:
+    """Refuses a file that cannot be written as a video, and makes its folder."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ValueError(f"The video must be an .mp4 or a .gif, got {path}.")
     extras.require("imageio_ffmpeg", "video", "--video")
@@ -24,7 +33,7 @@ def check(path: Path) -> None:
 
 
 def _scaled(frame: np.ndarray) -> np.ndarray:
-    """At the video's height, in whole pixels so that small grids stay sharp."""
+    """Scales a frame to the video's height, in whole pixels so that small grids stay sharp."""
     frame = np.asarray(frame)
     if frame.dtype.kind == "f":
         frame = np.clip(frame * 255, 0, 255)
@@ -35,7 +44,7 @@ def _scaled(frame: np.ndarray) -> np.ndarray:
 
 
 class _Bars:
-    """A bar for each action in each panel. The greedy action's bars are the dark ones."""
+    """Draws a bar for each action in each panel. The greedy action's bars are the dark ones."""
 
     def __init__(self, actions: int) -> None:
         figures = extras.require("matplotlib.figure", "video", "--video")
@@ -45,7 +54,7 @@ class _Bars:
         self._canvas = agg.FigureCanvasAgg(figure)
         self._axes = figure.subplots(len(_PANELS), sharex=True)
         self._bars = [axes.bar(range(actions), np.zeros(actions)) for axes in self._axes]
-        self._labels: list[Any] = []
+        self._labels: list[Annotation] = []
         for axes, title in zip(self._axes, _PANELS.values(), strict=True):
             axes.set_title(title, fontsize=10, loc="left")
             axes.spines[["top", "right"]].set_visible(False)
@@ -70,20 +79,27 @@ class _Bars:
         return np.asarray(self._canvas.buffer_rgba())[..., :3]
 
 
-def record(evaluator: Evaluator, statistics_fn: Callable[[Any], Any] | None, path: Path) -> None:
-    """Writes the episode of an evaluator that has one environment."""
-    imageio = extras.require("imageio.v2", "video", "--video")
-    rate = evaluator.env.envs[0].gym.metadata.get("render_fps", 15)
-    timing = (
-        {"duration": 1000 / rate, "loop": 0} if path.suffix.lower() == ".gif" else {"fps": rate}
-    )
+def _frames(evaluator: Evaluator, statistics_fn: StatisticsFn | None) -> Iterator[np.ndarray]:
     bars = None
-    with imageio.get_writer(path, **timing) as writer:
-        for time_step, _ in evaluator.play():
-            frame = _scaled(evaluator.env.render()[0])
-            if statistics_fn is not None:
-                batch = statistics_fn(tf.nest.map_structure(tf.constant, time_step.observation))
-                statistics = {name: values[0].numpy() for name, values in batch.items()}
-                bars = bars or _Bars(len(statistics["mean"]))
-                frame = np.concatenate([frame, bars.draw(statistics)], 1)
-            writer.append_data(frame)
+    for time_step, _ in evaluator.play():
+        frame = _scaled(evaluator.env.render()[0])
+        if statistics_fn is not None:
+            batch = statistics_fn(tf.nest.map_structure(tf.constant, time_step.observation))
+            statistics = {name: values[0].numpy() for name, values in batch.items()}
+            bars = bars or _Bars(len(statistics["mean"]))
+            frame = np.concatenate([frame, bars.draw(statistics)], 1)
+        yield frame
+
+
+def record(evaluator: Evaluator, statistics_fn: StatisticsFn | None, path: Path) -> None:
+    """Writes the episode of an evaluator that has one environment to `path`."""
+    imageio = extras.require("imageio.v2", "video", "--video")
+    rate, suffix = evaluator.env.envs[0].gym.metadata.get("render_fps", 15), path.suffix.lower()
+    timing = {"duration": 1000 / rate, "loop": 0} if suffix == ".gif" else {"fps": rate}
+    # Imageio and ffmpeg read a meaning into some characters of a path.
+    with tempfile.TemporaryDirectory(dir=paths.plain_temporary_directory()) as scratch:
+        plain = Path(scratch) / f"video{suffix}"
+        with imageio.get_writer(plain, **timing) as writer:
+            for frame in _frames(evaluator, statistics_fn):
+                writer.append_data(frame)
+        shutil.copyfile(plain, path)

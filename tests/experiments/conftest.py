@@ -1,10 +1,13 @@
 import contextlib
+import resource
 
 import gin
 import pytest
+from absl.testing import flagsaver
 
+from per_tfagents.cli import main
 from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.settings import Experiment
 from tests.support import processes
 
 SMALL = [
@@ -42,3 +45,34 @@ def command():
         yield lambda *arguments, **options: stack.enter_context(
             processes.command(*arguments, **options)
         )
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, from `tmp_path`. Returns its exit code and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        gin.clear_config()
+        capsys.readouterr()
+        with flagsaver.flagsaver():
+            code = main.execute(main.FLAGS(["per-tfagents", *map(str, arguments)]))
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def full_disk():
+    """A context in which no file of this process can grow."""
+
+    @contextlib.contextmanager
+    def context():
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return context

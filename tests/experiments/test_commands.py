@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from per_tfagents.experiments import folder
+from per_tfagents.experiments import metrics_file
 from tests.support import kills
 from tests.support.processes import ROOT, Process
 
@@ -30,13 +30,19 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
         site / "per_tfagents/configs/only_here.gin"
     )
     empty.mkdir()
+    (empty / "mine.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
+    )
     options = {"cwd": empty, "env": {"PYTHONPATH": str(site)}}
 
     with Process(
         site / "bin/per-tfagents",
         "train",
         "--gin_file=only_here",
-        "--steps=400",
+        "--steps=4e2",
+        "--env=mine:Mine-v0",
+        "--gin_param=import mine",
         *small_flags,
         **options,
     ) as train:
@@ -48,7 +54,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     assert (root / "policy/saved_model.pb").exists()
     assert "Experiment.steps = 400" in (root / "config.gin").read_text()
 
-    best = max(record["eval_return"] for record in folder.read_metrics(root))
+    best = max(record["eval_return"] for record in metrics_file.read(root))
     evaluate = command("eval", f"--root_dir={root}", **options)
     assert evaluate.wait() == 0
     assert evaluate.output.startswith(f"Mean return {best:.1f} ")

@@ -2,15 +2,23 @@
 
 import json
 import shutil
+import signal
 
-import gin
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from per_tfagents.experiments import best_policy, evaluation, folder, gin_files, report
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments import (
+    best_policy,
+    evaluation,
+    folder,
+    gin_files,
+    loop,
+    metrics_file,
+    report,
+)
+from per_tfagents.experiments.settings import Experiment
 from tests.support import contents
 
 
@@ -21,7 +29,7 @@ def train(open_run, *arguments):
 
 
 def without_times(root):
-    return [{**record, "seconds": None} for record in folder.read_metrics(root)]
+    return [{**record, "seconds": None} for record in metrics_file.read(root)]
 
 
 def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
@@ -76,11 +84,11 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
     newest = max((tmp_path / "checkpoints").iterdir())
     shutil.rmtree(newest / "replay")
     with open_run(tmp_path, *settings, "Experiment.steps = 800") as run:
-        assert run.supply.env_steps // 100 == 4
+        assert run.source.env_steps // 100 == 4
         run.train()
     assert f"{newest} is damaged" in caplog.text
     assert "changed settings: Experiment.steps = 800" in caplog.text
-    assert [r["env_steps"] // 100 for r in folder.read_metrics(tmp_path)] == [2, 4, 6, 8]
+    assert [r["env_steps"] // 100 for r in metrics_file.read(tmp_path)] == [2, 4, 6, 8]
 
     events = [
         tf.compat.v1.train.summary_iterator(str(f)) for f in (tmp_path / "tensorboard").iterdir()
@@ -103,27 +111,6 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
     )
 
 
-def test_a_diverged_model_or_a_failing_disk_never_replaces_a_checkpoint(open_run, tmp_path, caplog):
-    with open_run(tmp_path, "cartpole_in_graph", "Experiment.checkpoint_every = 200") as run:
-        run.train(until=lambda: run.supply.env_steps > 100)
-        before = sorted(tmp_path.glob("checkpoints/*"))
-        run._checkpoints._save_replay = lambda path: open("/dev/full", "wb", 0).write(b"x")  # noqa: SIM115
-        with pytest.raises(OSError, match="No space"):
-            run.train()
-        assert run.finished()  # It trained on through the failed saves on the way.
-        assert "Saving failed" in caplog.text
-        weights = run.agent.trainable_variables[0]
-        weights.assign(weights * np.nan)
-        with pytest.raises(FloatingPointError, match="diverged"):
-            run.save()
-    assert sorted(tmp_path.glob("checkpoints/*")) == before
-
-
-def test_a_target_return_ends_the_run(open_run, tmp_path):
-    run = train(open_run, tmp_path, "pendulum_sac_per", "Experiment.target_return = -5000")
-    assert [record["env_steps"] for record in run.metrics] == [200]
-
-
 def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
     settings = [
         "Experiment.steps = 136",
@@ -140,58 +127,45 @@ def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
     assert run.metrics[-1]["loss"] >= 0
 
 
-@pytest.mark.parametrize("config", gin_files.bundled_names().split(", "))
-def test_every_bundled_config_builds_its_agent(config):
-    gin_files.parse([config])
-    experiment = Experiment(capacity=100, num_envs=1)
-    agent = experiment.make_agent(experiment.make_env())
-    with experiment.make_replay(agent) as replay:
-        assert replay.sequence_length == agent.train_sequence_length
+def test_a_bundled_config_learns(tmp_path):
+    gin_files.parse(["cartpole_in_graph"])
+    with loop.Run(Experiment(steps=20_000, target_return=None), tmp_path) as run:
+        # Exploring episodes, of which there are many: a random policy scores 22 in them.
+        run.train(until=lambda: any((record["train_return"] or 0) > 100 for record in run.metrics))
+    assert run.metrics[-1]["train_return"] > 100
 
 
-@pytest.mark.parametrize(
-    ("bindings", "message"),
-    [
-        (["Experiment.env = 'Pendulum-v1'"], "DQN needs a Discrete action space.*continuous"),
-        (["Experiment.stepz = 3"], "stepz"),
-        (["Nothing.here = 3"], "Nothing"),
-        (["Experiment.steps = ("], "Cannot parse"),
-        (["Experiment.buffer = 'disk'"], "Experiment.buffer"),
-        (["Proportional.alpha = -1"], "alpha"),
-        (["PrioritizedReverbReplayBuffer.capacity = 5"], "Set Experiment.capacity instead"),
-        (["DdqnAgent.gamma = 0.5"], "Set Experiment.gamma instead"),
-    ],
-)
-def test_bad_settings_are_named(open_run, tmp_path, bindings, message):
-    with pytest.raises(ValueError, match=message):
-        open_run(tmp_path, "cartpole_per", *bindings)
+def test_sac_is_evaluated_and_exported_greedily_and_a_target_ends_the_run(open_run, tmp_path):
+    settings = "Experiment.target_return = -5000", "sac_agent.fc_layer_params = (8,)"
+    with open_run(tmp_path, "pendulum_sac_per", *settings) as run:
+        run.train()
+        (record,) = run.metrics
+        assert record["env_steps"] == 200
+        assert run.evaluate() == run.evaluate() == record["eval_return"]
+        start = run.experiment.make_env().reset()
+        mode = run.agent.policy.distribution(start).action.mode()
+    exported = tf.saved_model.load(str(tmp_path / "policy"))
+    np.testing.assert_allclose(exported.action(start).action, mode, rtol=1e-5)
 
 
-def test_a_folder_with_someone_elses_files_is_refused(open_run, tmp_path):
-    (tmp_path / "config.gin").write_text("mine")
-    with pytest.raises(ValueError, match="would overwrite"):
-        open_run(tmp_path, "cartpole_per")
-    assert (tmp_path / "config.gin").read_text() == "mine"
+def test_a_run_that_ends_without_an_update_says_so(open_run, tmp_path, caplog):
+    train(open_run, tmp_path / "a", "cartpole_in_graph", "Experiment.updates_per_step = 1e-9")
+    assert "will end without a gradient step: it has 600 steps" in caplog.text
+    early = "Experiment.target_return = 0", "Experiment.eval_every = 50"
+    assert train(open_run, tmp_path / "b", "cartpole_in_graph", *early).train_steps == 0
+    assert "ended before its first gradient step" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
-def test_gin_files_from_other_editors_read_like_clean_ones(tmp_path, encoding, newline):
-    (tmp_path / "base.gin").write_text(
-        "Experiment.steps = \\\n  7  # é\nExperiment.seed = 1", encoding, newline=newline
-    )
-    text = "include 'cartpole_rank'\ninclude 'base.gin'\nExperiment.seed = 2\n"
-    (tmp_path / "mine.gin").write_text(text, encoding, newline=newline)
-    gin_files.parse([str(tmp_path / "mine.gin")])
-    assert (
-        Experiment().steps,
-        Experiment().seed,
-        gin.query_parameter("RankBased.rerank_period"),
-    ) == (7, 2, 250)
-
-
-def test_an_empty_gin_file_is_refused(tmp_path):
-    (tmp_path / "empty.gin").touch()
-    with pytest.raises(ValueError, match="is empty"):
-        gin_files.parse([str(tmp_path / "empty.gin")])
+def test_a_signal_during_a_refit_keeps_the_count_of_updates_and_restores_the_handler(
+    open_run, tmp_path
+):
+    handler = signal.getsignal(signal.SIGINT)
+    settings = "cartpole_bdqn_ts", "Experiment.buffer = 'in_graph'", "BdqnAgent.refit_period = 8"
+    with open_run(tmp_path, *settings) as run:
+        run.agent.fit_posterior = lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        run.train()
+        assert (run.stop.signal, run.train_steps) == (signal.SIGINT, 8)
+    assert signal.getsignal(signal.SIGINT) is handler
+    (manifest,) = tmp_path.glob("checkpoints/*/manifest.json")
+    counters = json.loads(manifest.read_text())["meta"]["counters"]
+    assert counters["train_steps"] + counters["updates_owed"] == (counters["env_steps"] - 100) / 4

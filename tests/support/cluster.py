@@ -8,7 +8,7 @@ from typing import Any
 
 import portpicker
 
-from per_tfagents.experiments import folder
+from per_tfagents.experiments import metrics_file
 from tests.support.processes import Process, command
 
 
@@ -41,4 +41,4 @@ class Cluster(contextlib.ExitStack):
         return sorted(self._root.glob(f"server_{shard}/replay/replay-*[0-9]"))
 
     def metrics(self) -> list[dict[str, Any]]:
-        return folder.read_metrics(self._root / "learner")
+        return metrics_file.read(self._root / "learner")

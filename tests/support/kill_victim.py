@@ -9,7 +9,7 @@ import hashlib
 import sys
 
 from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.experiment import Experiment
+from per_tfagents.experiments.settings import Experiment
 from tests.support import contents
 
 
@@ -18,7 +18,7 @@ class Victim(loop.Run):
         optimizer = self.agent._optimizer.variables if self.train_steps else []
         weights = b"".join(v.numpy().tobytes() for v in (*self.agent.variables, *optimizer))
         state = contents.digest(self.replay), hashlib.sha256(weights).hexdigest()[:16]
-        print(event, self.supply.env_steps, *state, self.replay.stats()["beta"], flush=True)
+        print(event, self.source.env_steps, *state, self.replay.stats()["beta"], flush=True)
 
     def save(self) -> None:
         self.announce("saving")
@@ -26,7 +26,8 @@ class Victim(loop.Run):
 
 
 if __name__ == "__main__":
-    gin_files.parse(["cartpole_rank"], ["PrioritizedReverbReplayBuffer.uniform_view = True"])
+    view = ["PrioritizedReverbReplayBuffer.uniform_view = True"]
+    gin_files.parse(["cartpole_rank"], view if sys.argv[2] == "reverb" else [])
     experiment = Experiment(
         buffer=sys.argv[2],
         capacity=1000,

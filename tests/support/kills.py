@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from per_tfagents.experiments import folder
+from per_tfagents.experiments import metrics_file
 from tests.support.processes import Process
 
 
@@ -31,7 +31,7 @@ def kill_and_resume(root: Path, buffer: str, kills: int, pause: Callable[[Proces
                 pause(victim)
         during_saves += kill < kills and is_saving(root / "run")
         saved = re.findall(r"saving (.*)\n", victim.output)
-    steps = [record["env_steps"] for record in folder.read_metrics(root / "run")]
+    steps = [record["env_steps"] for record in metrics_file.read(root / "run")]
     if steps != sorted(set(steps)):
         raise AssertionError(f"metrics.jsonl repeats steps: {steps}.")
     return during_saves

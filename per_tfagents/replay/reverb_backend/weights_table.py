@@ -1,71 +1,123 @@
-"""Carries the learner's variables to actors, through TF-Agents' `ReverbVariableContainer`."""
+"""Carries variables between processes, through TF-Agents' `ReverbVariableContainer`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tf_agents.experimental.distributed import reverb_variable_container
 
+from per_tfagents._compat import variable_container
 from per_tfagents.replay.reverb_backend import library, tables
 from per_tfagents.replay.reverb_backend.connection import Connection
 
-_TABLE = reverb_variable_container.DEFAULT_TABLE
+Table = Any  # A `reverb.Table`. Reverb is imported only when it is needed.
+
+_WEIGHTS = reverb_variable_container.DEFAULT_TABLE
 
 
-def make_table(variables: Sequence[tf.Variable]) -> Any:
-    """A table that holds the newest values of `variables`."""
+def make_table(
+    variables: Sequence[tf.Variable], name: str = _WEIGHTS, label: dict[str, Any] | None = None
+) -> Table:
+    """Returns a table that holds the newest values of `variables`.
+
+    Args:
+        variables: Variables of the shapes and dtypes that it is to hold.
+        name: The table's name.
+        label: JSON values for `read_label`. They are kept as a name in the table's signature.
+    """
     reverb = library.load()
-    signature = [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
+    text = None if label is None else json.dumps(label)
+    signature = [tf.TensorSpec(variable.shape, variable.dtype, text) for variable in variables]
     uniform, fifo = reverb.selectors.Uniform(), reverb.selectors.Fifo()
     return reverb.Table(
-        _TABLE, uniform, fifo, 1, reverb.rate_limiters.MinSize(1), signature=signature
+        name, uniform, fifo, 1, reverb.rate_limiters.MinSize(1), signature=signature
     )
 
 
+def _signature(connection: Connection, table: str) -> list[tf.TensorSpec]:
+    """Returns the specs of a table's variables, which are none if there is no such table."""
+    infos = connection.infos("connecting to")[0]
+    return tf.nest.flatten(infos[table].signature) if table in infos else []
+
+
+def read_label(address: str, table: str, timeout: float | None) -> dict[str, Any] | None:
+    """Returns the label that a table was made with, or None if the server has no such table."""
+    with contextlib.closing(Connection([address], table, timeout)) as connection:
+        specs = _signature(connection, table)
+    return json.loads(specs[0].name) if specs else None
+
+
 class WeightsChannel:
-    """The stock container, with its waits bounded."""
+    """Sends variables to a table from `make_table`, or replaces them, with every wait bounded.
+
+    Args:
+        address: The server's.
+        variables: The variables to send or replace.
+        timeout: The longest wait, in seconds, or None.
+        table: The table's name.
+
+    Raises:
+        ValueError: If the table holds variables of other shapes or dtypes.
+    """
 
     def __init__(
-        self, address: str, variables: Sequence[tf.Variable], timeout: float | None
+        self,
+        address: str,
+        variables: Sequence[tf.Variable],
+        timeout: float | None,
+        table: str = _WEIGHTS,
     ) -> None:
-        self.connection = Connection([address], _TABLE, timeout)
         self._variables = list(variables)
-        infos = self.connection.infos("connecting to")[0]
-        found = tf.nest.flatten(infos[_TABLE].signature) if _TABLE in infos else []
-        if [(s.shape, s.dtype) for s in found] != [(v.shape, v.dtype) for v in variables]:
-            raise ValueError(
-                f"The server at {address} carries other weights than this agent has. Give serve, "
-                "collect and learn the same gin config."
+        self._table = table
+        with contextlib.ExitStack() as on_failure:
+            self._connection = connection = Connection([address], table, timeout)
+            on_failure.callback(connection.close)
+            found = _signature(connection, table)
+            if [(s.shape, s.dtype) for s in found] != [(v.shape, v.dtype) for v in variables]:
+                raise ValueError(
+                    f"The server at {address} carries other weights than this agent has. Give "
+                    "serve, collect and learn the same gin config."
+                )
+            shard = connection.shards[0]
+            self._container = connection.retrying(
+                lambda: variable_container.connect(shard.target, table, shard.tf_client),
+                "connecting to",
             )
-        shard = self.connection.shards[0]
-        self._container = self.connection.retrying(
-            lambda: reverb_variable_container.ReverbVariableContainer(shard.target), "connecting to"
-        )
-        self._container._tf_client = shard.tf_client
+            on_failure.pop_all()
 
-    def cancel_waits_when(self, requested: Any) -> Any:
-        return self.connection.cancel_waits_when(requested)
+    def cancel_waits_when(
+        self, requested: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Inside the block, a blocked call raises `WaitCancelledError` once `requested()`."""
+        return self._connection.cancel_waits_when(requested)
 
     def close(self) -> None:
-        self.connection.close()
+        """Closes the connection. It may be called twice."""
+        self._connection.close()
 
     def push(self) -> None:
+        """Sends the variables' present values."""
         values = [variable.read_value() for variable in self._variables]
-        self.connection.retrying(lambda: self._container.push(values), "sending weights to")
-
-    def _pull(self) -> Any:
-        """Sampling the table would block while it is empty."""
-        if tables.why_no_sample(self.connection.infos("reading weights from")[0][_TABLE]):
-            raise LookupError
-        return self._container.pull()
+        self._connection.retrying(
+            lambda: self._container.push(values, self._table), "sending weights to"
+        )
 
     def pull(self) -> bool:
-        """Takes on the newest values. Returns false if the learner has sent none yet."""
-        try:
-            values = self.connection.retrying(self._pull, "reading weights from")
-        except LookupError:
+        """Takes on the newest values. Returns false if none have been sent yet."""
+        action = "reading weights from"
+
+        def read() -> list[tf.Tensor] | None:
+            # Sampling would block while the table is empty, as it may be after a restart.
+            if tables.why_no_sample(self._connection.infos(action)[0][self._table]):
+                return None
+            return self._container.pull(self._table)
+
+        values = self._connection.retrying(read, action)
+        if values is None:
             return False
         for variable, value in zip(self._variables, values, strict=True):
             variable.assign(value)

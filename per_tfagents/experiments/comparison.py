@@ -1,0 +1,139 @@
+"""Compares a run's settings with those that it began with, or with its server's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+from absl import logging
+
+from per_tfagents._compat import gin_config
+from per_tfagents._util import archive
+from per_tfagents.experiments import bindings, folder, gin_files
+from per_tfagents.experiments.folder import RunFolder
+from per_tfagents.experiments.settings import Experiment
+
+_LOAD = "per_tfagents.environments.suite_gymnasium.load"
+_NOT_PART_OF_THE_TASK = ("seed", "batch_size", "render_mode")
+
+
+def task(experiment: Experiment) -> dict[str, Any]:
+    """Returns what all experience in one replay must share: the environment, and gamma."""
+    options = {
+        f"suite_gymnasium.load.{name}": text
+        for name, text in _settings_of("", _LOAD).items()
+        if name not in _NOT_PART_OF_THE_TASK
+    }
+    return {"env": experiment.env, "gamma": experiment.gamma, **options}
+
+
+def _identity(experiment: Experiment, role: str, *, is_built: bool = True) -> dict[str, Any]:
+    """Returns the settings that cannot change without making a folder's run another run."""
+    if role == "serve":
+        return task(experiment)
+    called = {selector for _, selector in gin_config.calls()}
+    scales = {
+        _text(value)
+        for key, value in gin_config.bindings().items()
+        if key.parameter == "reward_scale_factor"
+        and not bindings.is_default(key, value)
+        and (key.selector in called or not is_built)
+    }
+    scale = ", ".join(sorted(scales)) or "1"
+    return {**task(experiment), "seed": experiment.seed, "reward_scale_factor": scale}
+
+
+def require_same_run(run_folder: RunFolder, experiment: Experiment) -> None:
+    """Raises a `ValueError`, with the old and new values, if the folder holds another run."""
+    before = run_folder.stamp.get("identity")
+    if before is None:  # The first release kept these settings only in the config.
+        with contextlib.suppress(ValueError, ImportError), _only(run_folder.root / folder.CONFIG):
+            before = _identity(Experiment(), run_folder.role, is_built=False)
+    if before is not None:
+        archive.require_same(before, _identity(experiment, run_folder.role), run_folder.root)
+
+
+def record_settings(run_folder: RunFolder, experiment: Experiment, config: str) -> None:
+    """Writes a folder's stamp and config. If they change a setting, the old config is kept."""
+    path = run_folder.root / folder.CONFIG
+    if path.exists() and path.read_bytes() != config.encode() and (changes := _diff(path, config)):
+        logging.warning("Going on with changed settings: %s", "; ".join(changes))
+        run_folder.keep_copy(folder.CONFIG)
+    facts: dict[str, Any] = {"identity": _identity(experiment, run_folder.role)}
+    if run_folder.role != "serve":
+        facts.update(
+            name=experiment.name or experiment.env, env=experiment.env, seed=experiment.seed
+        )
+    run_folder.describe(config, facts)
+
+
+def _diff(old_file: Path, new_text: str) -> list[str]:
+    """Lists the settings on which two configs differ, however each is laid out."""
+    try:
+        with _only(old_file):
+            old = _all_settings()
+        with gin_config.empty_config():
+            gin_files.parse([], [new_text])
+            new = _all_settings()
+    except (ValueError, ImportError):
+        return [f"{old_file} no longer parses, so there is no telling which"]
+    return [
+        f"{name} = {new.get(name, 'its default')} (was {old.get(name, 'its default')})"
+        for name in sorted(old.keys() | new.keys())
+        if old.get(name) != new.get(name)
+    ]
+
+
+@contextlib.contextmanager
+def _only(config: Path) -> Iterator[None]:
+    with gin_config.empty_config():
+        gin_files.parse([str(config)])
+        yield
+
+
+def _all_settings() -> dict[str, str]:
+    return {
+        str(key): _text(value, expand=False)
+        for key, value in gin_config.bindings().items()
+        if not bindings.is_default(key, value)
+    }
+
+
+def _settings_of(scope: str, selector: str, parents: tuple[str, ...] = ()) -> dict[str, str]:
+    """Returns the text of each argument that gin gives a configurable, unless it is the default."""
+    bound = gin.get_bindings(f"{scope}/{selector}".lstrip("/"), resolve_references=False)
+    settings = {}
+    for name, value in sorted(bound.items()):
+        while isinstance(value, gin_config.Reference) and value.config_key[1] == "gin.macro":
+            value = gin.query_parameter(repr(value))
+        is_empty = isinstance(value, list | dict) and not value
+        if not (is_empty or bindings.is_default(gin_config.Key(scope, selector, name), value)):
+            settings[name] = _text(value, parents=(*parents, selector))
+    return settings
+
+
+def _text(value: Any, expand: bool = True, parents: tuple[str, ...] = ()) -> str:
+    """Spells equal values alike. With `expand`, a reference includes its own settings."""
+    if isinstance(value, gin_config.Reference):
+        scope, selector = value.config_key
+        if not expand or selector in parents or selector == "gin.constant":
+            is_function = not selector.startswith("gin.")
+            return f"@{value.configurable.name}" if is_function else repr(value)
+        if selector == "gin.macro":
+            return _text(gin.query_parameter(repr(value)), expand, parents)
+        settings = _settings_of(scope, selector, parents)
+        arguments = ", ".join(f"{name}={text}" for name, text in settings.items())
+        return f"@{value.configurable.name}({arguments})"
+    if isinstance(value, dict):
+        pairs = (f"{key!r}: {_text(item, expand, parents)}" for key, item in value.items())
+        return f"{{{', '.join(sorted(pairs))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_text(item, expand, parents) for item in value)}]"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)  # Its repr has an address.

@@ -1,0 +1,131 @@
+"""Connects actors and the learner to the servers, and carries the learner's weights to actors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+from tf_agents.agents import TFAgent
+
+from per_tfagents._compat import graphs
+from per_tfagents.experiments import comparison
+from per_tfagents.experiments.distributed import lease
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.replay.reverb_backend import weights_table
+
+# The buffer's settings that only `serve` uses, each with the value that a client must pass.
+_CLIENT_OPTIONS = {"port": None, "min_size": 1, "samples_per_insert": None}
+SERVER_SETTINGS = tuple(f"PrioritizedReverbReplayBuffer.{name}" for name in _CLIENT_OPTIONS)
+# The configurables that only `learn` calls.
+LEARNER_SETTINGS = ("make_train_step", "GreedyPolicy")
+_END = -1.0
+
+
+def _shared_variables(
+    agent: TFAgent, insert_priority: tf.Variable, allowance: tf.Variable
+) -> list[tf.Variable]:
+    """The policy's variables hold a BDQN's posterior; critics are there for actors' priorities."""
+    shared = [
+        *agent.collect_policy.variables(),
+        *agent.trainable_variables,
+        agent.train_step_counter,
+    ]
+    return [*{id(variable): variable for variable in shared}.values(), insert_priority, allowance]
+
+
+def make_weights_table(agent: TFAgent) -> weights_table.Table:
+    """Returns the server's table for what `Link.push` sends."""
+    scalar = graphs.variable(0, tf.float64, "scalar")
+    return weights_table.make_table(_shared_variables(agent, scalar, scalar))
+
+
+def _require_same_task(experiment: Experiment, address: str, timeout: float | None) -> bool:
+    """Refuses a server that is for another environment. Returns false if it does not say."""
+    theirs: dict[str, Any] | None = weights_table.read_label(address, lease.TABLE, timeout)
+    if theirs is None:
+        logging.warning(
+            "The server at %s was first started by an earlier release, so it cannot refuse a "
+            "second learner, or an actor on another environment.",
+            address,
+        )
+        return False
+    ours = comparison.task(experiment)
+    differences = [
+        f"{name} is {theirs.get(name)!r} there and {ours.get(name)!r} here"
+        for name in sorted(theirs.keys() | ours.keys())
+        if theirs.get(name) != ours.get(name)
+    ]
+    if differences:
+        raise ValueError(
+            f"The server at {address} is for another task: {'; '.join(differences)}. Give serve, "
+            "collect and learn the same gin config."
+        )
+    return True
+
+
+class Link:
+    """An actor's or the learner's connection to the servers, of which the first has the weights.
+
+    The learner also sends the insert priority, and the allowance: the count of inserts at which
+    actors pause.
+
+    Args:
+        experiment: The run's settings.
+        agent: The agent whose variables are sent or replaced.
+        servers: The address of each shard.
+        stack: Closes the connections.
+
+    Attributes:
+        replay: The buffer on the servers.
+        servers_with_lease: Those of `servers` that have a table for the learner's lease.
+
+    Raises:
+        ValueError: If a server was started with another environment, buffer or network.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        agent: TFAgent,
+        servers: Sequence[str],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.replay = stack.enter_context(
+            experiment.make_reverb_replay(agent, server_address=list(servers), **_CLIENT_OPTIONS)
+        )
+        timeout = self.replay.timeout
+        self.servers_with_lease = [s for s in servers if _require_same_task(experiment, s, timeout)]
+        self._lead = math.inf if experiment.actor_lead is None else experiment.actor_lead
+        self._allowance = graphs.variable(
+            experiment.initial_steps + self._lead, tf.float64, "allowance"
+        )
+        insert_priority = self.replay.priority_state.insert_priority
+        shared = _shared_variables(agent, insert_priority, self._allowance)
+        self._channel = weights_table.WeightsChannel(servers[0], shared, timeout)
+        stack.callback(self._channel.close)
+
+    @contextlib.contextmanager
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> Iterator[None]:
+        """Inside the block, a blocked call raises `WaitCancelledError` once `requested()`."""
+        with self.replay.cancel_waits_when(requested), self._channel.cancel_waits_when(requested):
+            yield
+
+    def push(self, inserts: int, backlog: float) -> None:
+        """Sends the variables. `backlog` is the number of steps that are yet to be trained for."""
+        self._allowance.assign(max(inserts + self._lead - backlog, 0))
+        self._channel.push()
+
+    def push_end(self) -> None:
+        """Tells the actors that the run is over."""
+        self._allowance.assign(_END)
+        self._channel.push()
+
+    def pull(self) -> float | None:
+        """Takes on the learner's variables. Returns the allowance, or None if the run is over."""
+        self._channel.pull()
+        allowance = float(graphs.read(self._allowance))
+        return None if allowance == _END else allowance

@@ -1,0 +1,92 @@
+"""The loop of `serve`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import tensorflow as tf
+from absl import logging
+from tf_agents.agents import TFAgent
+
+from per_tfagents._util import archive, formats
+from per_tfagents.experiments import bindings, comparison, console
+from per_tfagents.experiments.distributed import lease, link
+from per_tfagents.experiments.folder import RunFolder
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.stopping import Stop
+from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+
+_POLL_SECONDS = 0.1
+
+
+def host(
+    experiment: Experiment, agent: TFAgent, port: int | None = None, saves: Path | None = None
+) -> PrioritizedReverbReplayBuffer:
+    """Starts a server with the tables that actors and a learner need.
+
+    Args:
+        experiment: The run's settings.
+        agent: An agent like the learner's, for the shapes of its weights and its steps.
+        port: The port to listen on. The default is a free one.
+        saves: A folder whose newest intact save the server starts from.
+
+    Returns:
+        The buffer that owns the server.
+    """
+    tables = [link.make_weights_table(agent)]
+    # A save must be opened with the tables that it has, and the first release had no lease.
+    if not saves or lease.TABLE in archive.Archive(saves, formats.REPLAY).newest().meta["tables"]:
+        tables.append(lease.make_table(comparison.task(experiment)))
+    return experiment.make_reverb_replay(agent, port=port, extra_tables=tables, restore_from=saves)
+
+
+def serve(
+    experiment: Experiment,
+    root: str | os.PathLike[str],
+    port: int,
+    until: Callable[[], bool] = bool,
+) -> Stop:
+    """Hosts the replay and the weights. It saves them now and then and at the end, and resumes.
+
+    Args:
+        experiment: The run's settings.
+        root: The server's folder.
+        port: The port to listen on.
+        until: Ends it, as a signal does, by returning true.
+
+    Returns:
+        Whether a signal ended it.
+
+    Raises:
+        ValueError: If the port is taken, or the folder was saved with other settings.
+        OSError: If the last save fails. Those on the way are only logged.
+    """
+    stop = Stop()
+    with experiment.make_eval_env(1) as env:
+        agent = experiment.make_agent(env)
+    with RunFolder(root, "serve") as folder:
+        saves = folder.root / "replay"
+        resumes = not archive.Archive(saves, formats.REPLAY).is_empty()
+        if resumes:
+            comparison.require_same_run(folder, experiment)
+        with host(experiment, agent, port, saves if resumes else None) as replay, stop.listening():
+            audit = bindings.Audit(link.LEARNER_SETTINGS)
+            audit.refuse_ignored()
+            comparison.record_settings(folder, experiment, audit.config_text())
+            console.say(f"Serving {replay.num_frames():,} items on port {port}.")
+            saved_at = time.monotonic()
+            while not (stop.requested() or until()):
+                time.sleep(_POLL_SECONDS)
+                due = time.monotonic() - saved_at > experiment.server_checkpoint_seconds
+                if due or replay.save_requested():
+                    try:
+                        replay.save(saves)
+                    except (OSError, tf.errors.OpError) as error:
+                        logging.error("Saving failed; the last save stays: %s", error)
+                    saved_at = time.monotonic()
+            console.say("Stopping: saving a checkpoint.")
+            replay.save(saves)
+    return stop

@@ -1,0 +1,114 @@
+"""Where a run's experience comes from. `distributed/learner.py` has the remote source."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from tf_agents.agents import TFAgent
+
+from per_tfagents.agents import registry
+from per_tfagents.experiments import acting
+from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.experiments.metrics_file import Record
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+
+
+def make_collector(
+    experiment: Experiment,
+    agent: TFAgent,
+    replay: PrioritizedReplayBuffer,
+    stack: contextlib.ExitStack,
+) -> acting.Collector:
+    """Returns a collector that writes to `replay`. `stack` closes its environments."""
+    td_error_fn = None
+    if experiment.actor_priorities:
+        td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
+    observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn)
+    env = stack.enter_context(experiment.make_env())
+    return acting.Collector(env, agent.collect_policy, observer)
+
+
+class ExperienceSource(abc.ABC):
+    """Fills a run's buffer, and sets the pace of its training.
+
+    Attributes:
+        replay: The buffer.
+        env_steps: The actions taken so far.
+    """
+
+    replay: PrioritizedReplayBuffer
+    env_steps: int
+
+    @abc.abstractmethod
+    def advance(self, at_most: int, updates_owed: float) -> None:
+        """Brings in a round of steps. A source that can stop exactly takes `at_most` that many."""
+
+    @abc.abstractmethod
+    def calls_to_make(self, updates_owed: float) -> int:
+        """Returns how many calls of the train step follow this round."""
+
+    @abc.abstractmethod
+    def counters(self) -> Counters:
+        """Returns what a checkpoint must hold for `resume`."""
+
+    @abc.abstractmethod
+    def resume(self, counters: Counters) -> None:
+        """Goes on from a checkpoint's counters."""
+
+    def cancel_waits_when(
+        self, requested: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Inside the block, a blocked call raises `WaitCancelledError` once `requested()`."""
+        return self.replay.cancel_waits_when(requested)
+
+    def report(self) -> Record:
+        """Returns the source's own metrics since the last report."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Does what is due when the run is complete."""
+
+
+class LocalExperience(ExperienceSource):
+    """Experience from the run's own environments, in a buffer of its own, which `stack` closes."""
+
+    def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
+        self._experiment = experiment
+        self.replay = stack.enter_context(experiment.make_replay(agent))
+        self.collector = make_collector(experiment, agent, self.replay, stack)
+        self._returns: list[float] = []
+        self.collector.on_episode.append(self._returns.append)
+        self.env_steps = 0
+
+    def advance(self, at_most: int, updates_owed: float) -> None:
+        """Collects one round."""
+        try:
+            self.collector.collect(min(self._experiment.steps_per_round, at_most))
+        finally:
+            self.env_steps = self.collector.env_steps
+
+    def calls_to_make(self, updates_owed: float) -> int:
+        """Returns as many whole calls as are owed."""
+        return int(updates_owed // self._experiment.steps_per_call)
+
+    def counters(self) -> Counters:
+        """Returns the counts of steps and episodes."""
+        return {"env_steps": self.env_steps, "episodes": self.collector.episodes}
+
+    def resume(self, counters: Counters) -> None:
+        """Goes on from those counts, with other episodes than the run began with."""
+        self.env_steps = self.collector.env_steps = counters["env_steps"]
+        self.collector.episodes = counters["episodes"]
+        if self.env_steps:
+            self.collector.env.seed(self._experiment.seed * 2**32 + self.env_steps)
+
+    def report(self) -> Record:
+        """Returns the count of episodes, and the mean return of those since the last report."""
+        mean = float(np.mean(self._returns)) if self._returns else None
+        self._returns.clear()
+        return {"episodes": self.collector.episodes, "train_return": mean}

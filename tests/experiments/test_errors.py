@@ -1,0 +1,73 @@
+"""A mistake gets one line, and a fault in the user's own code keeps its traceback."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+from per_tfagents.cli import main
+
+
+class Faulty(CartPoleEnv):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+        if fault == "constructor":
+            raise ValueError("mine")
+
+    def step(self, action):
+        if self.fault == "bare":
+            raise ValueError
+        observation, reward, *rest = super().step(action)
+        if self.fault == "shape":
+            return observation[:3], reward, *rest
+        return observation, np.ones(2), *rest
+
+
+gymnasium.register("Faulty-v0", Faulty, disable_env_checker=True)
+
+
+def faulty(fault):
+    options = f"--gin_param=suite_gymnasium.load.gym_kwargs={{'fault': '{fault}'}}"
+    return "--gin_file=cartpole_in_graph", "--env=Faulty-v0", options
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gin_param=Experiment.env=5"], "Experiment.env must be an id"),
+        (["--gin_param=Experiment.stepz=5"], "'stepz'"),
+        (["--gin_param=Experiment.agent=@dqn_agent()"], "dqn_agent"),
+        (["--gin_param=beta/LinearSchedule.steps=0"], "got 0. (In LinearSchedule.)"),
+        (["--gin_param=import no_such_module"], "no_such_module"),
+        (["--gin_param=include 'no_such.gin'"], "no_such.gin"),
+        (["--env=Nothing-v0"], "Unknown environment 'Nothing-v0'"),
+        (faulty("shape"), "Faulty-v0 returned an observation that does not fit its space: obs"),
+        (faulty("reward"), "Faulty-v0 returned a reward that is not one number"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(cli, arguments, message):
+    code, output = cli("train", *arguments)
+    (line,) = [line for line in output.splitlines() if not line.startswith("Training on")]
+    assert code == 1
+    assert line.startswith("per-tfagents train: ")
+    assert message in line
+
+
+@pytest.mark.parametrize(("fault", "function"), [("bare", "step"), ("constructor", "__init__")])
+def test_an_error_in_the_users_code_keeps_its_traceback(cli, fault, function):
+    with pytest.raises(ValueError) as caught:
+        cli("train", *faulty(fault))
+    assert (caught.traceback[-1].name, caught.traceback[-1].path.name) == (
+        function,
+        "test_errors.py",
+    )
+
+
+@pytest.mark.parametrize("name", ["steps", "checkpoint_every", "seed", "episodes", "port"])
+def test_a_count_on_the_command_line_may_have_an_exponent(name):
+    parser = main.FLAGS[name].parser
+    assert [parser.parse(text) for text in ("1e3", "2.5E3", "1_000")] == [1000, 2500, 1000]
+    for text in ("1.5", "nan", "inf", "1e999999", "many"):
+        with pytest.raises(ValueError, match="whole number"):
+            parser.parse(text)
