@@ -8,7 +8,9 @@ from tests.support.processes import ROOT, Process
 
 EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text() and p.name != "extending.md"  # It has tests of its own.
 ]
 
 
