@@ -33,7 +33,7 @@ def sequential(
 
 
 def overlapped(
-    train_round: TrainRound, learn: ConcreteFunction, handle: Handle, steps: int | tf.Tensor
+    train_round: TrainRound, learn: ConcreteFunction, handle: Handle, steps: tf.Tensor
 ) -> LossInfo:
     """Runs rounds in which a step learns while the next batch and the last priorities travel."""
     source = train_round.source
@@ -45,14 +45,14 @@ def overlapped(
     def one_round(step: tf.Tensor, state: Any) -> tuple[LossInfo, Any]:
         batch, unsent = state
         tf.cond(step > 0, lambda: commit(unsent), lambda: None)
-        # Draws go one at a time. TensorFlow does not order those that are made in Python.
-        with after(batch):
-            has_next = step + 1 < steps
-        upcoming = tf.cond(has_next, lambda: source.fetch(handle), lambda: batch)
+        upcoming = tf.cond(step + 1 < steps, lambda: source.fetch(handle), lambda: batch)
         loss_info, update = train_round.step(batch, learn)
         return loss_info, (upcoming, _tensors(update))
 
     first = source.fetch(handle), _zeros(update_structure)
+    # The loop waits for the first batch, because TensorFlow does not order draws made in Python.
+    with after(first):
+        steps = tf.identity(steps)
     loss_info, (_, unsent) = _repeat(steps, one_round, loss_structure, first)
     commit(unsent)
     return loss_info

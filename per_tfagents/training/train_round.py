@@ -48,18 +48,17 @@ class TrainRound:
 
     def __call__(self, handle: Handle, learn: Learn | None = None) -> LossInfo:
         """Adds one round to the graph. `learn` is a compiled `self.learn`, if there is one."""
-        loss_info, update = self.step(self.source.fetch(handle), learn)
+        batch = self.source.fetch(handle)
+        with contextlib.nullcontext() if self.source.in_graph else after(batch):
+            loss_info, update = self.step(batch, learn)
         self.source.commit(handle, update)
         return loss_info
 
     def step(self, batch: RawBatch, learn: Learn | None = None) -> tuple[LossInfo, PriorityUpdate]:
         """Learns from a batch, and counts the step."""
-        learn = learn or self.learn
-        if self.source.in_graph:
-            return learn(batch)
-        with after(batch):
-            loss_info, update = learn(batch)
-        self.progress.record(self._as_reported(loss_info))
+        loss_info, update = (learn or self.learn)(batch)
+        if not self.source.in_graph:
+            self.progress.record(self._as_reported(loss_info))
         return loss_info, update
 
     def learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:
@@ -98,4 +97,4 @@ def after(tensors: object) -> contextlib.AbstractContextManager[object]:
     the draw has failed.
     """
     leaves = [leaf for leaf in tf.nest.flatten(tensors) if tf.is_tensor(leaf)]
-    return tf.control_dependencies([tf.identity(leaf) for leaf in leaves])
+    return tf.control_dependencies(tf.identity_n(leaves)[:1])
