@@ -1,6 +1,8 @@
 """What the train step and the learner share: each step draws, trains and updates exactly once."""
 
+import concurrent.futures
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -140,7 +142,7 @@ def test_an_interrupted_call_takes_exactly_its_steps(reverb_buffer, trainer, mon
     assert agent.train_step_counter == taken
 
 
-@pytest.mark.parametrize("error", [ValueError])
+@pytest.mark.parametrize("error", [StopIteration, ValueError])
 def test_an_error_in_the_agent_is_raised_and_no_step_is_repeated(reverb_buffer, trainer, error):
     calls = []
 
@@ -209,3 +211,20 @@ def test_absurd_sizes_are_refused(in_graph_buffer, tmp_path):
         per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, 1e9)
     with pytest.raises(ValueError, match="iterations must be at most"):
         per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay).run(1e9)
+
+
+def test_a_call_outlives_its_servers_restart(reverb_buffer, trainer):
+    """A limiter holds the call after a few steps, until a server without one takes the port."""
+    server = filled(reverb_buffer(samples_per_insert=0.1, min_size=1))
+    port = int(server.server_address.rpartition(":")[2])
+    agent, replay = Tally(), reverb_buffer(server_address=server.server_address)
+    train = trainer(agent, replay, 500)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        call = pool.submit(train)
+        while not (call.done() or agent.train_step_counter > 0):
+            time.sleep(0.05)
+        server.close()
+        assert not call.done()
+        filled(reverb_buffer(port=port)).flush()
+        assert call.result().loss == 500
+    assert (np.sum(agent.counts), agent.between) == (4 * 500, [500])
