@@ -24,9 +24,17 @@ with _quiet.imports():
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.prioritization.losses import pal_loss
     from per_tfagents.prioritization.schedules import LinearSchedule
-    from per_tfagents.prioritization.schemes import LossAdjusted, Proportional, RankBased, Uniform
+    from per_tfagents.prioritization.schemes import (
+        LossAdjusted,
+        Proportional,
+        RankBased,
+        Scheme,
+        Uniform,
+    )
+    from per_tfagents.replay.buffer import PrioritizedReplayBuffer
     from per_tfagents.replay.errors import ReplayTimeoutError
     from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
+    from per_tfagents.replay.observer import Observer
     from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
     from per_tfagents.replay.reverb_backend.stock import with_importance_weights
     from per_tfagents.replay.sample_info import SampleInfo
@@ -49,14 +57,17 @@ __all__ = [
     "MinAtarFeatures",
     "MlpFeatures",
     "NatureDqnFeatures",
+    "Observer",
     "PrioritizedCategoricalDqnAgent",
     "PrioritizedLearner",
+    "PrioritizedReplayBuffer",
     "PrioritizedReverbReplayBuffer",
     "PrioritizedTFReplayBuffer",
     "Proportional",
     "RankBased",
     "ReplayTimeoutError",
     "SampleInfo",
+    "Scheme",
     "ThompsonSampling",
     "TrainStep",
     "Uniform",

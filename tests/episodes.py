@@ -66,10 +66,10 @@ def draw(replay, batches=1, batch_size=500):
     return _join([next(iterator) for _ in range(batches)])
 
 
-def contents(replay, ids=ids_of):
+def contents(replay, ids=ids_of, num_steps=None):
     """Every item once, ordered by id, found by drawing until all keys are seen."""
     size, seen = int(replay.num_frames()), []
-    iterator = iter(replay.as_dataset(500))
+    iterator = iter(replay.as_dataset(500, num_steps))
     for _ in range(200):
         seen.append(next(iterator))
         sample = _join(seen)

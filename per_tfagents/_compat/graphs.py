@@ -1,6 +1,6 @@
-"""Cheap ways into TensorFlow for calls that happen on every step.
+"""Cheap ways into TensorFlow, for calls that happen on every step.
 
-These reach below TensorFlow's public API, which is why the package pins TensorFlow to 2.15.
+docs/performance.md has what each would cost through the public API.
 """
 
 from __future__ import annotations
@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import cancellation as cancelling
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
+
+# Ends one blocked call. TensorFlow has no public way to do that.
+CancellationManager = cancelling.CancellationManager
 
 
 def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
@@ -24,13 +28,19 @@ def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
         )
 
 
+def destroy_resource(handle: tf.Tensor) -> None:
+    """Frees a named resource, which TensorFlow would keep for ever. It is safe in a finalizer."""
+    with tf.init_scope():
+        tf.raw_ops.DestroyResourceOp(resource=handle)
+
+
 def read(source: tf.Variable) -> np.ndarray:
-    """`source.numpy()` at a third of the cost."""
+    """Returns `source.numpy()`, at a third of the cost."""
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
 
 
 def tensor(value: Any) -> tf.Tensor:
-    """`tf.convert_to_tensor` for an array or an eager tensor, without the dispatch."""
+    """Converts an array as `tf.convert_to_tensor` does, without its slow dispatch."""
     if isinstance(value, ops.EagerTensor):
         return value
     return ops.EagerTensor(value, context.context().device_name)
@@ -46,7 +56,7 @@ def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
 
 
 def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
-    """A fast `tf.nest.pack_sequence_as(structure, ...)`. A None in `structure` takes no value."""
+    """Returns a fast `tf.nest.pack_sequence_as` for `structure`, in which None takes no value."""
 
     def builder(part: Any) -> Callable[[Iterator[Any]], Any]:
         if not tf.nest.is_nested(part):
@@ -82,41 +92,45 @@ class Direct:
         config = context.context().function_call_options.config_proto_serialized
         self._attrs = ("executor_type", "", "config_proto", config)
 
-    def flat(self, *tensors: tf.Tensor, cancellation: Any = None) -> list[tf.Tensor]:
-        """Runs it. TensorFlow's own `get_cancelable_function` would cancel other threads too."""
+    def flat(
+        self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None
+    ) -> list[tf.Tensor]:
+        """Runs the function, and returns its outputs as a flat list.
+
+        TensorFlow's own `get_cancelable_function` would cancel the calls of other threads too.
+        """
         if self._device is None:
             return self._execute(tensors, cancellation)
         with tf.device(self._device):
             return self._execute(tensors, cancellation)
 
-    def _execute(self, tensors: Sequence[tf.Tensor], cancellation: Any) -> list[tf.Tensor]:
+    def _execute(
+        self, tensors: Sequence[tf.Tensor], cancellation: CancellationManager | None
+    ) -> list[tf.Tensor]:
         call = (self._name, self._num_outputs, [*tensors, *self._captured], self._attrs)
         if cancellation is None:
             return execute.execute(*call, context.context()) or []
         return execute.execute_with_cancellation(*call, context.context(), cancellation) or []
 
-    def __call__(self, *tensors: tf.Tensor, cancellation: Any = None) -> Any:
+    def __call__(self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None) -> Any:
+        """Runs the function, and returns its outputs in their traced structure."""
         return self._pack(self.flat(*tensors, cancellation=cancellation))
 
 
 def direct(function: Callable[..., Any], *example: Any) -> Direct:
-    """Traces `function` on example tensors or specs. Autograph would add seconds."""
+    """Traces `function` on example tensors or specs, without autograph, which adds seconds."""
     return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
 
 
-def next_element(iterator: Any) -> Callable[[Any], list[tf.Tensor]]:
-    """Returns a reader of flat elements that takes a cancellation manager.
+def in_xla() -> bool:
+    """Returns whether the code being traced will be compiled by XLA. No public API tells."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
-    It is a single op, so it runs on the calling thread and needs none of TensorFlow's own.
+
+def as_one_op(function: Callable[[], Any]) -> Any:
+    """Traces a call of `function` that starts only when all the tensors that it uses are ready.
+
+    TensorFlow would otherwise inline the call, and start each of its ops as early as it can. The
+    attribute that prevents this is undocumented.
     """
-    specs = tf.nest.flatten(iterator.element_spec)
-    types, shapes = [s.dtype.as_datatype_enum for s in specs], [s.shape.as_list() for s in specs]
-    attrs = ("output_types", types, "output_shapes", shapes)
-    return lambda cancellation: execute.execute_with_cancellation(
-        "IteratorGetNextSync",
-        len(specs),
-        [iterator._iterator_resource],
-        attrs,
-        context.context(),
-        cancellation,
-    )
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})()

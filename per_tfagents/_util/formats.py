@@ -63,9 +63,16 @@ class Format:
     def migrate(self, save: Save) -> Save:
         """Returns `save` in the terms of the current version. Its `version` stays as stored."""
         self.require_readable(save.version, save.path)
+        migrated = save
         for migration in self.migrations[save.version - 1 :]:
-            save = migration(save)
-        return save
+            migrated = migration(migrated)
+        return dataclasses.replace(migrated, version=save.version)
+
+    def migrate_settings(
+        self, settings: dict[str, Any], version: int, source: str
+    ) -> dict[str, Any]:
+        """Does what `migrate` does, for settings that are stored in `source` without a folder."""
+        return self.migrate(Save(Path(source), settings, version)).meta
 
 
 def _only_additions(save: Save) -> Save:

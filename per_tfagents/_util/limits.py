@@ -3,6 +3,7 @@
 A size beyond these is a typing mistake that would otherwise train nothing or exhaust the memory.
 """
 
+CAPACITY = 10**12
 BATCH_SIZE = 1_000_000
 STEPS_PER_CALL = 100_000
 LEARNER_ITERATIONS = 100_000_000

@@ -1,1 +1,1 @@
-"""Pure maths: priority schemes, importance weights, schedules and losses."""
+"""How errors become priorities and weights: schemes, ranks, schedules, and their state."""

@@ -12,7 +12,7 @@ from per_tfagents._util import checks
 def pal_loss(
     targets: tf.Tensor, predictions: tf.Tensor, alpha: float = 0.4, threshold: float = 1.0
 ) -> tf.Tensor:
-    """The prioritized approximation loss (PAL, Fujimoto et al. 2020), for `td_errors_loss_fn`.
+    """Computes the prioritized approximation loss (Fujimoto et al. 2020), a `td_errors_loss_fn`.
 
     Under uniform replay its expected gradient is that of a Huber loss under
     `LossAdjusted(alpha, threshold)`. With d = |targets - predictions| and k = threshold:
@@ -20,8 +20,19 @@ def pal_loss(
         k^alpha * d^2 / 2                  if d <= k
         k * d^(1 + alpha) / (1 + alpha)    otherwise
 
-    divided by the batch's mean of max(d, k)^alpha, which carries no gradient. The result has the
-    shape of the inputs.
+    divided by the batch's mean of max(d, k)^alpha, which carries no gradient.
+
+    Args:
+        targets: The TD targets.
+        predictions: The predicted values, of the same shape.
+        alpha: The alpha of the prioritized replay to imitate.
+        threshold: The size of error at which the loss stops being quadratic.
+
+    Returns:
+        The loss of each element, in the shape of the inputs.
+
+    Raises:
+        ValueError: If `alpha` is negative, or `threshold` is not positive.
     """
     checks.number("alpha", alpha)
     checks.positive("threshold", threshold)

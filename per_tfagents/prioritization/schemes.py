@@ -17,20 +17,51 @@ _MAX_PRIORITY_DECADES = 30.0  # Keeps priorities finite in float32 when alpha is
 
 
 class Scheme:
-    """Base of the schemes."""
+    """The rule that turns errors into priorities. Subclass it to write your own.
+
+    A subclass sets `alpha` and defines `priorities`. The `tf.Variable`s among its attributes are
+    saved and restored with the buffer. Make them in `__init__`.
+
+    Attributes:
+        alpha: Item i is drawn with chance p_i^alpha / sum_k p_k^alpha.
+        weighted: Whether draws come with importance weights. If not, every weight is 1.
+        rerank_period: If set, `priorities` is given each error's rank in place of the error, with
+            1 for the largest. An updated item takes the rank that its error has in the last sort,
+            and all items are sorted again after this many updates.
+    """
 
     alpha: float
     weighted: ClassVar[bool] = True
+    rerank_period: int | None = None
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
-        """Maps absolute errors to priorities, element by element."""
+        """Returns a priority for each error. It is traced, and usually compiled with XLA.
+
+        Args:
+            errors: `[B]` float64 absolute errors, all finite.
+
+        Returns:
+            `[B]` priorities, before alpha is applied. They are clipped like any priority, and one
+            that is NaN, infinite or negative is skipped and counted.
+        """
         raise NotImplementedError
+
+    def reset(self) -> None:
+        """Is called when the buffer is cleared. Override it to reset your variables."""
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Proportional(Scheme):
-    """p = |td| + epsilon (Schaul et al. 2015)."""
+    """Gives an item the priority |td| + epsilon (Schaul et al. 2015).
+
+    Args:
+        alpha: How strongly priorities shape the draws; 0 is uniform.
+        epsilon: Keeps an item with no error from never being drawn again.
+
+    Raises:
+        ValueError: If an argument is negative or not finite.
+    """
 
     alpha: float = 0.6
     epsilon: float = 0.01
@@ -40,16 +71,22 @@ class Proportional(Scheme):
         checks.number("epsilon", self.epsilon)
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
+        """Returns `errors + epsilon`."""
         return errors + self.epsilon
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class RankBased(Scheme):
-    """p = 1 / rank of |td|, rank 1 the largest (Schaul et al. 2015).
+    """Gives an item the priority 1 / rank of |td|, rank 1 the largest (Schaul et al. 2015).
 
-    An updated item takes the rank that its error has in the last sorted snapshot. Every
-    `rerank_period` update calls, all items are sorted again.
+    Args:
+        alpha: How strongly priorities shape the draws; 0 is uniform.
+        rerank_period: All items are sorted again after this many updates. In between, an updated
+            item takes the rank that its error has in the last sort.
+
+    Raises:
+        ValueError: If `alpha` is negative, or `rerank_period` is not a positive integer.
     """
 
     alpha: float = 0.7
@@ -61,13 +98,24 @@ class RankBased(Scheme):
             self, "rerank_period", checks.integer("rerank_period", self.rerank_period)
         )
 
+    def priorities(self, errors: tf.Tensor) -> tf.Tensor:
+        """Returns 1 / rank. Since `rerank_period` is set, `errors` holds ranks."""
+        return 1 / errors
+
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class LossAdjusted(Scheme):
-    """p = max(|td|, threshold), and all weights are 1 (LAP, Fujimoto et al. 2020).
+    """Gives an item the priority max(|td|, threshold), with weights of 1 (Fujimoto et al. 2020).
 
-    Pair it with a Huber loss whose kink is at `threshold`.
+    This is loss-adjusted prioritized replay (LAP).
+
+    Args:
+        alpha: How strongly priorities shape the draws; 0 is uniform.
+        threshold: The smallest priority. Use a Huber loss whose kink is here.
+
+    Raises:
+        ValueError: If `alpha` is negative, or `threshold` is not positive.
     """
 
     alpha: float = 0.4
@@ -79,29 +127,60 @@ class LossAdjusted(Scheme):
         checks.positive("threshold", self.threshold)
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
+        """Returns the errors, raised to `threshold`."""
         return tf.maximum(errors, self.threshold)
 
 
 @gin.configurable
 @dataclasses.dataclass(frozen=True)
 class Uniform(Scheme):
-    """p = 1: ordinary uniform replay through the same code."""
+    """Gives every item the priority 1, which is ordinary uniform replay through the same code."""
 
     alpha: float = dataclasses.field(default=0.0, init=False, repr=False)
     weighted: ClassVar[bool] = False
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
+        """Returns ones."""
         return tf.ones_like(errors)
 
 
+def checked(scheme: Scheme) -> Scheme:
+    """Returns `scheme`, or raises an error that says what it lacks."""
+    if not isinstance(scheme, Scheme):
+        raise TypeError(
+            "prioritization must be Proportional(), RankBased(), LossAdjusted(), Uniform() or an "
+            f"instance of your own Scheme, got {scheme!r}."
+        )
+    name = type(scheme).__name__
+    checks.number(f"{name}.alpha", getattr(scheme, "alpha", None))
+    if scheme.rerank_period is not None:
+        checks.integer(f"{name}.rerank_period", scheme.rerank_period)
+    if type(scheme).priorities is Scheme.priorities:
+        raise TypeError(f"{name} must define priorities(self, errors).")
+    return scheme
+
+
+def variables_of(scheme: Scheme) -> dict[str, tf.Variable]:
+    """Finds the variables in a scheme's attributes, also inside lists, dicts and modules."""
+    owners = (*reversed(type(scheme).__mro__[:-1]), scheme)
+    attributes = {name: value for owner in owners for name, value in vars(owner).items()}
+    found = {}
+    for name, value in attributes.items():
+        leaves = [] if name.startswith("__") else tf.nest.flatten(value)
+        parts = [leaf.variables if isinstance(leaf, tf.Module) else leaf for leaf in leaves]
+        variables = [leaf for leaf in tf.nest.flatten(parts) if isinstance(leaf, tf.Variable)]
+        found |= {f"{name}_{index}": variable for index, variable in enumerate(variables)}
+    return found
+
+
 def priority_bounds(alpha: float) -> tuple[float, float]:
-    """The floor and the cap on stored priorities, which keep p^alpha within [1e-6, 1e6]."""
+    """Returns the floor and the cap on priorities, which keep p^alpha within [1e-6, 1e6]."""
     decades = _MASS_DECADES / max(alpha, _MASS_DECADES / _MAX_PRIORITY_DECADES)
     return 10.0**-decades, 10.0**decades
 
 
 def sequence_error(errors: tf.Tensor, mask: tf.Tensor, eta: float) -> tf.Tensor:
-    """eta * max + (1 - eta) * mean of |errors| over real steps (R2D2, Kapturowski et al. 2019).
+    """Returns eta * max + (1 - eta) * mean of |errors| over real steps (Kapturowski et al. 2019).
 
     Args:
       errors: `[B, steps]`, signed.

@@ -12,7 +12,7 @@ def importance_weights(
     normalize: str | None,
     least_probability: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """w = (N * P)^-beta (Schaul et al. 2015, section 3.4), as float32.
+    """Returns w = (N * P)^-beta (Schaul et al. 2015, section 3.4), as float32.
 
     Args:
       probability: `[B]` float64, the chance P of each draw.
@@ -32,5 +32,5 @@ def importance_weights(
 
 
 def effective_sample_share(weights: tf.Tensor) -> tf.Tensor:
-    """(sum w)^2 / (B * sum w^2): 1 for equal weights, 1 / B when one weight dominates."""
+    """Returns (sum w)^2 / (B * sum w^2): 1 for equal weights, and 1 / B if one dominates."""
     return tf.square(tf.reduce_mean(weights)) / tf.reduce_mean(tf.square(weights))

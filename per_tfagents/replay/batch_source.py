@@ -6,11 +6,10 @@ import abc
 from typing import Any
 
 import tensorflow as tf
-from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
 from per_tfagents.replay import updates
-from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 # These three are nests of tensors whose structure only the backend knows.
 Handle = Any  # What a traced function needs in order to read batches.
@@ -56,7 +55,7 @@ class BatchSource(abc.ABC):
         """Draws a prioritized batch."""
 
     @abc.abstractmethod
-    def decode(self, batch: RawBatch) -> tuple[types.NestedTensor, SampleInfo]:
+    def decode(self, batch: RawBatch) -> Sample:
         """Returns the batch's experience, and its info with the importance weights."""
 
     def item_errors(self, info: SampleInfo, td_errors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.ops import iterator_ops
+from tf_agents.typing import types
 
-# For functions given to tf.data. Autograph would spend seconds on rewriting all that they call.
+from per_tfagents._compat.datasets import WithEagerIterator
+from per_tfagents.replay.backend import Draws
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.sample_info import Sample, SampleInfo
+
+# Marks a function that tf.data or a user traces. Autograph would spend seconds rewriting it.
 as_written = tf.autograph.experimental.do_not_convert
+
+Shaper = Callable[[types.NestedTensor, SampleInfo], Sample]
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -21,34 +27,38 @@ def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-class _Iterator(iterator_ops.OwnedIterator):
-    def __init__(self, dataset: OnDemand, draw_eagerly: Callable[[], Any]) -> None:
-        super().__init__(dataset)
-        self._draw_eagerly = draw_eagerly
+def endless(draws: Draws, shape: Shaper) -> tf.data.Dataset:
+    """Returns a dataset of draws. If one raises, the next can still succeed.
 
-    def _next_internal(self) -> Any:
-        return self._draw_eagerly() if tf.executing_eagerly() else super()._next_internal()
-
-
-class OnDemand(tf.data.Dataset):
-    """An endless dataset of draws. If one raises, the next can still succeed.
-
-    Its own iterator, used eagerly, skips the pipeline: that is faster, hears Ctrl-C, and keeps
-    the types of our exceptions.
+    Its own iterator, used eagerly, skips the pipeline. That is faster, hears Ctrl-C, and keeps the
+    types of our exceptions.
     """
+    ticks = tf.data.Dataset.from_tensors(0).repeat()
+    pipeline = plain(ticks.map(as_written(lambda _: shape(*draws.in_graph()))))
+    return WithEagerIterator(pipeline, lambda: shape(*draws.eagerly()))
 
-    def __init__(self, draw_in_graph: Callable[[], Any], draw_eagerly: Callable[[], Any]) -> None:
-        self._draw_eagerly = draw_eagerly
-        ticks = tf.data.Dataset.from_tensors(0).repeat()
-        self._pipeline = plain(ticks.map(as_written(lambda _: draw_in_graph())))
-        super().__init__(self._pipeline._variant_tensor)
 
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._pipeline]
+def shaper(
+    item_format: ItemFormat,
+    batch_size: int | None,
+    num_steps: int | None,
+    preprocess: Callable[[types.NestedTensor], types.NestedTensor] | None = None,
+) -> Shaper:
+    """Returns a function that gives a `[B, T, ...]` batch the axes that stock arguments ask for."""
+    if num_steps not in (None, item_format.length):
+        raise ValueError(
+            f"num_steps={num_steps} differs from the buffer's sequence_length="
+            f"{item_format.length}. An item has one priority, so it is drawn whole."
+        )
+    each = preprocess and tf.function(lambda x: tf.vectorized_map(preprocess, x, warn=False))
 
-    @property
-    def element_spec(self) -> Any:
-        return self._pipeline.element_spec
+    def shape(experience: types.NestedTensor, info: SampleInfo) -> Sample:
+        if each:
+            experience = each(experience)
+        if num_steps is None:
+            experience = item_format.without_lone_time_axis(experience)
+        if batch_size is None:
+            return tf.nest.map_structure(lambda x: tf.squeeze(x, 0), (experience, info))
+        return experience, info
 
-    def __iter__(self) -> _Iterator:
-        return _Iterator(self, self._draw_eagerly)
+    return shape

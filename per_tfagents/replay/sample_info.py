@@ -5,18 +5,44 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import tensorflow as tf
+from tf_agents.typing import types
+
+from per_tfagents.prioritization.state import PriorityState
 
 
 class SampleInfo(NamedTuple):
-    """Each field is `[B]`, except `mask`."""
+    """Describes a drawn batch. Each field is `[B]`, except `mask`.
 
-    key: tf.Tensor  # uint64; hand it back with the errors.
-    probability: tf.Tensor  # float64; the chance of this draw, alpha applied.
-    table_size: tf.Tensor  # int64; items in the buffer at the draw.
-    priority: tf.Tensor  # float64; raw, alpha not applied.
-    times_sampled: tf.Tensor  # int32; counts this draw.
-    weight: tf.Tensor  # float32; the importance weight.
-    mask: tf.Tensor  # bool `[B, T]`; false on padding.
+    Attributes:
+        key: uint64. Hand it back with the errors.
+        probability: float64. The chance of this draw, with alpha applied.
+        table_size: int64. The number of items in the buffer at the draw.
+        priority: float64. The raw priority, without alpha applied.
+        times_sampled: int32. How often the item has been drawn, counting this draw.
+        weight: float32. The importance weight.
+        mask: bool `[B, T]`. It is false on padding.
+    """
+
+    key: tf.Tensor
+    probability: tf.Tensor
+    table_size: tf.Tensor
+    priority: tf.Tensor
+    times_sampled: tf.Tensor
+    weight: tf.Tensor
+    mask: tf.Tensor
+
+    @property
+    def ids(self) -> tf.Tensor:
+        """The same as `key`, under `TFUniformReplayBuffer`'s name for it."""
+        return self.key
+
+    @property
+    def probabilities(self) -> tf.Tensor:
+        """The same as `probability`, under `TFUniformReplayBuffer`'s name and as float32."""
+        return tf.cast(self.probability, tf.float32)
+
+
+Sample = tuple[types.NestedTensor, SampleInfo]  # The experience and its info.
 
 
 class Draw(NamedTuple):
@@ -30,4 +56,19 @@ class Draw(NamedTuple):
 
 
 def unweighted(draw: Draw, mask: tf.Tensor) -> SampleInfo:
+    """Returns the info of a batch that was not drawn by priority."""
     return SampleInfo(*draw, weight=tf.ones_like(draw.probability, tf.float32), mask=mask)
+
+
+def weighted(
+    draw: Draw,
+    mask: tf.Tensor,
+    age: tf.Tensor,
+    state: PriorityState,
+    least_probability: tf.Tensor | None = None,
+) -> SampleInfo:
+    """Returns the info of a prioritized batch, and has `state` count the batch."""
+    weight = state.importance_weights(draw.probability, draw.table_size, least_probability)
+    relative_chance = draw.probability * tf.cast(draw.table_size, tf.float64)
+    state.diagnostics.record(draw.priority, relative_chance, weight, age, draw.times_sampled)
+    return SampleInfo(*draw, weight, mask)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
+from tf_agents.typing import types
 
-from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
 
 
-def as_tensors(keys: Any, name: str, values: Any, mask: Any = None) -> list[tf.Tensor]:
+def as_tensors(
+    keys: types.Tensor, name: str, values: types.Tensor, mask: types.Tensor | None = None
+) -> list[tf.Tensor]:
     """Converts the arguments of an update, and checks that they have the same length."""
     keys = keys if tf.is_tensor(keys) else np.asarray(keys)
     if keys.dtype != np.uint64:
@@ -36,22 +35,23 @@ def as_tensors(keys: Any, name: str, values: Any, mask: Any = None) -> list[tf.T
     return list(tensors.values())
 
 
-def trace(update: Callable[..., None], kinds: tuple[Any, ...]) -> graphs.Direct:
-    """For eager calls of any length. `kinds` has each argument's dtype and trailing shape."""
-    specs = [tf.TensorSpec([None, *shape], dtype) for dtype, shape in kinds]
-    return graphs.direct(update, *specs)
+def as_float64(values: types.Tensor) -> tf.Tensor:
+    """Converts values without the detour through float32 that Python floats would take."""
+    return tf.cast(values if tf.is_tensor(values) else np.asarray(values, np.float64), tf.float64)
 
 
 def flat_keys(keys: tf.Tensor) -> tf.Tensor:
-    """`[B]` or `[B, T]` keys as `[B]`."""
+    """Returns `[B]` or `[B, T]` keys as `[B]`."""
     return keys if keys.shape.rank == 1 else keys[:, 0]
 
 
-def _one_for_each_key(name: str, values: Any, keys: tf.Tensor, ranks: tuple[int, ...]) -> tf.Tensor:
-    values = tf.cast(values if tf.is_tensor(values) else np.asarray(values, np.float64), tf.float64)
+def _one_for_each_key(
+    name: str, values: types.Tensor, keys: tf.Tensor, ranks: tuple[int, ...]
+) -> tf.Tensor:
+    values = as_float64(values)
     if values.shape.rank not in ranks or not values.shape[:1].is_compatible_with(keys.shape):
-        wanted = " or ".join(["[B]", "[B, steps]"][: len(ranks)])
-        raise ValueError(f"{name} must have shape {wanted}, one for each item, got {values.shape}.")
+        shapes = " or ".join(["[B]", "[B, steps]"][: len(ranks)])
+        raise ValueError(f"{name} must have shape {shapes}, one for each item, got {values.shape}.")
     if None in (values.shape[0], keys.shape[0]):
         same = tf.debugging.assert_equal(
             tf.shape(values)[0], tf.shape(keys)[0], f"{name} and keys differ in length."
@@ -61,7 +61,9 @@ def _one_for_each_key(name: str, values: Any, keys: tf.Tensor, ranks: tuple[int,
     return values
 
 
-def item_errors(keys: tf.Tensor, td_errors: Any, mask: Any, eta: float) -> tuple[Any, Any]:
+def item_errors(
+    keys: tf.Tensor, td_errors: types.Tensor, mask: types.Tensor | None, eta: float
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns an absolute error for each key, and whether the key has one."""
     errors = _one_for_each_key("td_errors", td_errors, keys, (1, 2))
     everything = tf.ones_like(errors, tf.bool)
@@ -77,7 +79,7 @@ def item_errors(keys: tf.Tensor, td_errors: Any, mask: Any, eta: float) -> tuple
     return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
 
 
-def raw_priorities(keys: tf.Tensor, priorities: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the priorities, and for each key whether to apply it.
 
     One bad value is an error. XLA drops that assertion, so there it turns every value into NaN,
@@ -92,6 +94,7 @@ def raw_priorities(keys: tf.Tensor, priorities: Any) -> tuple[tf.Tensor, tf.Tens
 
 
 def check_priorities(priorities: np.ndarray) -> None:
+    """Raises `ValueError` at the first priority that is NaN, infinite or negative."""
     bad = np.flatnonzero(~(np.isfinite(priorities) & (priorities >= 0)))
     if bad.size:
         raise ValueError(

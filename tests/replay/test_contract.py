@@ -338,7 +338,7 @@ def test_bad_calls(any_buffer):
     with pytest.raises(ValueError, match="num_steps=3 differs"):
         replay.as_dataset(4, num_steps=3)
     with pytest.raises(ValueError, match="boundary step"):
-        replay.add_episode(stack(episode(2)[:-1]))
+        replay.add_episode(stack(episode(2, end="stopped")))
     with pytest.raises(ValueError, match="one for each action"):
         replay.add_episode(stack(episode(2)), [1, 1, 1])
     with pytest.raises(ValueError, match="batch_size"):

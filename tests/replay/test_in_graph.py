@@ -140,15 +140,15 @@ def test_under_xla_bad_priorities_are_skipped_and_counted(in_graph_buffer):
 @pytest.mark.parametrize("scheme", [per.Proportional(), per.Uniform(), per.RankBased()])
 def test_xla_copies_no_storage(in_graph_buffer, scheme):
     replay = in_graph_buffer(capacity=100_000, prioritization=scheme)
-    step = stack(episode(1)[:1])
+    step, source = stack(episode(1)[:1]), replay.batch_source(8)
 
     @tf.function(jit_compile=True)
     def rounds():
         total = 0.0
         for _ in tf.range(3):
-            experience, info = replay._core.draw(8)
+            experience, info = source.fetch(())
             errors = tf.cast(experience.reward[:, 0], tf.float64)
-            replay._core.apply_errors(info.key, errors, tf.ones(8, tf.bool))
+            source.commit((), (info.key, errors, tf.ones(8, tf.bool)))
             total += tf.reduce_sum(info.weight)
         return total
 

@@ -1,8 +1,13 @@
+import contextlib
 import json
+import resource
+import signal
+import warnings
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from tf_agents.utils import common
 
 import per_tfagents as per
 from per_tfagents._util import archive, formats
@@ -84,6 +89,80 @@ def test_a_damaged_save_falls_back_to_the_one_before(any_buffer, tmp_path, caplo
     assert replay.num_frames() == 2
 
 
+@pytest.mark.parametrize("name", ["run[1]", "any*thing?", "back\\slash", "ü 100%", "\udcff"])
+def test_any_path_that_the_system_allows(any_buffer, tmp_path, name):
+    replay = any_buffer(ITEM_SPEC)
+    add_ids(replay, [1, 2])
+    replay.save(tmp_path / name)
+    add_ids(replay, [3])
+    replay.restore(tmp_path / name)
+    assert replay.num_frames() == 2
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """A write past `size` fails, as it would on a full disk."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_disk_that_fills_at_any_point_fails_the_save_and_keeps_the_others(any_buffer, tmp_path):
+    replay = any_buffer(tf.TensorSpec([1000], tf.uint8), capacity=500)
+    replay.add_items(np.random.default_rng(0).integers(0, 256, (500, 1000), np.uint8))
+    replay.save(tmp_path)
+    replay.save(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    largest = max(path.stat().st_size for path in before)
+    for limit in (largest // 2, largest - 3000):  # The second fails only in the last write.
+        with pytest.raises(OSError), files_limited_to(limit):
+            replay.save(tmp_path)
+        assert sorted(tmp_path.rglob("*")) == before
+    replay.restore(tmp_path)
+    assert replay.num_frames() == 500
+
+
+def test_an_incomplete_reverb_save_of_version_1_is_refused_with_nothing_lost(
+    reverb_buffer, tmp_path
+):
+    replay = reverb_buffer(ITEM_SPEC)
+    add_ids(replay, [1])
+    saves = archive.Archive(tmp_path, formats.Format("replay"))
+    with saves.write(replay.settings()) as folder:
+        replay.write_state(folder)
+        (folder / "tables/items.tfrecord").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"items\.tfrecord is cut short"):
+        replay.restore(tmp_path)
+    assert replay.num_frames() == 1
+
+
+def test_stored_padding_is_served_for_the_readers_gamma(reverb_buffer, tmp_path):
+    options = {"sequence_length": 4, "layout": "columns"}
+    replay = reverb_buffer(gamma=0.25, **options)
+    replay.add_episode(stack(episode(3, end="truncated")))
+    replay.save(tmp_path)
+    restored = reverb_buffer(gamma=0.5, **options)
+    restored.restore(tmp_path)
+    remote = reverb_buffer(gamma=0.5, server_address=replay.server_address, **options)
+    for reader in (restored, remote):
+        assert contents(reader)[0].discount.tolist() == [[1, 1, 1, 1], [1, 1, 2, 2], [1, 2, 2, 2]]
+
+
+def test_a_stock_checkpointer_of_a_reverb_buffer_gets_one_warning(reverb_buffer, tmp_path):
+    replay = reverb_buffer(ITEM_SPEC)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        checkpointer = common.Checkpointer(str(tmp_path), replay_buffer=replay)
+        checkpointer.save(1)
+        checkpointer.save(2)
+    assert sum("no items" in str(w.message) and "save(" in str(w.message) for w in caught) == 1
+
+
 def write(saves, text):
     with saves.write({"text": text}) as path:
         (path / "data").write_text(text)
@@ -109,8 +188,24 @@ def test_pruning_never_counts_a_damaged_save_as_the_fallback(tmp_path):
     write(saves, "bad")
     (tmp_path / "thing-00000002/data").write_text("bug")
     assert saves.newest().meta == {"text": "good"}
-    write(saves, "new")
+    write(archive.Archive(tmp_path, THING), "new")  # As another process would, which read nothing.
     assert (tmp_path / "thing-00000001/data").exists()
+    write(saves, "newer")
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["3", "4"]
+
+
+def test_an_old_save_passes_through_each_later_migration(tmp_path):
+    def append(suffix):
+        return lambda save: formats.Save(save.path, {"text": save.meta["text"] + suffix}, 0)
+
+    later = formats.Format("thing", (append(" to 2"), append(" to 3")))
+    for version, text in ((1, "saved to 2 to 3"), (2, "saved to 3"), (3, "saved")):
+        write(
+            archive.Archive(tmp_path, formats.Format("thing", later.migrations[: version - 1])),
+            "saved",
+        )
+        save = archive.Archive(tmp_path, later).newest()
+        assert (save.meta, save.version) == ({"text": text}, version)
 
 
 def test_a_later_format_is_refused(tmp_path):

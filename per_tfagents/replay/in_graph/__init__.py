@@ -1,1 +1,1 @@
-"""Prioritized replay held in `tf.Variable`s."""
+"""The backend that keeps items in `tf.Variable`s, with no server."""

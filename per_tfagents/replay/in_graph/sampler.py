@@ -13,14 +13,17 @@ from per_tfagents.replay.in_graph.storage import Storage
 
 
 class Sampler(tf.Module):
+    """Chooses which items to draw, from a random state that is saved with the buffer."""
+
     def __init__(self, seed: int | None, stratified: bool, draws_per_stratum: int) -> None:
         super().__init__(name="sampler")
-        self._stratified = stratified
+        self._stratified = checks.boolean("stratified", stratified)
         self._draws_per_stratum = checks.integer("draws_per_stratum", draws_per_stratum)
         if not stratified and self._draws_per_stratum > 1:
             raise ValueError("draws_per_stratum needs stratified=True.")
         seed = secrets.randbits(63) if seed is None else checks.integer("seed", seed, 0)
-        # Stateless ops under a counter, because XLA ignores the seeds of stateful ones.
+        # XLA ignores the seeds of stateful ops, so we use stateless ones under a counter. The
+        # variable's name is a checkpoint key.
         key = np.random.SeedSequence(seed).generate_state(1, np.uint64).astype(np.int64)[0]
         self._state = graphs.variable([key, 0], tf.int64, "random_state")
 
@@ -29,6 +32,7 @@ class Sampler(tf.Module):
         return tf.random.stateless_uniform([count], seed, dtype=tf.float64, alg="philox")
 
     def check_batch_size(self, batch_size: int) -> None:
+        """Raises `ValueError` if a batch of this size cannot be split into strata."""
         if batch_size % self._draws_per_stratum:
             raise ValueError(
                 f"The batch size {batch_size} is not a multiple of "
@@ -36,6 +40,7 @@ class Sampler(tf.Module):
             )
 
     def prioritized(self, storage: Storage, batch_size: int) -> tf.Tensor:
+        """Draws slots in proportion to their mass."""
         shares = self._uniform(batch_size)
         if self._stratified:
             strata = np.arange(batch_size) // self._draws_per_stratum
@@ -57,7 +62,7 @@ class Sampler(tf.Module):
         return tf.while_loop(incomplete, redraw, (tf.fill([batch_size], storage.capacity),))[0]
 
     def subset(self, keys: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        """At most `count` of `keys`, without replacement, in their order."""
+        """Chooses at most `count` of `keys`, without replacement, in their order."""
 
         def choose() -> tf.Tensor:
             _, chosen = tf.math.top_k(self._uniform(tf.size(keys)), count, sorted=False)

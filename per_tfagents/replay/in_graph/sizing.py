@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from pathlib import Path
 
-import psutil
-
+from per_tfagents._util import memory
 from per_tfagents.replay.items.item_format import ItemFormat
 
 _SPARE_BYTES_PER_STEP = 280
 _LEAST_SPARE_SHARE = 0.04
-_BYTES_PER_ITEM = 29  # Key, priority, draw count and the tree.
-_BYTES_PER_ROW = 8  # The item that the row holds up.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_BYTES_PER_ITEM = 29  # Its key, priority, draw count and share of the tree.
+_BYTES_PER_ROW = 8  # The key of the item that goes when the row is overwritten.
 
 
-def step_capacity(item_format: ItemFormat, capacity: int, lanes: int) -> int:
-    """The default length of the ring of steps.
+def step_capacity(item_format: ItemFormat, capacity: int, num_envs: int) -> int:
+    """Returns the default length of the ring of steps.
 
     Beyond its actions, an episode takes a row for its boundary step and one for each earlier
     frame of its first stack. Small steps get room for the worst case, one-action episodes.
@@ -31,21 +27,14 @@ def step_capacity(item_format: ItemFormat, capacity: int, lanes: int) -> int:
     share = max(_LEAST_SPARE_SHARE, _SPARE_BYTES_PER_STEP / item_format.packer.width)
     spare = min(worst, max(math.ceil(share * actions), 32))
     small = item_format.packer.width <= _SPARE_BYTES_PER_STEP
-    return actions + (worst if small else spare) + (lanes + 64 * small) * item_format.rows
-
-
-def _available_bytes() -> int:
-    available = psutil.virtual_memory().available
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-            available = min(available, int(Path(path).read_text()))
-    return available
+    return actions + (worst if small else spare) + (num_envs + 64 * small) * item_format.rows
 
 
 def require_fit(item_format: ItemFormat, capacity: int, rows: int) -> None:
+    """Raises `ValueError` if the buffer needs more memory than is available."""
     needed = capacity * (_BYTES_PER_ITEM + 4 * item_format.rows)
     needed += rows * (item_format.packer.width + _BYTES_PER_ROW)
-    available = _available_bytes()
+    available = memory.available_bytes()
     if needed > available:
         raise ValueError(
             f"capacity={capacity:,} needs {needed / 1e9:,.1f} GB of memory, and "

@@ -17,16 +17,18 @@ FANOUT = 16
 
 
 def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:
-    """`variable[indices] = values`. On a CPU, the last of repeated indices wins."""
+    """Sets `variable[indices] = values`. On a CPU, the last of repeated indices wins."""
     variable.scatter_nd_update(indices[:, None], values)
 
 
 class _Tree(tf.Module):
+    """A tree whose every parent is `reduce` of its children."""
+
     def __init__(self, capacity: int, empty: float, reduce: Callable[..., tf.Tensor]) -> None:
         super().__init__(name="tree")
         self._empty = empty
         self._reduce = reduce
-        self._levels: list[tf.Variable] = []  # The leaves first.
+        self._levels: list[tf.Variable] = []  # A checkpoint key. The leaves come first.
         nodes = capacity
         while nodes > 1 or not self._levels:
             nodes = -(-nodes // FANOUT)
@@ -39,9 +41,11 @@ class _Tree(tf.Module):
         return tf.gather(tf.reshape(level, [-1, FANOUT]), parents)
 
     def root(self) -> tf.Tensor:
+        """Returns the sum, or the minimum, of all leaves."""
         return self._reduce(self._levels[-1])
 
     def get(self, slots: tf.Tensor) -> tf.Tensor:
+        """Returns the leaves `slots`."""
         return tf.gather(self._levels[0], slots)
 
     def update(self, slots: tf.Tensor, values: tf.Tensor) -> None:
@@ -82,7 +86,7 @@ class SumTree(_Tree):
         super().__init__(capacity, 0.0, tf.reduce_sum)
 
     def find(self, targets: tf.Tensor) -> tf.Tensor:
-        """For each target in [0, root], the slot whose span of the cumulative mass holds it.
+        """Returns, for each target in [0, root], the slot whose span of the total mass holds it.
 
         Each level takes the last child that has mass and starts at or before the target. So
         while the root is positive, rounding can never lead to a slot without mass.

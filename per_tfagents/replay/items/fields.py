@@ -3,76 +3,102 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 from tf_agents.specs import tensor_spec
+from tf_agents.typing import types
+
+OuterShape = tuple[int | None, ...]  # The batch and time axes before a field's own.
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    name: str  # A dotted path, such as "observation.pixels".
+    """One leaf of a data spec. Its name is a dotted path, such as "observation.pixels"."""
+
+    name: str
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def check(self, shape: Any, dtype: Any, outer: tuple[int | None, ...]) -> None:
-        wanted = outer + self.shape
-        if not tf.TensorShape(wanted).is_compatible_with(shape):
+    def check(self, shape: Sequence[int | None], dtype: np.dtype, outer: OuterShape) -> None:
+        """Raises `ValueError` unless a value has our dtype, and our shape after `outer`."""
+        needed = outer + self.shape
+        if not tf.TensorShape(needed).is_compatible_with(shape):
             hint = ""
             if not outer and tuple(shape)[1:] == self.shape:
                 hint = " For a batched environment, use observer(batch_size=...)."
             raise ValueError(
-                f"Field '{self.name}' has shape {tuple(shape)}, but the spec needs {wanted}.{hint}"
+                f"Field '{self.name}' has shape {tuple(shape)}, but the spec needs {needed}.{hint}"
             )
         if dtype != self.dtype:
             raise ValueError(
                 f"Field '{self.name}' has dtype {dtype}, but the spec needs {self.dtype}."
             )
 
-    def array(self, value: Any) -> np.ndarray:
-        """Converts `value`. Plain Python numbers take the field's dtype if they can."""
+    def array(self, value: npt.ArrayLike) -> np.ndarray:
+        """Converts `value`. Plain Python numbers take the field's dtype, if they fit into it."""
         array = np.asarray(value)
         plain = isinstance(value, int | float | list) and not isinstance(value, np.generic)
-        if plain and np.can_cast(array.dtype, self.dtype, "same_kind"):
-            return array.astype(self.dtype)
-        return array
+        integers = array.dtype.kind in "iu" and self.dtype.kind in "iu"
+        if not (plain and (integers or np.can_cast(array.dtype, self.dtype, "same_kind"))):
+            return array
+        with np.errstate(over="ignore"):
+            cast = array.astype(self.dtype)
+        changed = cast != array if integers else np.isfinite(cast) != np.isfinite(array)
+        if changed.any():
+            raise ValueError(
+                f"Field '{self.name}' has the value {array[changed][0]}, which does not fit into "
+                f"the spec's {self.dtype}."
+            )
+        return cast
 
 
 class _Node:
     """One container of the spec. Walking these is several times faster than `tf.nest`."""
 
-    def __init__(self, spec: Any, path: str, fields: list[Field]) -> None:
+    def __init__(self, spec: types.NestedSpec, path: str, fields: list[Field]) -> None:
         self._path = path or "the step"
         self._is_mapping = isinstance(spec, Mapping)
         self._keys: list[Any] = sorted(spec) if self._is_mapping else list(range(len(spec)))
+        self._names: tuple[str, ...] | None = getattr(spec, "_fields", None)
         self._children = [
             _parse(spec[key], f"{path}.{name}".lstrip("."), fields)
-            for key, name in zip(self._keys, getattr(spec, "_fields", self._keys), strict=True)
+            for key, name in zip(self._keys, self._names or self._keys, strict=True)
         ]
 
     def flatten(self, value: Any, leaves: list[Any]) -> None:
+        """Appends the leaves of `value`. Dicts and named tuples are matched by name."""
+        if self._names and (names := getattr(value, "_fields", self._names)) != self._names:
+            if set(names) != set(self._names):
+                raise self._misfit(f"the fields {list(names)}", f"{list(self._names)}")
+            value = [getattr(value, name) for name in self._names]
         if self._is_mapping:
-            fits = isinstance(value, Mapping) and value.keys() == set(self._keys)
-        else:
-            fits = isinstance(value, tuple | list) and len(value) == len(self._keys)
-        if not fits:
-            wanted = f"keys {self._keys}" if self._is_mapping else f"{len(self._keys)} entries"
-            found = type(value).__name__
-            if isinstance(value, Mapping):
-                found = f"keys {sorted(value)}"
-            elif isinstance(value, tuple | list):
-                found = f"{len(value)} entries"
-            raise ValueError(f"Field '{self._path}' has {found}, but the spec needs {wanted}.")
+            if not (isinstance(value, Mapping) and value.keys() == set(self._keys)):
+                raise self._misfit(_describe(value), f"keys {self._keys}")
+        elif not (isinstance(value, tuple | list) and len(value) == len(self._keys)):
+            raise self._misfit(_describe(value), f"{len(self._keys)} entries")
         for key, child in zip(self._keys, self._children, strict=True):
             if child is None:
                 leaves.append(value[key])
             else:
                 child.flatten(value[key], leaves)
 
+    def _misfit(self, found: str, needed: str) -> ValueError:
+        return ValueError(f"Field '{self._path}' has {found}, but the spec needs {needed}.")
 
-def _parse(spec: Any, path: str, fields: list[Field]) -> _Node | None:
+
+def _describe(container: object) -> str:
+    if isinstance(container, Mapping):
+        return f"keys {sorted(container)}"
+    if isinstance(container, tuple | list):
+        return f"{len(container)} entries"
+    return type(container).__name__
+
+
+def _parse(spec: types.NestedSpec, path: str, fields: list[Field]) -> _Node | None:
     if tf.nest.is_nested(spec):
         return _Node(spec, path, fields)
     name = path or "item"
@@ -88,7 +114,7 @@ def _parse(spec: Any, path: str, fields: list[Field]) -> _Node | None:
 class Fields:
     """A data spec as a flat list of fields, in `tf.nest` order."""
 
-    def __init__(self, data_spec: Any) -> None:
+    def __init__(self, data_spec: types.NestedSpec) -> None:
         try:
             self.spec = tensor_spec.from_spec(data_spec)
         except (ValueError, TypeError) as error:
@@ -97,28 +123,39 @@ class Fields:
         self._root = _parse(self.spec, "", self.all)
         if not self.all:
             raise ValueError("data_spec has no fields.")
+        self._indices = {field.name: index for index, field in enumerate(self.all)}
 
     def index(self, name: str) -> int:
-        return [field.name for field in self.all].index(name)
+        """Returns the position of the field called `name`."""
+        return self._indices[name]
 
     def describe(self) -> dict[str, str]:
+        """Returns each field's dtype and shape as text, for comparing with a save."""
         return {f"field {f.name}": f"{f.dtype}{list(f.shape)}" for f in self.all}
 
-    def _leaves(self, value: Any) -> list[Any]:
+    def _leaves(self, value: types.NestedTensorOrArray) -> list[Any]:
         if self._root is None:
             return [value]
         leaves: list[Any] = []
         self._root.flatten(value, leaves)
         return leaves
 
-    def leading_size(self, value: Any) -> int:
+    def outer_rank(self, value: types.NestedTensorOrArray) -> int:
+        """Returns how many more axes the first leaf of `value` has than its field."""
+        leaf = self._leaves(value)[0]
+        return (len(leaf.shape) if tf.is_tensor(leaf) else np.ndim(leaf)) - len(self.all[0].shape)
+
+    def stacked_arrays(
+        self, value: types.NestedTensorOrArray, inner: tuple[int, ...] = ()
+    ) -> list[np.ndarray]:
+        """Does what `arrays` does, for a first axis of any one length followed by `inner`."""
         shape = np.shape(self._leaves(value)[0])
         if not shape:
             raise ValueError(f"Field '{self.all[0].name}' needs a leading axis, but is a scalar.")
-        return shape[0]
+        return self.arrays(value, (shape[0], *inner))
 
-    def arrays(self, value: Any, outer: tuple[int, ...]) -> list[np.ndarray]:
-        """The leaves of `value`, each checked to be `outer + field.shape` in the field's dtype."""
+    def arrays(self, value: types.NestedTensorOrArray, outer: tuple[int, ...]) -> list[np.ndarray]:
+        """Returns the leaves of `value`, each checked to fit its field after the axes `outer`."""
         arrays = []
         for field, leaf in zip(self.all, self._leaves(value), strict=True):
             array = leaf if type(leaf) is np.ndarray else field.array(leaf)
@@ -127,8 +164,8 @@ class Fields:
             arrays.append(array)
         return arrays
 
-    def tensors(self, value: Any, outer: tuple[int | None, ...]) -> list[tf.Tensor]:
-        """As `arrays`, for values that may be symbolic."""
+    def tensors(self, value: types.NestedTensorOrArray, outer: OuterShape) -> list[tf.Tensor]:
+        """Does what `arrays` does, for values that may be symbolic."""
         tensors = []
         for field, leaf in zip(self.all, self._leaves(value), strict=True):
             tensor = tf.convert_to_tensor(leaf if tf.is_tensor(leaf) else field.array(leaf))

@@ -3,41 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
+from tf_agents.typing import types
 
-from per_tfagents._util import checks
-from per_tfagents.replay.items import frames
+from per_tfagents._util import checks, limits
 from per_tfagents.replay.items.fields import Fields
+from per_tfagents.replay.items.frames import FrameStacks
 from per_tfagents.replay.items.packing import Packer
 
 FIRST, MID, LAST = 0, 1, 2  # `StepType`, as plain ints.
 
+_Row = TypeVar("_Row")
+
 
 class ItemFormat:
-    """The shape of a buffer's items.
+    """The shape of a buffer's items. The arguments are the buffers' own.
 
-    An item is stored as `rows` rows: `history` earlier frames, then `length` steps.
+    An item is stored as `rows` rows: `history` earlier frames, then `length` steps. A window that
+    an episode's end cuts short repeats its last row, and is given `padding_values` when it is read.
+
+    Attributes:
+        episodic: Whether steps are `Trajectory`s, which mark the ends of episodes.
+        step_type: The index of that field, if `episodic`.
+        discount: The index of that field, if `episodic`.
     """
 
     def __init__(
         self,
-        data_spec: Any,
+        data_spec: types.NestedSpec,
         sequence_length: int | None,
         gamma: float | None,
         stride: int = 1,
         frame_stack: int = 1,
+        frame_axis: int | None = None,
     ) -> None:
         self.fields = Fields(data_spec)
         self.episodic = isinstance(self.fields.spec, Trajectory)
         if sequence_length is None:
             sequence_length = 2 if self.episodic else 1
-        self.length = checks.integer("sequence_length", sequence_length)
+        self.length = checks.integer("sequence_length", sequence_length, 1, limits.SEQUENCE_LENGTH)
         self.gamma = None if gamma is None else checks.number("gamma", gamma, 0, 1, above=True)
         self.stride = checks.integer("stride", stride)
-        self.history = checks.integer("frame_stack", frame_stack) - 1
+        self.history = checks.integer("frame_stack", frame_stack, 1, limits.FRAME_STACK) - 1
+        checks.one_of("frame_axis", frame_axis, (None, 0, -1))
         if self.stride > self.length:
             raise ValueError(
                 f"stride={stride} with sequence_length={self.length} would leave steps in no item."
@@ -45,14 +56,14 @@ class ItemFormat:
         if not self.episodic and (self.history or self.stride > 1):
             raise ValueError("frame_stack and stride need a Trajectory as the data_spec.")
         self.rows = self.history + self.length
-        self.stacks = frames.find_stacks(self.fields, self.history + 1) if self.history else {}
+        self.stacks = FrameStacks(self.fields, self.history + 1, frame_axis)
         self.packer = Packer(self.fields, self.stacks)
         if self.episodic:
             self.step_type = self.fields.index("step_type")
-            self.next_step_type = self.fields.index("next_step_type")
             self.discount = self.fields.index("discount")
 
     def require_gamma(self) -> None:
+        """Raises `ValueError` if windows need padding and there is no gamma to pad them for."""
         if self.episodic and self.length > 2 and self.gamma is None:
             raise ValueError(
                 f"sequence_length={self.length} needs gamma, the agent's discount factor, to pad "
@@ -60,12 +71,13 @@ class ItemFormat:
             )
 
     def require_episodes(self, method: str) -> None:
+        """Raises unless `method`, which writes episodes, can be used."""
         if not self.episodic:
             raise TypeError(f"{method} needs a Trajectory as the data_spec. Use add_items.")
         self.require_gamma()
 
     def describe(self) -> dict[str, Any]:
-        """The settings that stored items depend on."""
+        """Returns the settings that stored items depend on."""
         return {
             "sequence_length": self.length,
             "stride": self.stride,
@@ -73,47 +85,68 @@ class ItemFormat:
             **self.fields.describe(),
         }
 
-    def assemble(self, leaves: Sequence[tf.Tensor], stored: tf.Tensor) -> tuple[Any, tf.Tensor]:
+    def padded(self, rows: list[_Row]) -> list[_Row]:
+        """Fills a short window's rows up, by repeating the last."""
+        return rows + rows[-1:] * (self.rows - len(rows))
+
+    def padding_values(self) -> dict[int, float]:
+        """Returns the values, by field index, that a short window has from its last observation on.
+
+        A stock agent multiplies each discount by gamma. So with reward 0 and discount 1 / gamma,
+        its n-step target is exactly that of the shorter window.
+        """
+        values = {
+            "step_type": LAST,
+            "next_step_type": FIRST,
+            "reward": 0,
+            "discount": 1 / (self.gamma or 1.0),
+        }
+        names = (field.name.partition(".")[0] for field in self.fields.all)
+        return {index: values[name] for index, name in enumerate(names) if name in values}
+
+    def unpack(self, rows: tf.Tensor, stored: tf.Tensor) -> tuple[types.NestedTensor, tf.Tensor]:
         """Makes the experience and its mask from stored rows.
 
         Args:
-          leaves: For each field, `[B, rows, ...]`. Padding repeats the last stored row.
-          stored: `[B, length]`, false on padding.
+            rows: `[B, rows, width or more]` uint8.
+            stored: `[B, length]`, false where a row only repeats the one before.
         """
+        leaves, axes = self.packer.unpack_tensors(rows)
         last = tf.reduce_sum(tf.cast(stored, tf.int32), 1) - 1
         steps = [
-            self.stacks[i].rebuild(leaf, last) if i in self.stacks else leaf[:, self.history :]
-            for i, leaf in enumerate(leaves)
+            self.stacks.rebuild(index, leaf, last, axes)
+            if index in self.stacks.usual
+            else leaf[:, self.history :]
+            for index, leaf in enumerate(leaves)
         ]
-        experience = tf.nest.pack_sequence_as(self.fields.spec, steps)
-        if not self.episodic or self.length == 1:
-            return experience, stored
-        return _pad(experience, stored, self.gamma or 1.0)
+        mask = stored
+        if self.episodic and self.length > 1:
+            mask, acted = self._real_steps(steps, stored)
+            steps = self.fill_padding(steps, acted)
+        return tf.nest.pack_sequence_as(self.fields.spec, steps), mask
 
+    def _real_steps(
+        self, steps: Sequence[tf.Tensor], stored: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the masks of the steps that are real, and of those that keep their values."""
+        # A terminal step whose boundary step never came still makes a whole transition. Nothing is
+        # bootstrapped from its next observation, so the copy that follows serves as the boundary.
+        discount = steps[self.discount]
+        no_future = tf.reduce_all(tf.equal(discount, 0), list(range(2, discount.shape.rank)))
+        terminal = stored & no_future & tf.not_equal(steps[self.step_type], LAST)
+        real = stored | tf.pad(terminal[:, :-1], [[0, 0], [1, 0]])
+        return real, stored & tf.concat([real[:, 1:], stored[:, -1:]], 1)
 
-def _pad(steps: Trajectory, stored: tf.Tensor, gamma: float) -> tuple[Trajectory, tf.Tensor]:
-    """From a short window's final observation on, sets reward 0 and discount 1 / gamma.
+    def fill_padding(self, steps: Sequence[tf.Tensor], keep: tf.Tensor) -> list[tf.Tensor]:
+        """Writes `padding_values` into `[B, length, ...]` fields, wherever `keep` is false."""
+        filled = list(steps)
+        for index, value in self.padding_values().items():
+            kept = keep[(..., *(None,) * (steps[index].shape.rank - 2))]
+            filled[index] = tf.where(kept, steps[index], tf.constant(value, steps[index].dtype))
+        return filled
 
-    A stock agent multiplies each discount by gamma, so the padding leaves its n-step target
-    exactly that of the shorter window.
-    """
-    # A terminal step whose boundary step never came still makes a whole transition: nothing is
-    # bootstrapped from its next observation, so the copy that follows it serves as the boundary.
-    no_future = tf.reduce_all(
-        tf.equal(steps.discount, 0), list(range(2, steps.discount.shape.rank))
-    )
-    terminal = stored & no_future & tf.not_equal(steps.step_type, LAST)
-    mask = stored | tf.pad(terminal[:, :-1], [[0, 0], [1, 0]])
-    acted = stored & tf.concat([mask[:, 1:], stored[:, -1:]], 1)
-
-    def fill(values: tf.Tensor, constant: float) -> tf.Tensor:
-        keep = acted[(..., *(None,) * (values.shape.rank - 2))]
-        return tf.where(keep, values, tf.constant(constant, values.dtype))
-
-    padded = steps._replace(
-        step_type=fill(steps.step_type, LAST),
-        next_step_type=fill(steps.next_step_type, FIRST),
-        reward=tf.nest.map_structure(lambda reward: fill(reward, 0), steps.reward),
-        discount=fill(steps.discount, 1 / gamma),
-    )
-    return padded, mask
+    def without_lone_time_axis(self, experience: types.NestedTensor) -> types.NestedTensor:
+        """Drops the time axis of a batch of items if they have one step."""
+        if self.length > 1:
+            return experience
+        return tf.nest.map_structure(lambda leaf: tf.squeeze(leaf, 1), experience)

@@ -1,4 +1,4 @@
-"""A step as one row of bytes. Reverb and XLA both charge by the column, so we keep one."""
+"""Packs a step into one row of bytes, since Reverb and XLA both take time for each column."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents.replay.items.fields import Fields
-from per_tfagents.replay.items.frames import Stack
+from per_tfagents.replay.items.frames import USUAL_AXES, FrameStacks
+
+# A step type is below this. A stored one also has the choice of frame axes, times this, added.
+_STEP_TYPES = 4
 
 
 def from_bytes(data: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -25,7 +28,7 @@ def from_bytes(data: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _to_bytes(values: tf.Tensor) -> tf.Tensor:
-    """`[N, ...]` as `[N, bytes]`."""
+    """Turns `[N, ...]` values into `[N, bytes]`."""
     width = math.prod(values.shape[1:]) * values.dtype.size
     if values.dtype == tf.bool:
         values = tf.cast(values, tf.uint8)
@@ -35,12 +38,17 @@ def _to_bytes(values: tf.Tensor) -> tf.Tensor:
 
 
 class Packer:
-    """Lays the fields end to end, in order and little-endian. Of a stack it keeps one frame."""
+    """Lays the fields end to end, in order and little-endian. Of a stack it keeps one frame.
 
-    def __init__(self, fields: Fields, stacks: dict[int, Stack]) -> None:
+    Attributes:
+        width: The number of bytes in a row.
+    """
+
+    def __init__(self, fields: Fields, stacks: FrameStacks) -> None:
+        self._fields = fields
         self._stacks = stacks
         self._shapes = [
-            stacks[index].frame_shape if index in stacks else field.shape
+            stacks.usual[index].frame_shape if index in stacks.usual else field.shape
             for index, field in enumerate(fields.all)
         ]
         self._dtypes = [field.dtype for field in fields.all]
@@ -50,37 +58,64 @@ class Packer:
         sizes = [self._record[name].itemsize for name in self._names]
         self._offsets = [0, *np.cumsum(sizes).tolist()]
 
-    def _with_frame(self, leaves: Sequence[np.ndarray], age: int) -> Sequence[np.ndarray]:
-        if not self._stacks:
-            return leaves
-        leaves = list(leaves)
-        for index, stack in self._stacks.items():
-            leaves[index] = stack.frames(leaves[index], stack.count - age - 1, stack.count - age)
-        return leaves
+    def columns(self, index: int) -> slice:
+        """Returns the bytes of a row that hold field `index`."""
+        return slice(self._offsets[index], self._offsets[index + 1])
 
-    def pack(self, leaves: Sequence[np.ndarray], count: int, age: int = 0) -> np.ndarray:
-        """`count` steps as `[count, width]`, with the frame `age` steps before the newest."""
-        leaves = self._with_frame(leaves, age)
-        if count == 1 and not self._stacks:
+    def _with_frames(
+        self, leaves: Sequence[np.ndarray | tf.Tensor], age: int, axes: int
+    ) -> list[np.ndarray | tf.Tensor]:
+        parts = list(leaves)
+        for index, stack in self._stacks.by_choice[axes].items():
+            parts[index] = stack.frame(parts[index], age)
+        if axes != USUAL_AXES:
+            step_type = self._fields.index("step_type")
+            parts[step_type] = parts[step_type] + axes * _STEP_TYPES
+        return parts
+
+    def pack(
+        self, leaves: Sequence[np.ndarray], count: int, age: int = 0, axes: int = USUAL_AXES
+    ) -> np.ndarray:
+        """Packs `count` steps as `[count, width]`.
+
+        Args:
+            leaves: For each field, `[count, ...]`. One step may also come without that axis.
+            count: The number of steps.
+            age: Of each stack, the frame this many steps older than the newest is kept.
+            axes: The choice of axes along which frames are stacked.
+        """
+        if count == 1 and not self._stacks.usual:
             return np.frombuffer(b"".join([leaf.tobytes() for leaf in leaves]), np.uint8)[None]
         records = np.empty(count, self._record)
-        for name, leaf in zip(self._names, leaves, strict=True):
-            records[name] = leaf
+        parts = self._with_frames(leaves, age, axes)
+        for name, shape, part in zip(self._names, self._shapes, parts, strict=True):
+            records[name] = part if axes == USUAL_AXES else part.reshape(count, *shape)
         return records.view(np.uint8).reshape(count, self.width)
 
     def views(self, row: np.ndarray) -> list[np.ndarray]:
-        """Views of the fields of one row."""
+        """Returns views of the fields of one row."""
         record = row[: self.width].view(self._record)
         return [record[name][0, ...] for name in self._names]
 
-    def pack_tensors(self, leaves: Sequence[tf.Tensor], age: int = 0) -> tf.Tensor:
-        return tf.concat([_to_bytes(leaf) for leaf in self._with_frame(leaves, age)], 1)
+    def pack_tensors(
+        self, leaves: Sequence[tf.Tensor], age: int = 0, axes: int = USUAL_AXES
+    ) -> tf.Tensor:
+        """Does what `pack` does, in a graph."""
+        return tf.concat([_to_bytes(part) for part in self._with_frames(leaves, age, axes)], 1)
 
-    def unpack_tensors(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        """`[B, R, width or more]` as a `[B, R, ...]` tensor for each field."""
+    def unpack_tensors(self, rows: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Unpacks `[B, R, width or more]` rows.
+
+        Returns:
+            A `[B, R, ...]` tensor for each field, and each item's choice of frame axes.
+        """
         leaves = []
         for index, (dtype, shape) in enumerate(zip(self._dtypes, self._shapes, strict=True)):
-            data = rows[:, :, self._offsets[index] : self._offsets[index + 1]]
-            values = from_bytes(data, tf.as_dtype(dtype))
+            values = from_bytes(rows[:, :, self.columns(index)], tf.as_dtype(dtype))
             leaves.append(tf.reshape(values, [tf.shape(rows)[0], rows.shape[1], *shape]))
-        return leaves
+        if len(self._stacks.by_choice) == 1:
+            return leaves, tf.constant(USUAL_AXES)
+        step_type = self._fields.index("step_type")
+        axes = leaves[step_type][:, -1] // _STEP_TYPES
+        leaves[step_type] %= _STEP_TYPES
+        return leaves, axes

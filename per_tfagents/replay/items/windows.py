@@ -1,4 +1,4 @@
-"""Cuts one environment's steps into items."""
+"""Cuts one environment's packed steps into windows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
 
 
 class Row:
-    """A packed step. A sink notes in `place` where it put the row, to store it only once."""
+    """A packed step. A writer notes in `place` where it put the row, to store it only once."""
 
     __slots__ = ("data", "place")
 
@@ -28,20 +28,19 @@ class Window(NamedTuple):
     start: int
 
 
-def padded_rows(window: Window, item_format: ItemFormat) -> list[np.ndarray]:
-    rows = [row.data for row in window.rows]
-    return rows + rows[-1:] * (item_format.rows - len(rows))
-
-
 class Windower:
-    """Takes steps in order and appends each window to `ready` as soon as it is known."""
+    """Takes steps in order, and appends each window to `ready` as soon as it is known.
+
+    Attributes:
+        steps: The number of steps in the open episode, or 0 between episodes.
+    """
 
     def __init__(self, item_format: ItemFormat, ready: list[Window]) -> None:
         self._format = item_format
         self._ready = ready
         self._rows: collections.deque[Row] = collections.deque(maxlen=item_format.rows)
         self._terminal = False
-        self.steps = 0  # In the open episode.
+        self.steps = 0
 
     def push(
         self,
@@ -50,8 +49,15 @@ class Windower:
         terminal: bool,
         earlier_frames: Callable[[], Iterable[Row]] | None,
     ) -> int:
-        """Adds a step, and returns the number of actions dropped (0 or 1)."""
-        dropped = self.interrupt() if step_type == FIRST else 0
+        """Adds a step, and returns the number of actions dropped (0 or 1).
+
+        Args:
+            row: The step.
+            step_type: `FIRST`, `MID` or `LAST`.
+            terminal: Whether its discount is 0.
+            earlier_frames: Gives the rows of its older frames, which an episode's start needs.
+        """
+        dropped = self.end_episode() if step_type == FIRST else 0
         if not self.steps:
             if step_type == LAST:
                 return dropped
@@ -67,18 +73,25 @@ class Windower:
             self._emit(length)
         return dropped
 
-    def interrupt(self) -> int:
+    def end_episode(self) -> int:
         """Ends an episode whose boundary step did not come. Returns the actions dropped.
 
         After a terminal step the missing observation does not matter. Otherwise the last action
         has no known result, and its observation ends the earlier windows.
         """
-        if not self.steps:
+        if not (self.steps and self._format.episodic):
+            self.forget()
             return 0
         self._finish(range(self._format.length - 1, 0 if self._terminal else 1, -1))
         return int(not self._terminal and self._format.length > 1)
 
+    def replace_rows(self, rows: Iterable[Row]) -> None:
+        """Swaps the open episode's newest rows for the same steps, packed in another way."""
+        self._rows.clear()
+        self._rows.extend(rows)
+
     def forget(self) -> None:
+        """Drops the open episode, with the windows that it has not finished."""
         self._rows.clear()
         self.steps = 0
 

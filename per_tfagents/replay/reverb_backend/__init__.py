@@ -1,1 +1,1 @@
-"""Prioritized replay on Reverb. No other package imports `reverb`."""
+"""The backend that keeps items on Reverb servers. Only this package imports `reverb`."""

@@ -1,31 +1,39 @@
-"""Talks to one table, on one server or on several shards, and bounds every wait."""
+"""Talks to one table, on one server or on several shards, and bounds every wait.
+
+Reverb's own calls wait for ever and ignore Ctrl-C. So each runs on a worker thread, while the
+caller polls it and checks the servers' health.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
-import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import forks
 from per_tfagents._util import checks
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
-from per_tfagents.replay.reverb_backend import tables
+from per_tfagents.replay.reverb_backend import health
+from per_tfagents.replay.reverb_backend.health import Cause, Health, Obstacle
 from per_tfagents.replay.reverb_backend.server import EmbeddedServer
 from per_tfagents.replay.reverb_backend.shard import Shard
-from per_tfagents.replay.reverb_backend.workers import Job
+from per_tfagents.replay.reverb_backend.tables import ServerInfo
+from per_tfagents.replay.reverb_backend.workers import Job, Workers
 
 POLL_SECONDS = 0.1
-_SYNC_SECONDS = 1.0
+_CANCEL_AFTER_SECONDS = 0.5  # A call that has been blocked for less is left to finish.
 _SLOW_STEP_SECONDS = 120.0
+_ATTEMPTS = 3
 
-# What a TensorFlow op raises when its server shuts down or restarts.
-_OP_ERRORS = (
+# What one of Reverb's TensorFlow ops raises when its server shuts down or restarts.
+OP_ERRORS = (
     tf.errors.CancelledError,
     tf.errors.DataLossError,
     tf.errors.InternalError,
@@ -34,162 +42,163 @@ _OP_ERRORS = (
     tf.errors.UnavailableError,
 )
 
-# Looks at the table's info on each shard, and says which shard holds a call up and why.
-Obstacle = Callable[[Sequence[dict[str, Any]]], tuple[int, str] | None]
+_Result = TypeVar("_Result")
+# Returns a value that changes whenever long work has advanced, or None if there is no telling.
+Progress = Callable[[], object]
 
 
-class ReconnectedError(RuntimeError):
-    """The call was waiting on a connection that has since been replaced."""
+class BrokenCallError(RuntimeError):
+    """A server's shutdown or restart broke one of Reverb's calls."""
 
 
-BROKEN = (*_OP_ERRORS, ReconnectedError)
+@contextlib.contextmanager
+def reverb_ops() -> Iterator[None]:
+    """Turns the failure of an op into `BrokenCallError`, in a block that has only Reverb's ops."""
+    try:
+        yield
+    except OP_ERRORS as error:
+        raise BrokenCallError(f"Reverb broke off the call: {error.message}") from error
 
 
 class Connection:
-    def __init__(self, addresses: Sequence[str], table: str, timeout: float | None) -> None:
+    """Owns the clients of the shards, and the threads on which their calls run.
+
+    Attributes:
+        timeout: The seconds after which a blocked call raises `ReplayTimeoutError`, or None.
+        embedded: The server, if it runs in this process.
+    """
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        table: str,
+        timeout: float | None,
+        embedded: EmbeddedServer | None = None,
+    ) -> None:
         if not addresses or len(set(addresses)) < len(addresses):
             raise ValueError(f"server_address must list each shard once, got {addresses!r}.")
+        self.timeout = None if timeout is None else checks.positive("timeout", timeout)
         self.shards = [Shard(address) for address in addresses]
         self.table = table
-        self.timeout = timeout
+        self.embedded = embedded
         self.closed = False
-        self.sinks: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.workers = Workers()
+        self._end_workers = weakref.finalize(self, self.workers.close)  # This also runs at exit.
+        self._limit = self.timeout or math.inf
         self._fresh_starts = 0
-        self.inserts = 0  # Counts our inserts at once, and those of others within a second.
-        self._synced_at = time.monotonic()
-        self._pid = os.getpid()
-        self._suspect = False
-        self._cancel_requested: Callable[[], bool] = bool
-        self._failure: Exception | None = None
-        self.embedded: EmbeddedServer | None = None
+        self._suspect = False  # The last call timed out.
+        self._cancellations: list[Callable[[], bool]] = []
+        self._python_errors: collections.deque[Exception] = collections.deque(maxlen=8)
 
     @property
     def generation(self) -> int:
-        """Goes up when readers have to start afresh."""
+        """A number that goes up whenever open iterators and calls in progress become useless."""
         return self._fresh_starts + sum(shard.renewals for shard in self.shards)
 
-    @property
-    def timeout(self) -> float | None:
-        return None if self._timeout == math.inf else self._timeout
-
-    @timeout.setter
-    def timeout(self, seconds: float | None) -> None:
-        self._timeout = math.inf if seconds is None else checks.positive("timeout", seconds)
-
-    @contextlib.contextmanager
-    def cancel_waits_when(self, requested: Callable[[], bool]) -> Any:
-        """Inside the block, a call that stays blocked once `requested()` is true is cancelled."""
-        before, self._cancel_requested = self._cancel_requested, requested
-        try:
-            yield
-        finally:
-            self._cancel_requested = before
-
-    def _expired(self, since: float) -> bool:
-        waited = time.monotonic() - since
-        if waited > 0.5 and self._cancel_requested():
-            raise WaitCancelledError
-        return waited > self._timeout
+    def start_afresh(self) -> None:
+        """Takes note that the table's contents have been replaced."""
+        self._fresh_starts += 1
 
     def require_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "A Reverb buffer cannot be used in a forked child process, where gRPC hangs. Start "
-                "the child with the 'spawn' method, and give it the server_address."
-            )
+        """Raises `RuntimeError` if the connection is closed, or belongs to a parent process."""
+        forks.refuse_forked_child()
         if self.closed:
             raise RuntimeError("This replay buffer is closed.")
 
-    def send_waiting_items(self) -> None:
-        """So that what was written before a draw or an update also reaches the table before it."""
-        for sink in list(self.sinks):
-            sink.send_what_fits()
+    @contextlib.contextmanager
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> Iterator[None]:
+        """Inside the block, a call that is blocked once `requested()` is true is cancelled."""
+        self._cancellations.append(requested)
+        try:
+            yield
+        finally:
+            self._cancellations.remove(requested)
 
-    def flush(self) -> None:
-        for sink in list(self.sinks):
-            sink.flush()
+    def _has_expired(self, blocked_since: float, abandoned: Callable[[], bool]) -> bool:
+        """Returns whether the time-out has passed, and raises if the wait is cancelled."""
+        blocked = time.monotonic() - blocked_since
+        requested = any(requested() for requested in self._cancellations.copy())
+        if abandoned() or (requested and blocked > _CANCEL_AFTER_SECONDS):
+            raise WaitCancelledError(f"The wait for table '{self.table}' was cancelled.")
+        return blocked > self._limit
 
-    def can_sample(self, table: str) -> Obstacle:
-        """Sampling can go on while any shard allows it."""
-
-        def obstacle(infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
-            causes = [tables.why_no_sample(info[table]) for info in infos]
-            return (0, str(causes[0])) if all(causes) else None
-
-        return obstacle
-
-    def can_insert(self, infos: Sequence[dict[str, Any]]) -> tuple[int, str] | None:
-        causes = (tables.why_no_insert(info[self.table]) for info in infos)
-        return next(((index, cause) for index, cause in enumerate(causes) if cause), None)
-
-    def _look(self, obstacle: Obstacle | None) -> tuple[list[Any], tuple[int, str] | None]:
-        infos = []
-        for index, shard in enumerate(self.shards):
-            infos.append(shard.info())
-            if infos[-1] is None:
-                return infos, self._silence(index)
-        return infos, obstacle(infos) if obstacle else None  # type: ignore[arg-type]
-
-    def _silence(self, index: int) -> tuple[int, str]:
-        answered = self.shards[index].answered
-        return index, "the server stopped answering" if answered else "no server answers"
-
-    def give_up(self, action: str, cause: tuple[int, str] | None) -> ReplayTimeoutError:
+    def timeout_error(self, action: str, cause: Cause | None) -> ReplayTimeoutError:
+        """Returns the error to raise. The next call will first check that the servers answer."""
         self._suspect = True
         where = ", ".join(shard.address for shard in self.shards)
         reason = "the server answers, but the call is stuck"
         if cause is not None:
-            where, reason = self.shards[cause[0]].address, cause[1]
+            where, reason = self.shards[cause.shard].address, cause.reason
         return ReplayTimeoutError(
-            f"Timed out after {self._timeout:g} s {action} table '{self.table}' at {where}: "
-            f"{reason}."
+            f"Timed out after {self._limit:g} s {action} table '{self.table}' at {where}: {reason}."
         )
 
-    def infos(self, action: str, obstacle: Obstacle | None = None) -> list[dict[str, Any]]:
-        """Waits until all shards answer and `obstacle` is gone. Returns the info of each."""
-        started, cause = time.monotonic(), self._silence(0)
+    def _start_health_check(self, obstacle: Obstacle | None) -> Job[Health]:
+        return self.workers.submit(lambda: health.check(self.shards, obstacle))
+
+    def _first_silent(self, otherwise: Cause | None) -> Cause | None:
+        """Finds the shard that a pending health check is stuck on."""
+        probes = [self.workers.submit(shard.info) for shard in self.shards]
+        for index, probe in enumerate(probes):
+            if not probe.wait(POLL_SECONDS) or probe.result() is None:
+                return health.silence(self.shards, index)
+        return otherwise
+
+    def infos(
+        self,
+        action: str,
+        obstacle: Obstacle | None = None,
+        abandoned: Callable[[], bool] = bool,
+    ) -> list[ServerInfo]:
+        """Waits until all shards answer and `obstacle` is gone. Returns the tables of each."""
+        started = time.monotonic()
+        cause: Cause | None = health.silence(self.shards, 0)
         while True:
             self.require_usable()
-            look = Job(lambda: self._look(obstacle))
-            while not look.wait(POLL_SECONDS):
-                if self._expired(started):
-                    raise self.give_up(action, self._first_silent(cause))
-            infos, found = look.result()
-            if found is None:
+            health_check = self._start_health_check(obstacle)
+            while not health_check.wait(POLL_SECONDS):
+                if self._has_expired(started, abandoned):
+                    raise self.timeout_error(action, self._first_silent(cause))
+            infos, cause = health_check.result()
+            if cause is None:
                 self._suspect = False
                 return infos
-            cause = found
-            if self._expired(started):
-                raise self.give_up(action, cause)
+            if self._has_expired(started, abandoned):
+                raise self.timeout_error(action, cause)
             time.sleep(POLL_SECONDS / 5)
-
-    def _first_silent(self, last_known: tuple[int, str]) -> tuple[int, str]:
-        """For a look that has not come back. It is stuck at a shard that does not answer."""
-        looks = [Job(shard.info) for shard in self.shards]
-        for index, look in enumerate(looks):
-            if not look.wait(POLL_SECONDS) or look.result() is None:
-                return self._silence(index)
-        return last_known
 
     def wait(
         self,
         done: Callable[[float], bool],
         action: str,
         obstacle: Obstacle | None = None,
-        progress: Callable[[], object] | None = None,
+        progress: Progress | None = None,
+        *,
+        generation: int | None = None,
+        abandoned: Callable[[], bool] = bool,
     ) -> None:
-        """Polls `done(seconds)` until it is true, or the time-out has passed.
+        """Polls `done(seconds)` until it is true.
 
-        With `progress`, the work may be long: time counts only while a server is silent, while
-        `obstacle` holds, or once `progress()` has stood still for minutes. None from it means
-        that there is no telling.
+        Args:
+            done: Waits for at most that long, and returns whether the work has ended.
+            action: What the work is, for an error message: "sampling from".
+            obstacle: Says whether the state of the tables blocks the work.
+            progress: If given, the work may be long. Time then counts only while a server is silent
+                or `obstacle` holds, or once `progress()` has stood still for minutes.
+            generation: The `generation` that the work began in, if a restart makes it useless.
+            abandoned: Returns true once nobody wants the work's result any longer.
+
+        Raises:
+            ReplayTimeoutError: If the work was blocked for longer than the time-out.
+            WaitCancelledError: If the wait was cancelled or abandoned.
+            BrokenCallError: If `generation` has passed.
         """
         healthy_at = moved_at = time.monotonic()
-        look, mark, cause, generation = None, None, None, self.generation
-        while not done(min(POLL_SECONDS, self._timeout)):
+        health_check, mark, cause = None, None, None
+        while not done(min(POLL_SECONDS, self._limit)):
             self.require_usable()
-            if self.generation != generation:
-                raise ReconnectedError("The server restarted during the call.")
+            if generation not in (None, self.generation):
+                raise BrokenCallError("The server restarted during the call.")
             now = time.monotonic()
             if progress is not None:
                 before, mark = mark, progress()
@@ -197,117 +206,88 @@ class Connection:
                     moved_at = now
                 if None not in (mark, before) and mark != before:
                     healthy_at = now
-            look = look or Job(lambda: self._look(obstacle))
-            if look.wait(POLL_SECONDS / 5):
-                cause, look = look.result()[1], None
+            health_check = health_check or self._start_health_check(obstacle)
+            if health_check.wait(POLL_SECONDS / 5):
+                cause, health_check = health_check.result().cause, None
                 if cause is None and progress is not None:
                     healthy_at = now
-            if now - moved_at > max(self._timeout, _SLOW_STEP_SECONDS) and progress is not None:
-                raise self.give_up(action, cause)
-            if self._expired(healthy_at):
-                blamed = cause if look is None else self._first_silent(cause)  # type: ignore[arg-type]
+            if now - moved_at > max(self._limit, _SLOW_STEP_SECONDS) and progress is not None:
+                raise self.timeout_error(action, cause)
+            if self._has_expired(healthy_at, abandoned):
+                blamed = cause if health_check is None else self._first_silent(cause)
                 if blamed is not None or progress is None:
-                    raise self.give_up(action, blamed)
+                    raise self.timeout_error(action, blamed)
 
-    def run(
-        self,
-        function: Callable[[], Any] | Job,
-        action: str,
-        obstacle: Obstacle | None = None,
-        progress: Callable[[], object] | None = None,
-    ) -> Any:
-        """Calls `function`, or joins it if it has started, under the rules of `wait`."""
+    def before_call(self, action: str) -> None:
+        """Waits for the servers if they may be gone, since a call that sticks cannot be ended."""
         self.require_usable()
-        if self._suspect or (self.embedded and self.embedded.server.stopped):
-            self.infos(action)  # A stuck call cannot be ended, so start none that would stick.
-        job = function if isinstance(function, Job) else Job(function)
-        self.wait(job.wait, action, obstacle, progress)
+        self.workers.raise_background_error()
+        if self._suspect or (self.embedded and self.embedded.stopped):
+            self.infos(action)
+
+    def start(self, function: Callable[[], _Result], action: str) -> Job[_Result]:
+        """Starts a call on a worker thread."""
+        self.before_call(action)
+        return self.workers.submit(function)
+
+    def result(self, job: Job[_Result]) -> _Result:
+        """Returns an ended job's result. An error from `in_graph` gets its own type back."""
         try:
             return job.result()
         except tf.errors.OpError as error:
-            failure, self._failure = self._failure, None
-            if failure is not None and str(failure) in error.message:
-                raise failure from None
+            for original in reversed(self._python_errors.copy()):
+                if f"{type(original).__name__}: {original}" in error.message:
+                    raise original from None
             raise
 
+    def run(self, function: Callable[[], _Result], action: str, **waiting: Any) -> _Result:
+        """Calls `function` once. `waiting` has further arguments for `wait`."""
+        job = self.start(function, action)
+        self.wait(job.wait, action, **waiting)
+        return self.result(job)
+
+    def retry(
+        self, attempt: Callable[[], _Result], action: str, abandoned: Callable[[], bool] = bool
+    ) -> _Result:
+        """Calls `attempt`, and calls it again once the servers are back if a restart broke it."""
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(BrokenCallError):
+                return attempt()
+            self.infos(action, abandoned=abandoned)
+        return attempt()
+
     def retrying(
-        self, function: Callable[[], Any], action: str, progress: Callable[[], object] | None = None
-    ) -> Any:
-        """`run`, for a call that is safe to repeat if a server's restart breaks it."""
-        for _ in range(2):
-            with contextlib.suppress(*BROKEN):
-                return self.run(function, action, None, progress)
-            self.infos(action)
-        return self.run(function, action, None, progress)
+        self, function: Callable[[], _Result], action: str, abandoned: Callable[[], bool] = bool
+    ) -> _Result:
+        """Runs a call that consists of Reverb's ops, and that is safe to repeat, until it works."""
 
-    def counts(self) -> tuple[int, int]:
-        """The items held and the items ever inserted, over all shards."""
-        infos = [info[self.table] for info in self.infos("reading")]
-        inserts = sum(map(tables.inserts, infos))
-        self.inserts = max(self.inserts, inserts)
-        return sum(info.current_size for info in infos), inserts
+        def attempt() -> _Result:
+            with reverb_ops():
+                return self.run(function, action, generation=self.generation, abandoned=abandoned)
 
-    def clock(self) -> int:
-        """`inserts`. Now and then, this has it updated in the background."""
-        if (now := time.monotonic()) - self._synced_at > _SYNC_SECONDS:
-            self._synced_at = now
-            Job(self._sync)
-        return self.inserts
-
-    def _sync(self) -> None:
-        generation = self.generation
-        infos, cause = self._look(None)
-        if cause is None and generation == self.generation:
-            inserts = sum(tables.inserts(info[self.table]) for info in infos)
-            if inserts > self.inserts:
-                self.inserts = inserts
-
-    def close(self) -> None:
-        """Also makes an update op in a user's graph fail, where it would wait for ever."""
-        self.closed = True
-        for shard in self.shards:
-            shard.release()
-
-    def start_afresh(self) -> None:
-        """For when the table's contents have been replaced."""
-        self._fresh_starts += 1
-        self.inserts = 0
-        self.counts()
-
-    def send_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Every shard gets every key, and ignores those that it does not hold."""
-        updates = dict(zip(keys.tolist(), priorities.tolist(), strict=True))
-
-        def send() -> None:
-            try:
-                for shard in self.shards:
-                    shard.client.mutate_priorities(self.table, updates)
-            except RuntimeError as error:
-                raise ReconnectedError(f"The update broke off: {error}") from error
-
-        self.retrying(send, "updating priorities in")
-
-    def write_priorities(self, keys: tf.Tensor, priorities: tf.Tensor) -> None:
-        """The update, in a graph.
-
-        Reverb's op retries for ever, on one of TensorFlow's few threads. So it is used only where
-        the server cannot die on its own, or where there is no time-out to keep.
-        """
-        with tf.device("CPU:0"):
-            if self.embedded or self.timeout is None:
-                for shard in self.shards:
-                    shard.tf_client.update_priorities(self.table, keys, priorities)
-            else:
-                self.in_graph(self.send_priorities, [keys, priorities], [])
+        return self.retry(attempt, action, abandoned)
 
     def in_graph(self, function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
-        """`tf.numpy_function`, which also lets `run` raise the function's own exception."""
+        """Does what `tf.numpy_function` does, and lets `result` raise the function's own error."""
 
-        def noting(*arrays: np.ndarray) -> Any:
+        def noting_errors(*arrays: np.ndarray) -> Any:
             try:
                 return function(*arrays)
             except Exception as error:
-                self._failure = error
+                self._python_errors.append(error)
                 raise
 
-        return tf.numpy_function(noting, inputs, dtypes)
+        return tf.numpy_function(noting_errors, inputs, dtypes)
+
+    def close(self) -> None:
+        """Ends the clients, the threads and an embedded server.
+
+        An update op in a user's graph then fails, where it would otherwise wait for ever.
+        """
+        self.closed = True
+        for shard in self.shards:
+            shard.close()
+        if self.embedded is not None:
+            self.embedded.close()
+        self._end_workers()
+        self._python_errors.clear()

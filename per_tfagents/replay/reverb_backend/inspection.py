@@ -11,7 +11,9 @@ from per_tfagents.replay.reverb_backend import layouts, tables
 from per_tfagents.replay.reverb_backend.connection import Connection
 
 
-class Found(NamedTuple):
+class TableSettings(NamedTuple):
+    """The settings of a table, as its servers report them."""
+
     layout: layouts.Layout
     scheme: schemes.Scheme
     capacity: int  # Over all shards.
@@ -25,8 +27,11 @@ def inspect(
     capacity: int | None,
     scheme: schemes.Scheme | None,
     uniform_view: bool,
-) -> Found:
-    """Also settles `connection.table`. A uniform table is always filled if the server has one."""
+) -> TableSettings:
+    """Checks the table against the arguments that are not None, and sets `connection.table`.
+
+    A uniform view is used whenever the servers have one, so that it stays filled.
+    """
     if capacity is not None:
         checks.integer("capacity", capacity)
     shards = []
@@ -47,8 +52,7 @@ def inspect(
             )
         scheme = tables.scheme_for(info, scheme, where)
         layout = layouts.of_table(item_format, info.signature, where)
-        shards.append(Found(layout, scheme, info.max_size, has_view))
+        shards.append(TableSettings(layout, scheme, info.max_size, has_view))
     if len({(type(found.layout), found.uniform_view) for found in shards}) > 1:
         raise ValueError("All shards must have the same layout and uniform_view.")
-    connection.counts()
     return shards[0]._replace(capacity=sum(found.capacity for found in shards))

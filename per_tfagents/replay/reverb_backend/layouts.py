@@ -3,79 +3,97 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.trajectories import Trajectory
+from tf_agents.typing import types
 
-from per_tfagents._util import archive
+from per_tfagents._util import archive, formats
 from per_tfagents.replay.items import packing
-from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
+from per_tfagents.replay.items.item_format import LAST, ItemFormat
 from per_tfagents.replay.items.windows import Window
 from per_tfagents.replay.reverb_backend import stock
 
 _PACKED_PREFIX = "per_tfagents:"
-_PACKED_VERSION = 1
-_TRAILER = 9
+_VERSION_KEY = "layout version"
+_INDEX_BYTES = 8
+_REAL = bytes(1 + _INDEX_BYTES)  # The trailers of a packed row, before the insert index is set.
+_PADDING = b"\x01" + bytes(_INDEX_BYTES)
 # Reverb spends several hundred bytes on each chunk, so a small item is cheapest as one chunk.
 _MAX_INLINE_BYTES = 1024
 
 
 class PackedLayout:
-    """One uint8 column, `[rows, width + 9]`.
+    """Stores an item in one uint8 column, `[rows, width + 9]`.
 
-    After its fields, a row has a byte that is 1 on padding, and an int64 that in an item's last
-    row is the number of items inserted before it.
+    After its fields, a row has a byte that is 1 on padding, and an int64. In an item's last row,
+    that is the item's insert index: the number of items inserted before it.
+
+    Attributes:
+        specs: The spec of each column, for one item.
+        inline: Whether an item is sent as one cell, rather than as a cell for each row.
     """
 
     def __init__(self, item_format: ItemFormat) -> None:
         self._format = item_format
         self._width = item_format.packer.width
-        self.specs = (tf.TensorSpec([item_format.rows, self._width + _TRAILER], tf.uint8),)
+        self.specs = (tf.TensorSpec([item_format.rows, self._width + len(_REAL)], tf.uint8),)
         self.inline = item_format.rows * self._width <= _MAX_INLINE_BYTES or item_format.rows == 1
-        self._description = {"layout version": _PACKED_VERSION, **item_format.describe()}
 
-    def signature(self) -> Any:
-        """The column's name describes the bytes, so a client can check that it reads them right."""
-        return {_PACKED_PREFIX + json.dumps(self._description): self.specs[0]}
+    def signature(self) -> types.NestedTensorSpec:
+        """Returns the table's signature. The column's name describes the bytes, for `check`."""
+        description = {_VERSION_KEY: formats.PACKED_TABLE.version, **self._format.describe()}
+        return {_PACKED_PREFIX + json.dumps(description): self.specs[0]}
 
-    def check(self, signature: Any, where: str) -> None:
+    def check(self, signature: types.NestedTensorSpec, where: str) -> None:
+        """Raises `ValueError` if the table with this signature holds other items than ours."""
         (name,) = signature
-        archive.require_same(
-            json.loads(name.removeprefix(_PACKED_PREFIX)), self._description, where
-        )
+        description = json.loads(name.removeprefix(_PACKED_PREFIX))
+        version = description.pop(_VERSION_KEY)
+        description = formats.PACKED_TABLE.migrate_settings(description, version, where)
+        archive.require_same(description, self._format.describe(), where)
 
-    def whole(self, window: Window, birth: int) -> list[np.ndarray]:
-        """An item as one cell."""
-        parts: list[Any] = [part for row in window.rows for part in (row.data, _REAL)]
-        parts += [parts[-2], _PADDING] * (self._format.rows - len(window.rows))
-        parts[-1] = parts[-1][:1] + birth.to_bytes(8, "little")
+    def whole(self, window: Window, insert_index: int) -> list[np.ndarray]:
+        """Returns an item as one cell."""
+        parts: list[Any] = []
+        for position, row in enumerate(self._format.padded(window.rows)):
+            parts += row.data, _REAL if position < len(window.rows) else _PADDING
+        parts[-1] = parts[-1][:1] + insert_index.to_bytes(_INDEX_BYTES, "little")
         return [np.frombuffer(b"".join(parts), np.uint8).reshape(self._format.rows, -1)]
 
     def shared_rows(self, window: Window) -> int:
-        """How many leading rows are the same in every item that has them."""
+        """Returns how many leading rows are the same in every item that has them."""
         return len(window.rows)
 
-    def cell(self, row: np.ndarray, shared: bool, birth: int) -> list[np.ndarray]:
-        trailer = bytes([not shared]) + birth.to_bytes(8, "little")
+    def cell(self, row: np.ndarray, is_padding: bool, insert_index: int) -> list[np.ndarray]:
+        """Returns one row as a cell."""
+        trailer = bytes([is_padding]) + insert_index.to_bytes(_INDEX_BYTES, "little")
         return [np.frombuffer(row.tobytes() + trailer, np.uint8)]
 
-    def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[Any, tf.Tensor]:
+    def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[types.NestedTensor, tf.Tensor]:
+        """Returns the experience and the mask of a batch's columns."""
         stored = tf.equal(data[0][:, self._format.history :, self._width], 0)
-        return self._format.assemble(self._format.packer.unpack_tensors(data[0]), stored)
+        return self._format.unpack(data[0], stored)
 
-    def births(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        return tf.cast(packing.from_bytes(data[0][:, -1, -8:], tf.int64)[:, 0], tf.float64)
+    def insert_indices(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        """Returns each item's insert index, as float64."""
+        indices = packing.from_bytes(data[0][:, -1, -_INDEX_BYTES:], tf.int64)
+        return tf.cast(indices[:, 0], tf.float64)
 
-
-_REAL = bytes(_TRAILER)
-_PADDING = b"\x01" + bytes(_TRAILER - 1)
+    def insert_indices_of_arrays(self, data: Sequence[np.ndarray]) -> np.ndarray:
+        """Does what `insert_indices` does, with no graph."""
+        indices = np.asarray(data[0])[:, -1, -_INDEX_BYTES:].copy().view("<i8")
+        return indices[:, 0].astype(np.float64)
 
 
 class ColumnLayout:
-    """TF-Agents' own layout, a column for each field.
+    """Stores an item as TF-Agents does, with a column for each field.
 
-    Stock code reads it too, so padding is stored as the agent must see it.
+    Stock code reads it too, so padding is stored as the agent must see it. The members are those of
+    `PackedLayout`.
     """
 
     inline = False
@@ -89,10 +107,12 @@ class ColumnLayout:
             for field in item_format.fields.all
         )
 
-    def signature(self) -> Any:
+    def signature(self) -> types.NestedTensorSpec:
+        """Returns the table's signature."""
         return tf.nest.pack_sequence_as(self._format.fields.spec, self.specs)
 
-    def check(self, signature: Any, where: str) -> None:
+    def check(self, signature: types.NestedTensorSpec, where: str) -> None:
+        """Raises `ValueError` if the table has a signature, and that does not fit our spec."""
         found = [] if signature is None else tf.nest.flatten(signature)
         if found and len(found) != len(self.specs):
             raise ValueError(
@@ -108,6 +128,7 @@ class ColumnLayout:
                 )
 
     def shared_rows(self, window: Window) -> int:
+        """Returns how many rows are stored as they are. A short window's last may be padding."""
         count = len(window.rows)
         if count == self._format.length:
             return count
@@ -115,36 +136,56 @@ class ColumnLayout:
         terminal = last[self._format.step_type] != LAST and not last[self._format.discount].any()
         return count if terminal else count - 1
 
-    def cell(self, row: np.ndarray, shared: bool, birth: int) -> list[np.ndarray]:
-        item_format = self._format
-        values = [view.copy() for view in item_format.packer.views(row)]
-        if not shared:
-            values[item_format.step_type][...] = LAST
-            values[item_format.next_step_type][...] = FIRST
-            values[item_format.discount][...] = 1 / (item_format.gamma or 1.0)
-            for field, value in zip(item_format.fields.all, values, strict=True):
-                if field.name.partition(".")[0] == "reward":
-                    value[...] = 0
+    def cell(self, row: np.ndarray, is_padding: bool, insert_index: int) -> list[np.ndarray]:
+        """Returns one row as a cell for each field."""
+        values = [view.copy() for view in self._format.packer.views(row)]
+        if is_padding:
+            for index, value in self._format.padding_values().items():
+                values[index][...] = value
         return values
 
-    def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[Any, tf.Tensor]:
-        experience = tf.nest.pack_sequence_as(self._format.fields.spec, data)
-        return experience, stock.real_steps(experience, tf.shape(data[0])[:2])
+    def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[types.NestedTensor, tf.Tensor]:
+        """Returns the experience and the mask of a batch's columns."""
+        item_format = self._format
+        experience = tf.nest.pack_sequence_as(item_format.fields.spec, data)
+        mask = stock.real_steps(experience, tf.shape(data[0])[:2])
+        if item_format.episodic and item_format.length > 2 and item_format.gamma is not None:
+            steps = item_format.fill_padding(data, ~self._our_padding(experience, mask))
+            experience = tf.nest.pack_sequence_as(item_format.fields.spec, steps)
+        return experience, mask
 
-    def births(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+    @staticmethod
+    def _our_padding(experience: Trajectory, mask: tf.Tensor) -> tf.Tensor:
+        """Finds the padding that we stored, which may have been for another gamma.
+
+        A stock observer's padding has discount 0, and is left as it is.
+        """
+        boundary = tf.equal(experience.step_type, LAST)
+        inner_axes = list(range(2, experience.discount.shape.rank))
+        below_one = tf.reduce_any(experience.discount < 1, inner_axes)
+        ours = ~tf.reduce_all(mask, 1) & ~tf.reduce_any(boundary & below_one, 1)
+        return boundary & ours[:, None]
+
+    def insert_indices(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        """Returns NaN for each item, since this layout has no place for an insert index."""
         return tf.fill(tf.shape(data[0])[:1], tf.constant(np.nan, tf.float64))
+
+    def insert_indices_of_arrays(self, data: Sequence[np.ndarray]) -> np.ndarray:
+        """Does what `insert_indices` does, with no graph."""
+        return np.full(len(data[0]), np.nan)
 
 
 Layout = PackedLayout | ColumnLayout
 
 
-def is_packed(signature: Any) -> bool:
+def is_packed(signature: types.NestedTensorSpec) -> bool:
+    """Returns whether a table with this signature has the packed layout."""
     names = signature if isinstance(signature, dict) else ()
     return any(str(name).startswith(_PACKED_PREFIX) for name in names)
 
 
-def of_table(item_format: ItemFormat, signature: Any, where: str) -> Layout:
-    """The layout of an existing table, checked against `item_format`."""
+def of_table(item_format: ItemFormat, signature: types.NestedTensorSpec, where: str) -> Layout:
+    """Returns the layout of an existing table, checked against `item_format`."""
     layout: Layout = (
         PackedLayout(item_format) if is_packed(signature) else ColumnLayout(item_format)
     )

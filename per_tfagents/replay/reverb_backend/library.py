@@ -6,6 +6,7 @@ from typing import Any
 
 
 def load() -> Any:
+    """Returns the `reverb` module, or raises an `ImportError` that says what to do."""
     try:
         import reverb
     except ImportError as error:

@@ -1,98 +1,114 @@
-"""The Reverb buffer's datasets."""
+"""The Reverb buffer's draws for datasets, and its snapshots."""
 
 from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.replay import datasets
-from per_tfagents.replay.reverb_backend import readers, tables
-from per_tfagents.replay.reverb_backend.feed import Backend
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import datasets, sample_info
+from per_tfagents.replay.backend import Draws
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.reverb_backend import health, readers
+from per_tfagents.replay.reverb_backend.batch_source import decode_prioritized
+from per_tfagents.replay.reverb_backend.layouts import Layout
+from per_tfagents.replay.reverb_backend.priorities import PriorityWriter
+from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.sample_info import Draw, Sample
 
 _SNAPSHOT_READ_BYTES = 1 << 24
 
 
-def endless(
-    backend: Backend, batch_size: int, shape: Callable[..., Any], uniform: bool
-) -> tf.data.Dataset:
-    """Reverb's own dataset waits for ever, so each batch is fetched through Python."""
-    reader, lock = backend.reader(batch_size, uniform), threading.Lock()
-    spec = readers.batch_spec(backend.layout.specs, batch_size), tf.TensorSpec([], tf.float64)
+def _decode_uniform(layout: Layout, batch: readers.Batch) -> Sample:
+    experience, mask = layout.decode(batch.data)
+    return experience, sample_info.unweighted(batch.draw, mask)
 
-    def read() -> list[Any]:
-        with lock:
-            return [*reader.read(ahead=True), np.float64(backend.connection.clock())]
+
+def draws(
+    table: TableClient,
+    state: PriorityState,
+    priorities: PriorityWriter,
+    batch_size: int,
+    uniform: bool,
+) -> Draws:
+    """Returns draws that go through Python, since Reverb's own dataset would wait for ever."""
+    reader = readers.Reader(table, batch_size, None if uniform else state.scheme.alpha)
+    spec = readers.batch_spec(table.layout.specs, batch_size), tf.TensorSpec([], tf.float64)
+
+    def read() -> readers.Columns:
+        columns = reader.read(ahead=True)
+        if not uniform:
+            priorities.note_draw(columns[0], columns[len(Draw._fields) :])
+        return [*columns, np.float64(table.insert_count())]
 
     @tf.function(jit_compile=True, autograph=False)
-    def decode(batch: readers.Batch, clock: tf.Tensor) -> Any:
-        return backend.decode(batch, None if uniform else clock)
+    def decode(batch: readers.Batch, insert_count: tf.Tensor) -> Sample:
+        if uniform:
+            return _decode_uniform(table.layout, batch)
+        return decode_prioritized(table.layout, state, batch, insert_count)
 
-    ranks = None if uniform else backend.ranks
-
-    def decode_and_note(batch: readers.Batch, clock: tf.Tensor) -> Any:
-        if ranks is not None:
-            tf.numpy_function(ranks.note, [batch.draw.key, backend.layout.births(batch.data)], [])
-        return decode(batch, clock)
-
-    # A bare XLA program runs on the calling thread, which saves two hand-overs.
-    traced = decode if ranks is None else tf.function(decode_and_note, autograph=False)
-    call = graphs.Direct(traced.get_concrete_function(*spec), backend.ledger.batches.device)
-    return datasets.OnDemand(
-        lambda: shape(*decode_and_note(*readers.from_python(backend.connection, read, spec))),
-        lambda: shape(*call(*map(graphs.tensor, read()))),
+    # A bare XLA program runs on the calling thread, which saves two hand-overs between threads.
+    call = graphs.Direct(decode.get_concrete_function(*spec), state.batches.device)
+    return Draws(
+        lambda: decode(*readers.from_python(table.connection, read, spec)),
+        lambda: call(*map(graphs.tensor, read())),
     )
 
 
 class Snapshots:
     """Finds distinct items by drawing from the uniform table, and keeps them in memory."""
 
-    def __init__(self, backend: Backend, finish: Callable[[Any], Any]) -> None:
-        self._backend = backend
-        self._finish = finish
-        item_bytes = sum(s.shape.num_elements() * s.dtype.size for s in backend.layout.specs)
+    def __init__(self, table: TableClient, item_format: ItemFormat) -> None:
+        self._table = table
+        self._format = item_format
+        item_bytes = sum(s.shape.num_elements() * s.dtype.size for s in table.layout.specs)
         self._read_size = int(np.clip(_SNAPSHOT_READ_BYTES // item_bytes, 1, 512))
-        self._reader = backend.reader(self._read_size, uniform=True)
-        self._spec = readers.batch_spec(backend.layout.specs, None)
-        self._dataset_of = functools.cache(self._trace_dataset)
+        self._reader = readers.Reader(table, self._read_size, None)
+        self._spec = readers.batch_spec(table.layout.specs, None)
+        self._dataset_function = functools.cache(self._trace_dataset)
 
     def take(self, max_items: int, batch_size: int, coverage: float) -> tf.data.Dataset:
-        connection = self._backend.connection
-        table = tables.uniform_name(connection.table)
-        infos = connection.infos("sampling from", connection.can_sample(table))
-        size = sum(info[table].current_size for info in infos)
-        wanted = min(max_items, math.ceil(coverage * size))
+        """Returns batches of `max_items` items, or of the share `coverage` of all if fewer."""
+        name = self._table.names[1]
+        infos = self._table.connection.infos("sampling from", health.sampling_obstacle(name))
+        size = sum(info[name].current_size for info in infos)
+        with self._reader.lock:
+            try:
+                columns = self._find(min(max_items, math.ceil(coverage * size)), size)
+            finally:
+                self._reader.close()  # What it has drawn ahead would be stale by the next snapshot.
+        batch = tf.nest.pack_sequence_as(self._spec, columns)
+        return datasets.plain(self._dataset_function(batch_size)(batch))
+
+    def _find(self, count: int, size: int) -> list[np.ndarray]:
+        """Draws until it has `count` distinct items of the table's `size`."""
         seen: set[int] = set()
         parts = []
-        self._reader.restart()  # Its read-ahead predates the newest items.
         # With this many draws, a table that stays as it is loses an item once in e^20 times.
         for _ in range(math.ceil(size * (math.log(size) + 20) / self._read_size)):
             columns = [np.asarray(column) for column in self._reader.read()]
             fresh = []
             for index, key in enumerate(columns[0].tolist()):
-                if key not in seen and len(seen) < wanted:
+                if key not in seen and len(seen) < count:
                     seen.add(key)
                     fresh.append(index)
             parts.append([column[fresh] for column in columns])
-            if len(seen) == wanted:
+            if len(seen) == count:
                 break
-        columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
-        batch = tf.nest.pack_sequence_as(self._spec, columns)
-        return datasets.plain(self._dataset_of(batch_size)(batch))
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def _trace_dataset(self, batch_size: int) -> Callable[[readers.Batch], tf.data.Dataset]:
         @tf.function(input_signature=[self._spec], autograph=False)
         def dataset(items: readers.Batch) -> tf.data.Dataset:
-            def decode(start: tf.Tensor) -> Any:
+            def decode(start: tf.Tensor) -> Sample:
                 batch = tf.nest.map_structure(lambda x: x[start : start + batch_size], items)
-                experience, info = self._backend.decode(batch, None)
-                return self._finish(experience), info
+                experience, info = _decode_uniform(self._table.layout, batch)
+                return self._format.without_lone_time_axis(experience), info
 
             starts = tf.data.Dataset.range(0, tf.size(items.draw.key, tf.int64), batch_size)
             return starts.map(datasets.as_written(decode))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import secrets
 import shutil
 import socket
-import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import logging
+from tf_agents.typing import types
 
-from per_tfagents._util import checks
+from per_tfagents._compat import reverb_internals
+from per_tfagents._util import checks, paths
 from per_tfagents.replay.reverb_backend import library
 
 
@@ -34,14 +36,15 @@ def _server_class() -> Any:
         stopped = False
 
         def stop(self) -> None:
-            self.stopped = True
-            super().stop()
+            if not self.stopped:
+                self.stopped = True
+                super().stop()
 
     return Server
 
 
 def _require_free(port: int) -> None:
-    """gRPC would share a port in use, and split the clients between the two servers."""
+    """Refuses a port in use, which gRPC would share, splitting the clients between two servers."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -51,47 +54,62 @@ def _require_free(port: int) -> None:
 
 
 class EmbeddedServer:
-    """Reverb's checkpointer deletes all else in its folder, so it gets a new one of its own.
+    """Runs a `reverb.Server`, and restarts it to load a checkpoint.
 
-    That folder exists only during a save.
+    Attributes:
+        scratch: Where Reverb writes a checkpoint. It deletes all else there, so this is a new
+            folder of its own, which exists only during a save.
     """
 
-    def __init__(self, tables: Sequence[Any], port: int | None, checkpoint: Path | None) -> None:
+    def __init__(
+        self, tables: Sequence[types.ReverbTable], port: int | None, checkpoint: Path | None
+    ) -> None:
         if port is not None:
-            checks.number("port", checks.integer("port", port), 1, 65535)
+            port = checks.integer("port", port, 1, 65535)
             _require_free(port)
         self._tables = tables
-        self.scratch = Path(tempfile.gettempdir()) / f"per_tfagents-{secrets.token_hex(8)}"
-        self._remove_scratch = functools.partial(shutil.rmtree, self.scratch, ignore_errors=True)
-        weakref.finalize(self, self._remove_scratch)
+        self.scratch = paths.plain_temporary_directory() / f"per_tfagents-{secrets.token_hex(8)}"
+        weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
         self.server = self._start(port, checkpoint)
         self.address = f"localhost:{self.server.port}"
         _warn_of_open_port()
 
-    def _start(self, port: int | None, checkpoint: Path | None) -> Any:
-        reverb = library.load()
-        checkpointer = reverb.checkpointers.DefaultCheckpointer(
-            str(self.scratch), fallback_checkpoint_path=checkpoint and str(checkpoint)
-        )
-        return _server_class()([table.replace() for table in self._tables], port, checkpointer)
+    def _start(self, port: int | None, checkpoint: Path | None) -> types.ReverbServer:
+        with paths.plain_alias(checkpoint) if checkpoint else contextlib.nullcontext() as alias:
+            checkpointer = library.load().checkpointers.DefaultCheckpointer(
+                str(self.scratch), fallback_checkpoint_path=alias and str(alias)
+            )
+            return _server_class()([table.replace() for table in self._tables], port, checkpointer)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the server has been stopped, by us or through `local_server`."""
+        return self.server.stopped
 
     def has_checkpoint(self) -> bool:
-        """Whether some client has had the server write one."""
+        """Returns whether some client has had the server write a checkpoint."""
         return any(self.scratch.glob("*/DONE"))
 
     def discard_checkpoints(self) -> None:
-        self._remove_scratch()
+        """Deletes the scratch folder."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def restart(self, checkpoint: Path) -> None:
-        """Reverb loads only at start-up, so this starts again on the same port."""
-        self.stop()
+        """Starts again on the same port, since Reverb loads a checkpoint only at start-up."""
+        self._stop()
         port = self.server.port
         try:
             self.server = self._start(port, checkpoint)
-        except (RuntimeError, ValueError):
+        except Exception:
             self.server = self._start(port, None)
             raise
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self.server.stop()
-        self._remove_scratch()
+        reverb_internals.free_server(self.server)
+        self.discard_checkpoints()
+
+    def close(self) -> None:
+        """Stops the server for good, and frees its items and threads."""
+        self._stop()
+        self._tables = ()

@@ -7,24 +7,25 @@ import secrets
 import socket
 import threading
 import weakref
-from typing import Any
 
 import tensorflow as tf
 
+from per_tfagents._compat import graphs, reverb_internals
 from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb_backend.tables import ServerInfo
 
 _channel_numbers = itertools.count()
 
 
-def _destroy(handle: tf.Tensor) -> None:
-    with tf.init_scope():
-        tf.raw_ops.DestroyResourceOp(resource=handle)
-
-
 class Shard:
-    """After an outage, gRPC waits up to half a minute before it tries an address again.
+    """Holds the Python and the TensorFlow client of one server.
 
-    So when the port opens again, the clients are replaced, under a target that gRPC has not seen.
+    After an outage, gRPC waits up to half a minute before it tries an address again. So when the
+    port opens again, the clients are replaced, under a target that gRPC has not seen.
+
+    Attributes:
+        target: What the present clients connect to.
+        renewals: How often the clients have been replaced.
     """
 
     def __init__(self, address: str) -> None:
@@ -32,18 +33,19 @@ class Shard:
         if not (isinstance(address, str) and host and port.isdigit()):
             raise ValueError(f"server_address must look like 'host:port', got {address!r}.")
         self.address = address
-        self.answered = False
+        self.has_answered = False
         self.renewals = 0
         self._endpoint = (host.strip("[]"), int(port))
-        # A name of its own. The stock buffer's fixed one sends all updates to the first server,
-        # and a client with no name is lost whenever TensorFlow's seed is set. Traced graphs find
-        # the client by this name, so they follow a renewal.
+        # The stock buffer's fixed name sends all updates to the first server, and a client with no
+        # name is lost whenever TensorFlow's seed is set. Traced graphs find the client by this
+        # name, so they follow a renewal.
         self._name = f"per_tfagents_{secrets.token_hex(8)}"
         self._was_down = False
         self._lock = threading.Lock()
         self._connect(address)
-        self.release = weakref.finalize(self, _destroy, self.tf_client._handle)
-        self.release.atexit = False
+        resource = reverb_internals.resource_of(self.tf_client)
+        self._release = weakref.finalize(self, graphs.destroy_resource, resource)
+        self._release.atexit = False
 
     def _connect(self, target: str) -> None:
         reverb = library.load()
@@ -52,31 +54,37 @@ class Shard:
         with tf.init_scope(), tf.device("CPU:0"):
             self.tf_client = reverb.TFClient(target, self._name)
 
-    def _port_is_open(self) -> bool:
+    def is_silent(self) -> bool:
+        """Returns whether nothing listens at the address."""
         try:
             socket.create_connection(self._endpoint, timeout=1).close()
         except OSError:
-            return False
-        return True
+            return True
+        return False
 
-    def info(self) -> dict[str, Any] | None:
-        """The server's tables, or None if it does not answer within about a second."""
+    def info(self) -> ServerInfo | None:
+        """Returns the server's tables, or None if it does not answer within about a second."""
         if self._was_down:
-            if not self._port_is_open():
+            if self.is_silent():
                 return None
             self._renew()
         try:
-            infos: dict[str, Any] = self.client.server_info(timeout=1)
+            infos: ServerInfo = self.client.server_info(timeout=1)
         except (library.load().DeadlineExceededError, RuntimeError):
-            self._was_down = not (self.answered and self._port_is_open())
+            self._was_down = not self.has_answered or self.is_silent()
             return None
-        self.answered = True
+        self.has_answered = True
         return infos
 
     def _renew(self) -> None:
         with self._lock:
-            if self._was_down and self.release.alive:
-                _destroy(self.tf_client._handle)
+            if self._was_down and self._release.alive:
+                graphs.destroy_resource(reverb_internals.resource_of(self.tf_client))
                 self._connect(f"dns:///{self.address}?channel={next(_channel_numbers)}")
                 self._was_down = False
                 self.renewals += 1
+
+    def close(self) -> None:
+        """Frees the TensorFlow client."""
+        with self._lock:
+            self._release()

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
+from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks
@@ -14,8 +15,8 @@ from per_tfagents.replay import datasets, sample_info
 from per_tfagents.replay.items.item_format import LAST
 
 
-def real_steps(experience: Any, shape: tf.Tensor) -> tf.Tensor:
-    """The `[B, T]` mask of a window in the stock layout: padding is a repeated boundary step."""
+def real_steps(experience: types.NestedTensor, shape: tf.Tensor) -> tf.Tensor:
+    """Returns the `[B, T]` mask of stock-layout windows, whose padding is more boundary steps."""
     if not isinstance(experience, Trajectory):
         return tf.ones(shape, tf.bool)
     boundary = tf.equal(experience.step_type, LAST)
@@ -25,10 +26,19 @@ def real_steps(experience: Any, shape: tf.Tensor) -> tf.Tensor:
 def with_importance_weights(
     dataset: tf.data.Dataset, beta: schedules.Beta = 0.4, *, normalize: str | None = "batch"
 ) -> tf.data.Dataset:
-    """Turns a stock `ReverbReplayBuffer.as_dataset(sample_batch_size)` into `(experience, info)`.
+    """Adds importance weights to the dataset of a stock `ReverbReplayBuffer`.
 
-    The stock dataset repeats its info over time. Here each field is `[B]`, beside `weight` and
-    `mask`.
+    Args:
+        dataset: What its `as_dataset(sample_batch_size)` returned.
+        beta: The exponent of the weights, a float or a `LinearSchedule`.
+        normalize: "batch" divides the weights by the batch's largest; None leaves them.
+
+    Returns:
+        A dataset of `(experience, info)`. The stock info repeats over time; this is a `SampleInfo`.
+
+    Raises:
+        TypeError: If the dataset is not of that kind.
+        ValueError: If it is not batched, or an argument is out of range.
     """
     beta = schedules.checked_beta(beta)
     checks.one_of("normalize", normalize, ("batch", None))
@@ -46,7 +56,7 @@ def with_importance_weights(
         )
     batches = graphs.variable(0, tf.int64, "batches")
 
-    def weigh(experience: Any, info: Any) -> tuple[Any, sample_info.SampleInfo]:
+    def weigh(experience: types.NestedTensor, info: Any) -> sample_info.Sample:
         draw = sample_info.Draw(*(getattr(info, name)[:, 0] for name in sample_info.Draw._fields))
         exponent = schedules.beta_at(beta, batches.assign_add(1) - 1)
         weight = weights.importance_weights(draw.probability, draw.table_size, exponent, normalize)

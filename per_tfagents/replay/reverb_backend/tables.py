@@ -5,27 +5,35 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from tf_agents.typing import types
+
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schemes
 from per_tfagents.replay.reverb_backend import layouts, library
 
+TableInfo = Any  # `reverb.reverb_types.TableInfo`, which cannot be imported without Reverb.
+ServerInfo = dict[str, TableInfo]  # A server's tables, by name.
+
 DEFAULT_NAME = "experience"
-_LEAST_SLACK = 4096  # Draws. The limiter must leave room for whole batches and their read-ahead.
+# The limiter must leave room for this many draws, for whole batches and their read-ahead.
+_LEAST_SLACK = 4096
 
 
 def uniform_name(name: str) -> str:
+    """Returns the name of a table's uniform view."""
     return f"{name}_uniform"
 
 
 def make(
     name: str,
-    signature: Any,
+    signature: types.NestedTensorSpec,
     capacity: int,
     alpha: float,
     min_size: int,
     samples_per_insert: float | None,
     uniform_view: bool,
-) -> list[Any]:
+) -> list[types.ReverbTable]:
+    """Returns the prioritized table, and its uniform view if one is asked for."""
     reverb = library.load()
     min_size = checks.integer("min_size", min_size)
     if min_size > capacity:
@@ -47,8 +55,8 @@ def make(
     ]
 
 
-def choose(infos: dict[str, Any], name: str | None, address: str) -> str:
-    """The table meant: the named one, else ours, else the server's only prioritized one."""
+def choose(infos: ServerInfo, name: str | None, address: str) -> str:
+    """Returns the table to use: the named one, else ours, else the only prioritized one."""
     prioritized = [n for n, info in infos.items() if info.sampler_options.HasField("prioritized")]
     if name is None:
         candidates = prioritized or list(infos)
@@ -66,8 +74,8 @@ def choose(infos: dict[str, Any], name: str | None, address: str) -> str:
     return name
 
 
-def scheme_for(info: Any, scheme: schemes.Scheme | None, where: str) -> schemes.Scheme:
-    """The table applies alpha and cannot change it, so the scheme has to agree."""
+def scheme_for(info: TableInfo, scheme: schemes.Scheme | None, where: str) -> schemes.Scheme:
+    """Returns the scheme to use. The table applies alpha for good, so the scheme has to agree."""
     alpha = info.sampler_options.prioritized.priority_exponent
     if scheme is None:
         return schemes.Proportional(alpha=alpha)
@@ -76,16 +84,18 @@ def scheme_for(info: Any, scheme: schemes.Scheme | None, where: str) -> schemes.
     return scheme
 
 
-def inserts(info: Any) -> int:
+def inserts(info: TableInfo) -> int:
+    """Returns the number of items that a table has ever taken."""
     return int(info.rate_limiter_info.insert_stats.completed)
 
 
-def _draws_owed(info: Any) -> float:
+def _draws_owed(info: TableInfo) -> float:
     limiter = info.rate_limiter_info
     return inserts(info) * limiter.samples_per_insert - limiter.sample_stats.completed
 
 
-def why_no_sample(info: Any) -> str | None:
+def why_no_sample(info: TableInfo) -> str | None:
+    """Returns the reason why a table cannot be sampled now, if there is one."""
     limiter = info.rate_limiter_info
     if info.current_size < limiter.min_size_to_sample:
         return f"the table holds {info.current_size:,} items, needs {limiter.min_size_to_sample:,}"
@@ -94,7 +104,8 @@ def why_no_sample(info: Any) -> str | None:
     return None
 
 
-def why_no_insert(info: Any) -> str | None:
+def why_no_insert(info: TableInfo) -> str | None:
+    """Returns the reason why a table takes no item now, if there is one."""
     limiter = info.rate_limiter_info
     filling = info.current_size < limiter.min_size_to_sample
     if not filling and _draws_owed(info) + limiter.samples_per_insert > limiter.max_diff:
@@ -102,8 +113,8 @@ def why_no_insert(info: Any) -> str | None:
     return None
 
 
-def settings(infos: dict[str, Any], name: str) -> dict[str, Any]:
-    """What a Reverb checkpoint would silently impose on the server that loads it."""
+def settings(infos: ServerInfo, name: str) -> dict[str, Any]:
+    """Returns what a Reverb checkpoint would silently impose on the server that loads it."""
     limiter = infos[name].rate_limiter_info
     return {
         "buffer": "Reverb",
@@ -114,5 +125,6 @@ def settings(infos: dict[str, Any], name: str) -> dict[str, Any]:
     }
 
 
-def has_limiter(info: Any) -> bool:
+def has_limiter(info: TableInfo) -> bool:
+    """Returns whether a table holds a ratio of samples to inserts."""
     return bool(info.rate_limiter_info.max_diff < sys.float_info.max)

@@ -1,71 +1,126 @@
-"""Runs calls that may never return on other threads, so that the caller can give up on them.
-
-The threads are daemons. `ThreadPoolExecutor` would wait for a stuck one at exit.
-"""
+"""Runs calls that may never return on other threads, so that the caller can give up on them."""
 
 from __future__ import annotations
 
-import atexit
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-_idle: list[queue.SimpleQueue[Job]] = []
-_busy: set[Job] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
-    os.register_at_fork(after_in_child=_busy.clear)
+_Result = TypeVar("_Result")
 
-
-@atexit.register
-def _let_short_jobs_end() -> None:
-    """A thread that returns from C++ while Python is shutting down can abort the process."""
-    deadline = time.monotonic() + 0.25
-    for job in list(_busy):
-        job.wait(deadline - time.monotonic())
+# A thread that returns from C++ while Python is shutting down can abort the process, so closing
+# gives busy threads this long to end.
+_CLOSING_SECONDS = 0.25
 
 
-class Job:
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function: Callable[[], Any] | None = function
+class Job(Generic[_Result]):
+    """One call on a worker thread. Get one from `Workers.submit`."""
+
+    def __init__(self, function: Callable[[], _Result]) -> None:
+        self._function: Callable[[], _Result] | None = function
         self._value: Any = None
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
-        try:
-            inbox = _idle.pop()
-        except IndexError:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=_work, args=(inbox,), name="per_tfagents", daemon=True).start()
-        _busy.add(self)
-        inbox.put(self)
 
     def wait(self, seconds: float) -> bool:
-        """Whether the job ended in time. Ctrl-C interrupts the wait."""
+        """Returns whether the job ended in time. Ctrl-C interrupts the wait."""
         done = self._running.acquire(timeout=max(seconds, 0.0))
         if done:
             self._running.release()
         return done
 
-    def result(self) -> Any:
+    def result(self) -> _Result:
+        """Returns what the ended call returned, or raises what it raised."""
         if self._error is not None:
             raise self._error
         return self._value
 
-    def _run(self, inbox: queue.SimpleQueue[Job]) -> None:
+    def run(self, before_waking: Callable[[], None]) -> None:
+        """Makes the call, on the worker's thread."""
+        function, self._function = self._function, None
         try:
-            self._value = self._function() if self._function else None
+            self._value = function() if function else None
         except BaseException as error:  # noqa: BLE001 - `result` raises it in the caller.
             self._error = error
-        self._function = None
-        _busy.discard(self)
-        _idle.append(inbox)
+        del function
+        before_waking()
         self._running.release()
 
 
-def _work(inbox: queue.SimpleQueue[Job]) -> None:
-    while True:
-        inbox.get()._run(inbox)
+_Inbox = queue.SimpleQueue["Job[Any] | None"]
+
+
+class Workers:
+    """A pool of threads that grows as needed.
+
+    They are daemons. `ThreadPoolExecutor` would wait at exit for one that is stuck in Reverb.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A finalizer may call `close` while its thread holds this.
+        self._threads: dict[_Inbox, threading.Thread] = {}
+        self._idle: list[_Inbox] = []
+        self._background_error: Exception | None = None
+        self._closed = False
+
+    def submit(self, function: Callable[[], _Result]) -> Job[_Result]:
+        """Starts a call whose outcome the caller will fetch."""
+        job = Job(function)
+        with self._lock:
+            inbox = self._idle.pop() if self._idle else self._start_thread()
+            inbox.put(job)
+            if self._closed:
+                inbox.put(None)
+        return job
+
+    def _start_thread(self) -> _Inbox:
+        inbox: _Inbox = queue.SimpleQueue()
+        thread = threading.Thread(target=self._work, args=[inbox], name="per_tfagents", daemon=True)
+        self._threads[inbox] = thread
+        thread.start()
+        return inbox
+
+    def _work(self, inbox: _Inbox) -> None:
+        def become_idle() -> None:
+            with self._lock:
+                if not self._closed:
+                    self._idle.append(inbox)
+
+        while job := inbox.get():
+            job.run(become_idle)
+            del job  # An idle thread must not keep a result alive.
+
+    def in_background(self, function: Callable[[], object]) -> None:
+        """Starts a call that nobody waits for. `raise_background_error` reports its failure."""
+
+        def noting_errors() -> None:
+            try:
+                function()
+            except Exception as error:  # noqa: BLE001
+                with self._lock:
+                    self._background_error = self._background_error or error
+
+        self.submit(noting_errors)
+
+    def raise_background_error(self) -> None:
+        """Raises the first error that a background call has met since this was last called."""
+        if self._background_error is not None:
+            with self._lock:
+                error, self._background_error = self._background_error, None
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
+        """Ends the threads. One that is stuck in a call ends as soon as the call does."""
+        with self._lock:
+            self._closed = True
+            threads, self._threads, self._idle = self._threads, {}, []
+        for inbox in threads:
+            inbox.put(None)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in threads.values():
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))

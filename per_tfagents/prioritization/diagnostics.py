@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import weights
-from per_tfagents.replay.sample_info import SampleInfo
 
-WINDOW = 1024  # Draws.
+WINDOW = 1024  # The number of draws that are kept.
 _COLUMNS = ("priority", "relative_chance", "effective_share", "age", "times_sampled")
 _BINS = 16
 
@@ -22,18 +21,22 @@ class Diagnostics(tf.Module):
 
     def __init__(self) -> None:
         super().__init__(name="diagnostics")
+        # These two names are checkpoint keys.
         self._recent = graphs.variable(np.zeros([WINDOW, len(_COLUMNS)]), tf.float32, "recent")
         self._draws = graphs.variable(0, tf.int64, "draws")
         self._warned = False
 
-    def record(self, info: SampleInfo, age: tf.Tensor) -> None:
-        columns = (
-            info.priority,
-            info.probability * tf.cast(info.table_size, tf.float64),
-            weights.effective_sample_share(info.weight) * tf.ones_like(info.weight),
-            age,
-            info.times_sampled,
-        )
+    def record(
+        self,
+        priority: tf.Tensor,
+        relative_chance: tf.Tensor,
+        weight: tf.Tensor,
+        age: tf.Tensor,
+        times_sampled: tf.Tensor,
+    ) -> None:
+        """Keeps a batch's numbers, each `[B]`. `relative_chance` is 1 for a uniform draw."""
+        effective_share = weights.effective_sample_share(weight) * tf.ones_like(weight)
+        columns = (priority, relative_chance, effective_share, age, times_sampled)
         rows = tf.stack([tf.cast(column, tf.float32) for column in columns], 1)
         count = rows.shape[0]
         if count > WINDOW:  # A stratified batch is ordered, so thin it evenly.
@@ -42,10 +45,11 @@ class Diagnostics(tf.Module):
         self._draws.assign_add(count)
 
     def reset(self) -> None:
+        """Forgets all draws."""
         self._draws.assign(0)
 
     def summary(self, size: int, inserts: int) -> dict[str, Any]:
-        """The diagnostics; one that has no data yet is None. Warns once of lopsided draws."""
+        """Returns the diagnostics, with None where there is no data. Warns once of skewed draws."""
         draws = int(graphs.read(self._draws))
         recent = graphs.read(self._recent)[:draws].astype(np.float64)
         priority, chance, effective_share, age, times_sampled = recent.T
@@ -78,7 +82,7 @@ def _mean(values: np.ndarray) -> float | None:
 
 
 def _histogram(priority: np.ndarray, chance: np.ndarray) -> dict[str, list[float]]:
-    """Shares by priority bin, of the draws and (by inverse chance) of the stored items."""
+    """Returns each priority bin's share of the draws, and (by inverse chance) of the items."""
     logs = np.log10(np.maximum(priority, np.finfo(np.float32).tiny))
     drawn, edges = np.histogram(logs, _BINS)
     stored, _ = np.histogram(logs, edges, weights=1 / chance)

@@ -1,0 +1,68 @@
+"""Datasets and iterators whose reads can be interrupted.
+
+A public iterator blocks in C++, where it hears neither Ctrl-C nor a time-out, and turns our
+exceptions into `OpError`s. There is no public way to give a dataset an iterator of one's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import tensorflow as tf
+from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.eager import context, execute
+from tf_agents.typing import types
+
+from per_tfagents._compat.graphs import CancellationManager
+
+
+class _Iterator(iterator_ops.OwnedIterator):
+    """Calls Python for each element when used eagerly, and reads the pipeline in a graph."""
+
+    def __init__(
+        self, dataset: tf.data.Dataset, next_eagerly: Callable[[], types.NestedTensor]
+    ) -> None:
+        super().__init__(dataset)
+        self._next_eagerly = next_eagerly
+
+    def _next_internal(self) -> types.NestedTensor:
+        return self._next_eagerly() if tf.executing_eagerly() else super()._next_internal()
+
+
+class WithEagerIterator(tf.data.Dataset):
+    """The dataset `pipeline`, except that its own iterator, used eagerly, calls `next_eagerly`."""
+
+    def __init__(
+        self, pipeline: tf.data.Dataset, next_eagerly: Callable[[], types.NestedTensor]
+    ) -> None:
+        self._pipeline = pipeline
+        self._next_eagerly = next_eagerly
+        super().__init__(pipeline._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._pipeline]
+
+    @property
+    def element_spec(self) -> types.NestedTensorSpec:
+        """The spec of an element."""
+        return self._pipeline.element_spec
+
+    def __iter__(self) -> _Iterator:
+        return _Iterator(self, self._next_eagerly)
+
+
+def next_element(iterator: tf.data.Iterator, cancellation: CancellationManager) -> list[tf.Tensor]:
+    """Returns the flat tensors of the next element, unless `cancellation` ends the wait.
+
+    It is a single op, so it runs on the calling thread and needs none of TensorFlow's own.
+    """
+    dtypes = [dtype.as_datatype_enum for dtype in iterator._flat_output_types]
+    shapes = [shape.as_list() for shape in iterator._flat_output_shapes]
+    return execute.execute_with_cancellation(
+        "IteratorGetNextSync",
+        len(dtypes),
+        [iterator._iterator_resource],
+        ("output_types", dtypes, "output_shapes", shapes),
+        context.context(),
+        cancellation,
+    )

@@ -1,0 +1,222 @@
+"""The `Backend` that keeps items in `tf.Variable`s."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from per_tfagents._compat import forks, graphs
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import stored_names
+from per_tfagents.replay.backend import Counts, Draws
+from per_tfagents.replay.in_graph.batch_source import InGraphBatchSource
+from per_tfagents.replay.in_graph.guard import Guard
+from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
+from per_tfagents.replay.in_graph.reading import KeyReader
+from per_tfagents.replay.in_graph.sampler import Sampler
+from per_tfagents.replay.in_graph.storage import Storage
+from per_tfagents.replay.in_graph.windower import BatchedWindower
+from per_tfagents.replay.in_graph.writers import InGraphItemWriter, InGraphTensorWriter
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.sample_info import Sample
+
+_SMALLEST_UPDATE = 64
+
+
+class InGraphBackend:
+    """Runs the buffer's programs under its guard. `Backend` describes each method.
+
+    Attributes:
+        device: Where the variables live.
+        variables: A module with all variables, under their stored names.
+    """
+
+    def __init__(
+        self,
+        item_format: ItemFormat,
+        storage: Storage,
+        sampler: Sampler,
+        state: PriorityState,
+        num_envs: int,
+    ) -> None:
+        windower = BatchedWindower(item_format, num_envs) if item_format.episodic else None
+        self.capacity = storage.capacity
+        self.priority_state = state
+        self.device = storage.size.device
+        self.programs = programs = Programs(storage, sampler, state, windower)
+        self.variables = stored_names.group(
+            storage=storage,
+            sampler=sampler,
+            priority_state=state,
+            windower=windower,
+            scores=programs.scores if programs.scores.variables else None,
+        )
+        self._num_envs = num_envs
+        self._guard = Guard(self.device)
+        self._item_writer = InGraphItemWriter(item_format, programs)
+        self._reader = KeyReader(item_format, programs, self._guard)
+        self.graph_writer = InGraphTensorWriter(item_format, programs, self._guard, num_envs)
+
+    # Writing.
+
+    def open_writer(self, num_envs: int) -> InGraphItemWriter:
+        """Returns the one writer that serves all streams."""
+        return self._item_writer
+
+    def call_python(self, function: Callable[..., object], arguments: list[tf.Tensor]) -> None:
+        """Puts the call between two writes that change nothing.
+
+        A graph orders ops by the variables that they use, and cannot see which ones Python uses.
+        """
+        size = self.programs.storage.size
+        with tf.control_dependencies([size.assign_add(0, read_value=False)]):
+            call = tf.numpy_function(function, arguments, [])
+        with tf.control_dependencies([call]):
+            size.assign_add(0, read_value=False)
+
+    def send_waiting_items(self) -> None:
+        """Does nothing, since every write is stored at once."""
+
+    def flush(self) -> None:
+        """Does nothing, since every write is stored at once."""
+
+    # Drawing.
+
+    def draws(self, batch_size: int, uniform: bool) -> Draws:
+        """Returns functions that draw, and that raise `ValueError` if the buffer is empty."""
+        programs = self.programs
+        if not uniform:
+            programs.sampler.check_batch_size(batch_size)
+        program = programs.draw_uniformly if uniform else programs.draw
+
+        def checked() -> Sample:
+            with tf.control_dependencies(programs.require_items()):
+                return program(batch_size)
+
+        @functools.cache
+        def direct() -> graphs.Direct:
+            return graphs.Direct(program.get_concrete_function(batch_size), self.device)
+
+        def eagerly() -> Sample:
+            with self._guard.shared():
+                programs.require_items()
+                return direct()()
+
+        return Draws(lambda: self._guard.run(checked), eagerly)
+
+    def batch_source(self, batch_size: int) -> InGraphBatchSource:
+        """Returns a source whose whole round compiles under XLA."""
+        return InGraphBatchSource(self.programs, self._guard, batch_size)
+
+    def everything(self) -> Sample:
+        """Returns all items as one batch, oldest first."""
+        return self._reader.everything()
+
+    def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
+        """Returns every item once, oldest first."""
+        return self._reader.ordered_dataset(batch_size)
+
+    def snapshot(self, max_items: int, batch_size: int, min_coverage: float) -> tf.data.Dataset:
+        """Chooses among all keys, so the coverage is always complete."""
+        return self._reader.snapshot(max_items, batch_size)
+
+    def require_uniform_view(self, purpose: str) -> None:
+        """Does nothing, since items can always be drawn uniformly."""
+
+    # Priorities.
+
+    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
+        """Traces the update, and the sort that it may make due."""
+        with tf.device(self.device):
+            self.programs.update_from_errors(*_padded(keys, errors, mask))
+            self.programs.rerank_if_due()
+
+    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
+        """Traces the update."""
+        with tf.device(self.device):
+            self.programs.set_priorities(*_padded(keys, priorities, mask))
+
+    def run_update(self, update: Callable[[], object]) -> None:
+        """Runs or traces the update under the guard."""
+        self._guard.run(update)
+
+    def rerank(self) -> None:
+        """Runs or traces the sort."""
+        self._guard.run(self.programs.rerank)
+
+    # Counting.
+
+    def counts(self) -> Counts:
+        """Reads the counts."""
+        storage = self.programs.storage
+        forks.refuse_forked_child()
+        inserts = graphs.read(storage.item_head) - graphs.read(storage.cleared_at)
+        return Counts(int(graphs.read(storage.size)), int(inserts))
+
+    def num_frames(self) -> tf.Tensor:
+        """Returns the size as a tensor, also in a graph."""
+        forks.refuse_forked_child()
+        return self.programs.storage.size.read_value()
+
+    # Life cycle.
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the settings that decide which variables there are, and their shapes."""
+        return {
+            "buffer": "in-graph",
+            "batch_size": self._num_envs,
+            "step_capacity": self.programs.storage.ring,
+            "normalize by buffer": self.priority_state.normalize == "buffer",
+        }
+
+    def write_state(self, folder: Path) -> None:
+        """Writes a TensorFlow checkpoint."""
+        with self._guard.exclusive():
+            stored_names.write(folder, in_graph=self.variables)
+
+    def read_state(self, folder: Path, version: int) -> None:
+        """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
+        storage = self.programs.storage
+        with self._guard.exclusive():
+            storage.free()  # TensorFlow reads all arrays before it replaces any.
+            try:
+                stored_names.read(folder, version, in_graph=self.variables)
+            except BaseException:
+                storage.allocate()
+                self._clear()
+                raise
+            self._forget_open_episodes()
+
+    def clear(self) -> None:
+        """Empties the buffer. Keys are not used again."""
+        with self._guard.exclusive():
+            self._clear()
+
+    def _clear(self) -> None:
+        self.programs.storage.clear()
+        self.programs.scores.reset()
+        self.priority_state.reset()
+        self._forget_open_episodes()
+
+    def _forget_open_episodes(self) -> None:
+        if self.programs.windower is not None:
+            self.programs.windower.forget()
+
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> contextlib.nullcontext[None]:
+        """Returns an empty block, since no call waits for anything outside this process."""
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        """Ends the open episodes of `add_batch`. The items stay readable."""
+        if self.programs.windower is not None and self.programs.windower.any_open():
+            self._guard.run(self.programs.end_episodes)
+
+
+def _padded(keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> list[tf.Tensor]:
+    """Pads an update with entries that its mask leaves out."""
+    return pad_first_axis([keys, values, mask], _SMALLEST_UPDATE)

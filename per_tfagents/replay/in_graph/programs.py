@@ -1,0 +1,220 @@
+"""The in-graph buffer's operations, each one XLA program.
+
+XLA locks a program's variables while it runs, so a prefetching dataset never sees half a write.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from per_tfagents._compat import graphs
+from per_tfagents.prioritization import slot_ranks
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import sample_info
+from per_tfagents.replay.in_graph.sampler import Sampler
+from per_tfagents.replay.in_graph.storage import Storage, serials
+from per_tfagents.replay.in_graph.windower import BatchedWindower, Windows
+from per_tfagents.replay.sample_info import Sample
+
+_EMPTY = "Cannot sample: the replay buffer is empty (it holds 0 items). Collect some steps first."
+
+_xla = tf.function(jit_compile=True, autograph=False)
+
+
+def padded_length(length: tf.Tensor, least: int) -> tf.Tensor:
+    """Rounds `length` up to `least` times a power of 2, since XLA compiles once for each length."""
+    choices = tf.constant([least << shift for shift in range(32 - least.bit_length())])
+    return tf.gather(choices, tf.searchsorted(choices, [length])[0])
+
+
+def pad_first_axis(tensors: list[tf.Tensor], least: int) -> list[tf.Tensor]:
+    """Pads tensors of one length to `padded_length`, unless they are part of a larger program."""
+    if graphs.in_xla():
+        return tensors
+    length = tf.shape(tensors[0])[0]
+    extra = padded_length(length, least) - length
+    return [tf.pad(x, [[0, extra]] + [[0, 0]] * (x.shape.rank - 1)) for x in tensors]
+
+
+class Programs:
+    """Combines the buffer's parts into whole writes, draws and updates."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        sampler: Sampler,
+        state: PriorityState,
+        windower: BatchedWindower | None,
+    ) -> None:
+        self.storage = storage
+        self.sampler = sampler
+        self.state = state
+        self.windower = windower
+        self.scores = slot_ranks.scores_for(state.scheme, storage.capacity)
+
+    # Writing. A priority that is None or NaN stands for the insert priority.
+
+    def _insert(
+        self, windows: Windows, keys: tf.Tensor, priorities: tf.Tensor | None, evicted: tf.Tensor
+    ) -> None:
+        values = self.state.insert_priority * tf.ones_like(keys, tf.float64)
+        if priorities is not None:
+            values = tf.where(tf.math.is_nan(priorities), values, priorities)
+        slots = self.storage.write_items(windows.rows, keys, values, windows.write_mask, evicted)
+        self.scores.forget(slots)
+
+    @_xla
+    def add_windows(self, rows: tf.Tensor, items: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
+        """Writes windows that were made in Python, and returns the serial of the first new row.
+
+        Args:
+            rows: `[M, width]`; those that an item uses come first.
+            items: `[M, R]`. An entry is a stored row's serial plus 1, or -1 - i for `rows[i]`.
+                Unused items come last and are all 0.
+            priorities: `[M]`.
+        """
+        base = self.storage.row_head.read_value()
+        order = tf.range(rows.shape[0], dtype=tf.int64)
+        evicted = self.storage.write_rows(rows, base + order, order < -tf.reduce_min(items))
+        windows = Windows(
+            tf.where(items < 0, base - 1 - items, items - 1), tf.not_equal(items[:, 0], 0)
+        )
+        self._insert(windows, self.storage.item_head + order, priorities, evicted)
+        return base
+
+    @_xla
+    def add_items(self, rows: tf.Tensor, priorities: tf.Tensor | None, count: tf.Tensor) -> None:
+        """Writes the first `count` of `[N, T, width]` rows as independent items."""
+        length = rows.shape[1]
+        order = tf.range(tf.shape(rows, tf.int64)[0])
+        write_mask = order < count
+        row_serials = self.storage.row_head + order[:, None] * length + np.arange(length)
+        evicted = self.storage.write_rows(
+            tf.reshape(rows, [-1, rows.shape[2]]),
+            tf.reshape(row_serials, [-1]),
+            tf.reshape(tf.tile(write_mask[:, None], [1, length]), [-1]),
+        )
+        keys = self.storage.item_head + order
+        self._insert(Windows(row_serials, write_mask), keys, priorities, evicted)
+
+    @_xla
+    def stacks_follow(self, leaves: list[tf.Tensor]) -> tf.Tensor:
+        """Returns whether every environment's frame stack follows from its last one."""
+        assert self.windower is not None
+        return ~tf.reduce_any(self.windower.broken_stacks(leaves, self.storage))
+
+    @_xla
+    def add_steps(self, leaves: list[tf.Tensor]) -> None:
+        """Takes one step of each environment, and writes the windows that they finish."""
+        assert self.windower is not None
+        rows, windows, dropped = self.windower.push(leaves, self.storage)
+        self._insert_windows(windows, dropped, self.storage.write_rows(*rows))
+
+    @_xla
+    def end_episodes(self) -> None:
+        """Ends the episodes that `add_steps` has open, and writes their waiting windows."""
+        assert self.windower is not None
+        windows, dropped = self.windower.end_episodes(tf.ones(self.windower.num_envs, tf.bool))
+        self._insert_windows(windows, dropped, tf.zeros([0], tf.int32))
+
+    def _insert_windows(self, windows: Windows, dropped: tf.Tensor, evicted: tf.Tensor) -> None:
+        self._insert(windows, serials(self.storage.item_head, windows.write_mask), None, evicted)
+        self.state.dropped_actions.assign_add(dropped)
+
+    # Reading.
+
+    def require_items(self) -> list[tf.Operation]:
+        """Raises `ValueError` if the buffer is empty. In a graph, it returns the assertion."""
+        size = self.storage.size
+        return graphs.require((graphs.read(size) if tf.executing_eagerly() else size) > 0, _EMPTY)
+
+    def _describe(self, slots: tf.Tensor, probability: tf.Tensor) -> sample_info.Draw:
+        storage = self.storage
+        return sample_info.Draw(
+            key=tf.bitcast(tf.gather(storage.keys, slots), tf.uint64),
+            probability=probability,
+            table_size=storage.size * tf.ones_like(slots, tf.int64),
+            priority=tf.gather(storage.priorities, slots),
+            times_sampled=tf.gather(storage.times_sampled, slots),
+        )
+
+    @_xla
+    def draw(self, batch_size: int) -> Sample:
+        """Draws a batch by priority."""
+        storage = self.storage
+        slots = self.sampler.prioritized(storage, batch_size)
+        storage.times_sampled.scatter_nd_add(slots[:, None], tf.ones_like(slots))
+        total = storage.tree.root()
+        draw = self._describe(slots, storage.tree.get(slots) / total)
+        # This is always true. It makes a later update, which needs the key, depend on these two
+        # reads. XLA would otherwise copy both arrays to keep them readable.
+        held = (draw.priority > 0) & (draw.probability > 0)
+        draw = draw._replace(key=tf.where(held, draw.key, tf.bitwise.invert(draw.key)))
+        experience, mask = storage.read(slots)
+        age = storage.item_head - 1 - tf.bitcast(draw.key, tf.int64)
+        least = None if storage.min_tree is None else storage.min_tree.root() / total
+        return experience, sample_info.weighted(draw, mask, age, self.state, least)
+
+    @_xla
+    def draw_uniformly(self, batch_size: int) -> Sample:
+        """Draws a batch uniformly."""
+        return self._read(self.sampler.uniform(self.storage, batch_size))
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None], tf.int64)], jit_compile=True, autograph=False
+    )
+    def read(self, keys: tf.Tensor) -> tuple[Sample, tf.Tensor]:
+        """Returns the items with these keys, and whether each is still held."""
+        slots = self.storage.slots(keys)
+        return self._read(slots), slots < self.storage.capacity
+
+    def _read(self, slots: tf.Tensor) -> Sample:
+        chance = tf.ones_like(slots, tf.float64) / tf.cast(self.storage.size, tf.float64)
+        experience, mask = self.storage.read(slots)
+        return experience, sample_info.unweighted(self._describe(slots, chance), mask)
+
+    @_xla
+    def keys_by_age(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns consecutive keys, oldest first, and whether each is held."""
+        keys, slots = self.storage.keys_by_age()
+        return keys, slots < self.storage.capacity
+
+    # Priorities.
+
+    def _slots_to_update(self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        return self.storage.slots(tf.bitcast(keys, tf.int64), self.state.usable_mask(values, mask))
+
+    def _set(self, slots: tf.Tensor, priorities: tf.Tensor) -> None:
+        priorities = self.state.clip_and_track_max(priorities, slots < self.storage.capacity)
+        self.storage.set_priorities(slots, priorities)
+
+    def _apply_scheme(self, slots: tf.Tensor, scores: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the slots for which the scheme gives a usable priority, and the priorities."""
+        priorities, usable = self.state.apply_scheme(scores, slots < self.storage.capacity)
+        return tf.where(usable, slots, self.storage.capacity), priorities
+
+    @_xla
+    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
+        """Gives the items with these keys the scheme's priorities for their absolute errors."""
+        slots = self._slots_to_update(keys, errors, mask)
+        self._set(*self._apply_scheme(slots, self.scores.scores(slots, errors)))
+
+    @_xla
+    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
+        """Gives the items with these keys raw priorities."""
+        self._set(self._slots_to_update(keys, priorities, mask), priorities)
+
+    @_xla
+    def rerank(self) -> None:
+        """Sorts all items by their errors, and gives each the priority of its rank."""
+        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.keys_by_age()[1]))
+        self.storage.set_all_priorities(
+            tf.tensor_scatter_nd_update(
+                self.storage.priorities, slots[:, None], self.state.clip(priorities)
+            )
+        )
+
+    def rerank_if_due(self) -> None:
+        """Calls `rerank` if the scheme's period has passed."""
+        self.scores.rerank_if_due(self.rerank)

@@ -1,0 +1,70 @@
+"""Reads the in-graph buffer's items by key: all of them in order, or a snapshot."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from per_tfagents.replay import datasets
+from per_tfagents.replay.datasets import as_written
+from per_tfagents.replay.in_graph.guard import Guard
+from per_tfagents.replay.in_graph.programs import Programs, padded_length
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.sample_info import Sample
+
+
+class KeyReader:
+    """Lists the keys that are held, and reads their items later, without those evicted since."""
+
+    def __init__(self, item_format: ItemFormat, programs: Programs, guard: Guard) -> None:
+        self._format = item_format
+        self._programs = programs
+        self._guard = guard
+        self._snapshot_function = functools.cache(self._trace_snapshot)
+
+    def _held_keys(self) -> tf.Tensor:
+        return tf.boolean_mask(*self._programs.keys_by_age())
+
+    def _read(self, keys: tf.Tensor, size: int | tf.Tensor) -> Sample:
+        """Reads the items that are still held. Padding `keys` to `size` saves a compilation."""
+        padded = tf.pad(keys, [[0, size - tf.size(keys)]], constant_values=-1)
+        sample, held = self._guard.run(lambda: self._programs.read(padded))
+        kept = tf.where(held)[:, 0]
+        return tf.nest.map_structure(lambda x: tf.gather(x, kept), sample)
+
+    def _batches_of(self, keys: tf.Tensor, batch_size: int) -> tf.data.Dataset:
+        starts = tf.data.Dataset.range(0, tf.size(keys, tf.int64), batch_size)
+        read = as_written(lambda at: self._read(keys[at : at + batch_size], batch_size))
+        return starts.map(read).filter(as_written(lambda _, info: tf.size(info.key) > 0))
+
+    def everything(self) -> Sample:
+        """Returns all items as one batch, oldest first."""
+        keys = self._guard.run(self._held_keys)
+        size = tf.minimum(padded_length(tf.size(keys), 64), self._programs.storage.capacity)
+        return self._read(keys, size)
+
+    def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
+        """Returns the items that are held when an iterator starts, oldest first."""
+
+        def batches(_: tf.Tensor) -> tf.data.Dataset:
+            return self._batches_of(self._guard.run(self._held_keys), batch_size)
+
+        return tf.data.Dataset.range(1).flat_map(as_written(batches))
+
+    def _trace_snapshot(self, batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        finish = as_written(lambda x, info: (self._format.without_lone_time_axis(x), info))
+
+        @tf.function(autograph=False)  # The dataset's functions are then traced only once.
+        def snapshot(count: tf.Tensor) -> tf.data.Dataset:
+            keys = self._guard.run(lambda: self._programs.sampler.subset(self._held_keys(), count))
+            return self._batches_of(keys, batch_size).map(finish)
+
+        return snapshot
+
+    def snapshot(self, max_items: int, batch_size: int) -> tf.data.Dataset:
+        """Returns distinct items, chosen uniformly from those held now."""
+        self._guard.run(self._programs.require_items)
+        count = tf.constant(min(max_items, self._programs.storage.capacity))
+        return datasets.plain(self._snapshot_function(batch_size)(count))

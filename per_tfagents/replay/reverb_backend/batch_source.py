@@ -1,0 +1,120 @@
+"""The Reverb buffer as a train round sees it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from per_tfagents._compat import graphs
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import sample_info
+from per_tfagents.replay.batch_source import BatchSource
+from per_tfagents.replay.errors import SourceInterruptedError
+from per_tfagents.replay.reverb_backend import readers
+from per_tfagents.replay.reverb_backend.connection import OP_ERRORS, POLL_SECONDS, BrokenCallError
+from per_tfagents.replay.reverb_backend.layouts import Layout
+from per_tfagents.replay.reverb_backend.priorities import PriorityWriter, Update
+from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.reverb_backend.workers import Job
+from per_tfagents.replay.sample_info import Sample
+
+# An op's name appears in its errors, which tells Reverb's failures from the agent's.
+_SCOPE = "per_tfagents_reverb"
+# How long a cancelled call is waited for if its update op may be stuck on a server that is gone.
+_STUCK_SECONDS = 5.0
+
+_Handle = tuple[Any, tf.Tensor]  # The session's handle, and the table's insert count.
+_RawBatch = tuple[readers.Batch, tf.Tensor]  # A batch, and the table's insert count.
+
+
+def decode_prioritized(
+    layout: Layout, state: PriorityState, batch: readers.Batch, insert_count: tf.Tensor
+) -> Sample:
+    """Returns a raw batch's experience and its info with weights, and counts the batch."""
+    experience, mask = layout.decode(batch.data)
+    age = insert_count - 1 - layout.insert_indices(batch.data)
+    age = tf.where(age < 0, tf.zeros_like(age), age)  # An unknown age stays NaN.
+    return experience, sample_info.weighted(batch.draw, mask, age, state)
+
+
+class ReverbBatchSource(BatchSource):
+    """Reads and updates the table from a train round. `BatchSource` describes the methods."""
+
+    in_graph = False
+
+    def __init__(
+        self, table: TableClient, state: PriorityState, priorities: PriorityWriter, batch_size: int
+    ) -> None:
+        self._table = table
+        self._state = state
+        self._priorities = priorities
+        self._reader = readers.Reader(table, batch_size, state.scheme.alpha)
+        self._compiled = False
+        self.device = state.batches.device
+        self.eta = state.eta
+
+    def wait_until_ready(self) -> _Handle:
+        """Waits until the table can be sampled."""
+        with self._reader.lock:
+            handle = self._reader.session().handle
+        return handle, graphs.tensor(np.float64(self._table.insert_count()))
+
+    def run(self, call: graphs.Direct, handle: _Handle, *arguments: tf.Tensor) -> Any:
+        """Makes the call on a worker thread, and cancels it if the wait for it fails."""
+        self._table.send_waiting_items()
+        with self._reader.lock:
+            session = self._reader.session()
+            tensors = tf.nest.flatten((session.handle, handle[1]), expand_composites=True)
+            job = self._reader.start(
+                lambda: call(*tensors, *arguments, cancellation=session.cancellation)
+            )
+            try:
+                result = self._reader.finish(job, session, self._progress)
+            except BaseException as error:
+                self._wait_for_end(job)
+                if _is_reverbs_failure(error):
+                    raise SourceInterruptedError(str(error)) from error
+                raise
+        self._compiled = True
+        return result
+
+    def _progress(self) -> int | None:
+        """The first call compiles, for any length of time, while it holds the variables."""
+        return int(graphs.read(self._state.batches)) if self._compiled else None
+
+    def _wait_for_end(self, job: Job[Any]) -> None:
+        """Waits for a cancelled call, which ends with the gradient step that it is taking."""
+        connection, alive_at = self._table.connection, time.monotonic()
+        while not job.wait(POLL_SECONDS):
+            gone = connection.closed or any(shard.is_silent() for shard in connection.shards)
+            if not (gone and self._table.updates_can_stick):
+                alive_at = time.monotonic()
+            elif time.monotonic() - alive_at > _STUCK_SECONDS:
+                return
+
+    def fetch(self, handle: _Handle) -> _RawBatch:
+        """Reads the next batch from the servers."""
+        with tf.name_scope(_SCOPE):
+            return self._reader.fetch(handle[0]), handle[1]
+
+    def decode(self, batch: _RawBatch) -> Sample:
+        """Unpacks the batch, and weights it."""
+        return decode_prioritized(self._table.layout, self._state, *batch)
+
+    def prioritize(self, batch: _RawBatch, errors: tf.Tensor, has_error: tf.Tensor) -> Update:
+        """Does the part of the update that compiles under XLA."""
+        indices = self._table.layout.insert_indices(batch[0].data)
+        return self._priorities.prepare(batch[0].draw.key, errors, has_error, indices)
+
+    def commit(self, handle: _Handle, update: Update) -> None:
+        """Sends the priorities to the servers."""
+        with tf.name_scope(_SCOPE):
+            self._priorities.write(update, self._reader.is_closed)
+
+
+def _is_reverbs_failure(error: BaseException) -> bool:
+    is_op = isinstance(error, OP_ERRORS) and _SCOPE in error.message
+    return is_op or isinstance(error, BrokenCallError)

@@ -1,0 +1,234 @@
+"""The four ways of writing to a buffer: observers, batches of steps, episodes and items."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+from tf_agents.typing import types
+
+from per_tfagents._compat import forks, graphs
+from per_tfagents._util import checks, limits
+from per_tfagents.replay import first_priorities, updates
+from per_tfagents.replay.backend import Backend, ItemWriter
+from per_tfagents.replay.datasets import as_written
+from per_tfagents.replay.items import steps
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.observer import Observer, ReusedArrayCheck
+from per_tfagents.replay.recorder import Recorder
+
+
+class Writers:
+    """Owns all that writes to one backend, and the lock under which it does so.
+
+    The buffer's methods of the same names document the arguments.
+    """
+
+    def __init__(self, item_format: ItemFormat, backend: Backend) -> None:
+        self._format = item_format
+        self._backend = backend
+        self._lock = threading.RLock()
+        # Each open recorder, with a weak reference to the observer that feeds it.
+        self._observed: dict[Recorder, weakref.ref[Observer]] = {}
+        self._batch_recorder: Recorder | None = None
+        self._whole_writer: ItemWriter | None = None
+        self._check_reuse = ReusedArrayCheck(item_format.fields)
+        self._admit: graphs.Direct | None = None
+
+    def observer(
+        self, batch_size: int | None, td_error_fn: first_priorities.TdErrorFn | None
+    ) -> Observer:
+        """Returns a new observer."""
+        self._format.require_episodes("observer")
+        if batch_size is not None:
+            batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
+        prioritize = td_error_fn and first_priorities.from_td_errors(
+            self._format, self._backend.priority_state, td_error_fn
+        )
+
+        def open_recorder(observer: Observer) -> Recorder:
+            forks.refuse_forked_child()
+            with self._lock:
+                self._close_orphans()
+                recorder = Recorder(
+                    self._format, self._backend, self._lock, batch_size or 1, prioritize
+                )
+                self._observed[recorder] = weakref.ref(observer)
+                return recorder
+
+        return Observer(self._format.fields, self._backend, open_recorder, batch_size)
+
+    def _close_orphans(self) -> None:
+        """Closes the recorders whose observer is gone, since nobody can finish their episodes."""
+        for recorder, observer in list(self._observed.items()):
+            if recorder.closed or observer() is None:
+                del self._observed[recorder]
+                recorder.close()
+
+    @as_written
+    def add_batch(self, batch: types.NestedTensorOrArray) -> None:
+        """Takes one step of each environment. Steps that are no `Trajectory` may be whole items."""
+        item_format, graph_writer = self._format, self._backend.graph_writer
+        outer_rank = item_format.fields.outer_rank(batch)
+        if not item_format.episodic and (item_format.length == 1 or outer_rank != 1):
+            self.add_items(batch, None)
+            return
+        if outer_rank == 0:
+            raise ValueError(
+                "add_batch takes one step of each environment, with a leading batch axis. For an "
+                "environment that is not batched, give the driver replay.observer() instead."
+            )
+        item_format.require_gamma()
+        if eager := tf.executing_eagerly():
+            forks.refuse_forked_child()
+            leaves = item_format.fields.stacked_arrays(batch)
+            self._check_reuse(leaves)
+        else:
+            leaves = item_format.fields.tensors(batch, (None,))
+        if graph_writer is not None:
+            graph_writer.check_num_envs(leaves[0].shape[0])
+        # Only Python can find from the data along which axis frames are stacked.
+        axes_known = len(item_format.stacks.writable) == 1 or graphs.in_xla()
+        if graph_writer is not None and item_format.episodic and axes_known:
+            graph_writer.add_steps([*map(graphs.tensor, leaves)] if eager else leaves)
+        elif eager:
+            self._record_batch(*leaves)
+        else:
+            self._backend.call_python(self._record_batch, leaves)
+
+    def _record_batch(self, *leaves: np.ndarray) -> None:
+        count = len(leaves[0])
+        with self._lock:
+            if self._batch_recorder is None or self._batch_recorder.closed:
+                self._batch_recorder = Recorder(self._format, self._backend, self._lock, count)
+            if self._batch_recorder.num_envs != count:
+                raise ValueError(
+                    f"add_batch got {count} environments after {self._batch_recorder.num_envs}. "
+                    "Give each further batch of environments its own observer(batch_size=...)."
+                )
+            self._batch_recorder.record(leaves)
+
+    @as_written
+    def add_episode(self, episode: types.NestedTensor, priorities: npt.ArrayLike | None) -> None:
+        """Takes a time-stacked episode."""
+        self._format.require_episodes("add_episode")
+        self._add_whole(self._write_episode, episode, (), priorities)
+
+    @as_written
+    def add_items(self, items: types.NestedTensor, priorities: npt.ArrayLike | None) -> None:
+        """Takes independent items."""
+        item_format, graph_writer = self._format, self._backend.graph_writer
+        if item_format.history:
+            raise ValueError("add_items cannot share frames between items: drop frame_stack.")
+        time_axis = (item_format.length,) if item_format.length > 1 else ()
+        if tf.executing_eagerly() or graph_writer is None:
+            self._add_whole(self._write_items, items, time_axis, priorities)
+            return
+        leaves = item_format.fields.tensors(items, (None, *time_axis))
+        if priorities is not None:
+            priorities = updates.raw_priorities(tf.range(tf.shape(leaves[0])[0]), priorities)[0]
+            priorities = first_priorities.admit(self._backend.priority_state, priorities)
+        rows = item_format.packer.pack_tensors(self._as_steps(leaves, tf.reshape))
+        rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])
+        graph_writer.add_rows(rows, priorities)
+
+    def _as_steps(self, leaves: steps.Leaves, reshape: Callable[..., types.Tensor]) -> steps.Leaves:
+        """Merges the item and time axes."""
+        count = tf.shape(leaves[0])[0] if tf.is_tensor(leaves[0]) else len(leaves[0])
+        return [
+            reshape(leaf, [count * self._format.length, *field.shape])
+            for leaf, field in zip(leaves, self._format.fields.all, strict=True)
+        ]
+
+    def _add_whole(
+        self,
+        write: Callable[[steps.Leaves, npt.ArrayLike | None], None],
+        value: types.NestedTensor,
+        inner: tuple[int, ...],
+        priorities: npt.ArrayLike | None,
+    ) -> None:
+        """Checks `[N, *inner, ...]` values, and has `write` store them, now or from a graph."""
+        fields = self._format.fields
+        if tf.executing_eagerly():
+            write(fields.stacked_arrays(value, inner), priorities)
+            return
+        tensors = fields.tensors(value, (None, *inner))
+        if priorities is None:
+            self._backend.call_python(lambda *leaves: write(leaves, None), tensors)
+        else:
+            tensors.append(updates.as_float64(priorities))
+            self._backend.call_python(lambda *leaves: write(leaves[:-1], leaves[-1]), tensors)
+
+    def _write_episode(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
+        windows, actions, dropped = steps.episode_windows(self._format, leaves)
+        values = first_priorities.checked(priorities, actions, "action")
+        if values is not None:
+            values = values[[window.start for window in windows]]
+        with self._writing_whole() as writer:
+            writer.write(windows, self._admitted(values))
+            if dropped:
+                self._backend.priority_state.dropped_actions.assign_add(dropped)
+
+    def _write_items(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
+        item_format, count = self._format, len(leaves[0])
+        values = first_priorities.checked(priorities, count, "item")
+        rows = item_format.packer.pack(
+            self._as_steps(leaves, np.reshape), count * item_format.length
+        )
+        rows = rows.reshape(count, item_format.length, item_format.packer.width)
+        with self._writing_whole() as writer:
+            writer.write_rows(rows, self._admitted(values))
+
+    @contextlib.contextmanager
+    def _writing_whole(self) -> Iterator[ItemWriter]:
+        """Yields the writer of episodes and items, once it has room."""
+        with self.paused():
+            self._whole_writer = self._whole_writer or self._backend.open_writer(1)
+            self._whole_writer.wait_for_room()
+            yield self._whole_writer
+
+    def _admitted(self, priorities: np.ndarray | None) -> np.ndarray | None:
+        if priorities is None:
+            return None
+        if self._admit is None:
+            admit = functools.partial(first_priorities.admit, self._backend.priority_state)
+            self._admit = graphs.direct(admit, tf.TensorSpec([None], tf.float64))
+        self._backend.send_waiting_items()
+        return self._admit(graphs.tensor(priorities)).numpy()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps all other threads' writes waiting until the block ends."""
+        forks.refuse_forked_child()
+        with self._lock:
+            yield
+
+    def _recorders(self) -> list[Recorder]:
+        return [*self._observed, *filter(None, [self._batch_recorder])]
+
+    def forget_open_episodes(self) -> None:
+        """Drops the steps that are waiting for the rest of their window."""
+        with self.paused():
+            for recorder in self._recorders():
+                recorder.forget()
+
+    def close(self) -> None:
+        """Writes the waiting windows and closes the observers. After an error, it only closes."""
+        with self.paused():
+            writer, self._whole_writer = self._whole_writer, None
+            try:
+                for recorder in self._recorders():
+                    recorder.close()
+                if writer is not None:
+                    writer.flush()
+            finally:
+                for recorder in self._recorders():
+                    recorder.abandon()
+                if writer is not None:
+                    writer.close()
