@@ -23,9 +23,9 @@ from tests.support import contents
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:
     """The last error of each key; negative or NaN if it has none."""
     if isinstance(replay, per.PrioritizedTFReplayBuffer):
-        assert replay._core.ranks is not None
-        return replay._core.ranks._errors.numpy()[(keys % replay.capacity).astype(int)]
-    entries = replay._backend.ranks._merge()
+        errors = replay._in_graph.programs.scores._errors  # type: ignore[attr-defined]
+        return errors.numpy()[(keys % replay.capacity).astype(int)]
+    entries = replay._backend.priorities.ranks._merge()
     known = dict(zip(entries["key"].tolist(), entries["error"], strict=True))
     return np.array([known.get(key, np.nan) for key in keys.tolist()])
 

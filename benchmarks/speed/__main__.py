@@ -13,7 +13,6 @@ from unittest import mock
 import gin
 import tensorflow as tf
 from absl import app, flags
-from per_tfagents.replay.diagnostics import Diagnostics
 
 import per_tfagents as per
 from benchmarks.speed import footprint, harness, peers, stock
@@ -22,6 +21,7 @@ from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workl
 from per_tfagents._compat import graphs
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
+from per_tfagents.prioritization.diagnostics import Diagnostics
 
 _STEPS_PER_CALL = 8
 _STEPS_PER_UPDATE = 4

@@ -16,11 +16,6 @@ from tf_agents.policies import tf_policy
 CheckpointedState = autotrackable.AutoTrackable
 
 
-def is_compiling() -> bool:
-    """Returns whether the code being traced is compiled with XLA."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
 def list_variables_first(policy: tf_policy.TFPolicy, module: tf.Module) -> None:
     """Makes `policy.variables()`, which cannot be overridden, start with those of `module`.
 

@@ -18,10 +18,8 @@ from per_tfagents._util import checks, limits
 from per_tfagents.agents import weighting
 from per_tfagents.replay.batch_source import Handle
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.replay.sample_info import Sample, SampleInfo
 from per_tfagents.training.train_round import TrainRound, after
-
-Sample = tuple[Trajectory, SampleInfo]
 
 # The arguments of `Learner` that say where batches come from.
 _REPLACED = (

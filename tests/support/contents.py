@@ -23,7 +23,7 @@ def priorities(replay: Any) -> dict[int, float]:
     replay.flush()
     records = tf.data.TFRecordDataset(f"{replay.py_client.checkpoint()}/items.tfrecord", "ZLIB")
     items = [schema_pb2.PrioritizedItem.FromString(r) for r in records.as_numpy_iterator()]
-    replay._embedded.discard_checkpoints()
+    replay._connection.embedded.discard_checkpoints()
     return {item.key: item.priority for item in items if item.table == replay.table_name}
 
 

@@ -23,7 +23,7 @@ def test_the_stored_priority_is_the_unweighted_error_at_any_beta(any_buffer, nam
     replay = any_buffer(agent.collect_data_spec, beta=beta, uniform_view=True)
     replay.add_episode(steps, priorities=[1, 2, 3, 4])
     keys = contents(replay)[1].key
-    replay._ledger.batches.assign(0)
+    replay.priority_state.batches.assign(0)
     train_step = per.make_train_step(agent, replay, batch_size=256)
     for expected_beta in (1, 0):
         assert replay.stats()["beta"] == expected_beta

@@ -4,7 +4,7 @@ import numbers
 
 import tensorflow as tf
 
-from per_tfagents._compat import policy_checkpoints
+from per_tfagents._compat import graphs, policy_checkpoints
 
 _SEED_LIMIT = 2**31 - 1
 
@@ -35,7 +35,7 @@ class SeedStream(policy_checkpoints.CheckpointedState):
     def __call__(self, op_seed: int | None = None) -> tf.Tensor:
         """Returns the next seed, shape [2]. `op_seed` replaces the seed of a plain graph's op."""
         seed = tf.convert_to_tensor(self._state.assign_add([0, 1]))
-        if tf.executing_eagerly() or policy_checkpoints.is_compiling():
+        if tf.executing_eagerly() or graphs.in_xla():
             return seed
         # A plain graph may be exported. Each copy would then start at the variable's saved value,
         # and return there with every checkpoint it loads. A stateful op's position is not saved.

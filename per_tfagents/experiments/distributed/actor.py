@@ -59,7 +59,7 @@ def _follow_learner(
             return  # An end that was there from the start is an earlier learner's.
         if allowance != last_allowance:
             moved_at, last_allowance = time.monotonic(), allowance
-        room = 0 if allowance is None else allowance - replay.counts()[1]
+        room = 0 if allowance is None else allowance - replay.counts().inserts
         if room > 0:
             if experiment.actor_priorities:
                 agent.initialize()  # Copies the new weights into the target networks.

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import tensorflow as tf
 from absl import logging
 from tf_agents.agents import TFAgent
 
@@ -84,7 +83,7 @@ def serve(
                 if due or replay.save_requested():
                     try:
                         replay.save(saves)
-                    except (OSError, tf.errors.OpError) as error:
+                    except OSError as error:
                         logging.error("Saving failed; the last save stays: %s", error)
                     saved_at = time.monotonic()
             console.say("Stopping: saving a checkpoint.")
