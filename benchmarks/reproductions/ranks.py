@@ -23,7 +23,7 @@ from tests.support import contents
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:
     """The last error of each key; negative or NaN if it has none."""
     if isinstance(replay, per.PrioritizedTFReplayBuffer):
-        errors = replay._in_graph.programs.scores._errors  # type: ignore[attr-defined]
+        errors = replay._in_graph.programs.scores._errors
         return errors.numpy()[(keys % replay.capacity).astype(int)]
     entries = replay._backend.priorities.ranks._merge()
     known = dict(zip(entries["key"].tolist(), entries["error"], strict=True))

@@ -6,7 +6,7 @@ docs/performance.md has what each would cost through the public API.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
 
 # Ends one blocked call. TensorFlow has no public way to do that.
-CancellationManager = cancelling.CancellationManager
+CancellationManager: TypeAlias = cancelling.CancellationManager
 
 
 def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:

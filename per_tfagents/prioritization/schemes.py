@@ -164,7 +164,7 @@ def variables_of(scheme: Scheme) -> dict[str, tf.Variable]:
     """Finds the variables in a scheme's attributes, also inside lists, dicts and modules."""
     owners = (*reversed(type(scheme).__mro__[:-1]), scheme)
     attributes = {name: value for owner in owners for name, value in vars(owner).items()}
-    found = {}
+    found: dict[str, tf.Variable] = {}
     for name, value in attributes.items():
         leaves = [] if name.startswith("__") else tf.nest.flatten(value)
         parts = [leaf.variables if isinstance(leaf, tf.Module) else leaf for leaf in leaves]

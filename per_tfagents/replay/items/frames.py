@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -44,7 +44,8 @@ class Stack:
         width = self.frame_shape[self.axis]
         start = (self.count - 1 - age) * width
         after = (slice(None),) * (len(self.field.shape) - self.axis - 1)
-        return stacks[(..., slice(start, start + width), *after)]
+        index: tuple[Any, ...] = (..., slice(start, start + width), *after)
+        return stacks[index]
 
     def rebuild(self, frames: tf.Tensor, last: tf.Tensor) -> tf.Tensor:
         """Stacks `[B, T + count - 1, ...]` frames; steps after `last` `[B]` repeat its stack."""

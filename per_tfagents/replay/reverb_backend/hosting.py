@@ -37,10 +37,14 @@ def start(
     """Returns the running server, and the save whose items it has loaded, if any."""
     item_format.require_gamma()
     capacity = checks.integer("capacity", capacity, 1, limits.CAPACITY)
-    layout_class = layouts.PackedLayout if layout == "packed" else layouts.ColumnLayout
+    chosen: layouts.Layout = (
+        layouts.PackedLayout(item_format)
+        if layout == "packed"
+        else layouts.ColumnLayout(item_format)
+    )
     own_tables = tables.make(
         table_name,
-        layout_class(item_format).signature(),
+        chosen.signature(),
         capacity,
         scheme.alpha,
         options.min_size,

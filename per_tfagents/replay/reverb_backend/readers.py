@@ -176,7 +176,9 @@ class Reader:
         self._obstacle = health.sampling_obstacle(name)
         self._spec = batch_spec(table.layout.specs, batch_size)
         self._sharded = len(connection.shards) > 1
-        kind = functools.partial(_Shards, alpha=alpha or 0.0) if self._sharded else _OneServer
+        kind: Callable[..., Session] = _OneServer
+        if self._sharded:
+            kind = functools.partial(_Shards, alpha=alpha or 0.0)
         self._open = functools.partial(
             kind, connection, name, table.layout.specs, batch_size=batch_size
         )
