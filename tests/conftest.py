@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -21,9 +22,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _clean_gin():
+def _clean_up():
     yield
     gin.clear_config()
+    # What TensorFlow keeps of earlier tests would make each later collection slower.
+    gc.collect()
+    gc.freeze()
 
 
 def _maker(buffer_class, **defaults):

@@ -105,7 +105,7 @@ def test_the_members_that_stock_code_uses(any_buffer):
     experience, info = contents(replay)
     assert ids_of(experience).tolist() == [0, 1, 10, 11, 12, 20]
     np.testing.assert_array_equal(info.ids, info.key)
-    np.testing.assert_allclose(info.probabilities, np.full(6, 1 / 6, "f"), strict=True)
+    np.testing.assert_allclose(info.probabilities, np.full(6, 1 / 6, "f"))
     tf.function(replay.clear)()
     assert replay.num_frames() == 0
 

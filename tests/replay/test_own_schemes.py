@@ -58,7 +58,7 @@ class Logarithm(per.Scheme):
     alpha = 1.0
 
     def priorities(self, errors):
-        return tf.math.log(errors - 1) * tf.where(errors == 1, -1.0, tf.ones_like(errors))
+        return tf.math.log(errors - 1) * (1 - 2 * tf.cast(errors == 1, tf.float64))
 
 
 def test_what_a_scheme_returns_is_screened(any_buffer):

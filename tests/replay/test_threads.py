@@ -154,11 +154,11 @@ def test_a_blocked_wait_is_cancelled_on_request_and_the_time_out_stays(reverb_bu
 
 def test_an_error_in_the_background_reaches_the_writer(reverb_buffer):
     replay = reverb_buffer(ITEM_SPEC)
-    insert_priority = replay.priority_state.insert_priority
-    tf.raw_ops.DestroyResourceOp(resource=insert_priority.handle)  # The timed send will need it.
+    replay.priority_state.insert_priority.assign(np.nan)  # Reverb will refuse the timed send.
     add_ids(replay, [0])
-    with pytest.raises(tf.errors.FailedPreconditionError):
-        while True:  # The test's time-out is the failure.
+    with pytest.raises(ValueError, match="(?i)nan"):
+        for _ in range(400):
+            time.sleep(0.05)
             replay.counts()
-    with pytest.raises(tf.errors.FailedPreconditionError):
+    with pytest.raises(ValueError, match="(?i)nan"):
         replay.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,7 @@ class InGraphBackend:
             scores=programs.scores if programs.scores.variables else None,
         )
         self._num_envs = num_envs
+        self._traced_functions: list[Callable[..., object]] = []
         self._guard = Guard(self.device)
         self._item_writer = InGraphItemWriter(item_format, programs)
         self._reader = KeyReader(item_format, programs, self._guard)
@@ -73,9 +75,11 @@ class InGraphBackend:
 
         A graph orders ops by the variables that they use, and cannot see which ones Python uses.
         """
-        size = self.programs.storage.size
+        # TensorFlow keeps what it is given for ever, which must not keep the items in memory.
+        self._traced_functions.append(function)
+        size, weak = self.programs.storage.size, weakref.proxy(function)
         with tf.control_dependencies([size.assign_add(0, read_value=False)]):
-            call = tf.numpy_function(function, arguments, [])
+            call = tf.numpy_function(lambda *arrays: weak(*arrays), arguments, [])
         with tf.control_dependencies([call]):
             size.assign_add(0, read_value=False)
 

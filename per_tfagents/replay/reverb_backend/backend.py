@@ -46,7 +46,7 @@ class ReverbBackend:
 
     def call_python(self, function: Callable[..., object], arguments: list[tf.Tensor]) -> None:
         """Traces the call. A graph keeps its Python calls in order by itself."""
-        tf.numpy_function(function, arguments, [])
+        self._connection.in_graph(function, arguments, [])
 
     def send_waiting_items(self) -> None:
         """Sends the writers' unfinished bursts."""

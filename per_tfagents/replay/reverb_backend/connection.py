@@ -12,7 +12,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -60,6 +60,10 @@ def reverb_ops() -> Iterator[None]:
         raise BrokenCallError(f"Reverb broke off the call: {error.message}") from error
 
 
+def _refuse_closed(*_: object) -> NoReturn:
+    raise RuntimeError("This replay buffer is closed.")
+
+
 class Connection:
     """Owns the clients of the shards, and the threads on which their calls run.
 
@@ -89,11 +93,12 @@ class Connection:
         self._suspect = False  # The last call timed out.
         self._cancellations: list[Callable[[], bool]] = []
         self._python_errors: collections.deque[Exception] = collections.deque(maxlen=8)
+        self._traced_functions: dict[object, Callable[..., Any]] = {}
 
     @property
     def generation(self) -> int:
         """A number that goes up whenever open iterators and calls in progress become useless."""
-        return self._fresh_starts + sum(shard.renewals for shard in self.shards)
+        return self._fresh_starts + sum(shard.restarts for shard in self.shards)
 
     def start_afresh(self) -> None:
         """Takes note that the table's contents have been replaced."""
@@ -103,7 +108,7 @@ class Connection:
         """Raises `RuntimeError` if the connection is closed, or belongs to a parent process."""
         forks.refuse_forked_child()
         if self.closed:
-            raise RuntimeError("This replay buffer is closed.")
+            _refuse_closed()
 
     @contextlib.contextmanager
     def cancel_waits_when(self, requested: Callable[[], bool]) -> Iterator[None]:
@@ -269,12 +274,15 @@ class Connection:
 
     def in_graph(self, function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
         """Does what `tf.numpy_function` does, and lets `result` raise the function's own error."""
+        # TensorFlow keeps what it is given for ever, so that must not refer to the buffer directly.
+        functions, errors, index = self._traced_functions, self._python_errors, object()
+        functions[index] = function
 
         def noting_errors(*arrays: np.ndarray) -> Any:
             try:
-                return function(*arrays)
+                return functions.get(index, _refuse_closed)(*arrays)
             except Exception as error:
-                self._python_errors.append(error)
+                errors.append(error)
                 raise
 
         return tf.numpy_function(noting_errors, inputs, dtypes)
@@ -291,3 +299,4 @@ class Connection:
             self.embedded.close()
         self._end_workers()
         self._python_errors.clear()
+        self._traced_functions.clear()

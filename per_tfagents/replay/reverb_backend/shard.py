@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import math
 import secrets
 import socket
 import threading
+import time
 import weakref
 
 import tensorflow as tf
+from tf_agents.typing import types
 
 from per_tfagents._compat import graphs, reverb_internals
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb_backend import library, tables
 from per_tfagents.replay.reverb_backend.tables import ServerInfo
 
 _channel_numbers = itertools.count()
+_NEVER_SEEN = (0.0, math.inf)
 
 
 class Shard:
@@ -25,7 +29,7 @@ class Shard:
 
     Attributes:
         target: What the present clients connect to.
-        renewals: How often the clients have been replaced.
+        restarts: How often the server has been seen to start anew.
     """
 
     def __init__(self, address: str) -> None:
@@ -34,7 +38,8 @@ class Shard:
             raise ValueError(f"server_address must look like 'host:port', got {address!r}.")
         self.address = address
         self.has_answered = False
-        self.renewals = 0
+        self.restarts = 0
+        self._last_seen = _NEVER_SEEN  # The server's uptime, and when it gave that.
         self._endpoint = (host.strip("[]"), int(port))
         # The stock buffer's fixed name sends all updates to the first server, and a client with no
         # name is lost whenever TensorFlow's seed is set. Traced graphs find the client by this
@@ -50,9 +55,16 @@ class Shard:
     def _connect(self, target: str) -> None:
         reverb = library.load()
         self.target = target
-        self.client = reverb.Client(target)
+        self._client: types.ReverbClient | None = reverb.Client(target)
         with tf.init_scope(), tf.device("CPU:0"):
             self.tf_client = reverb.TFClient(target, self._name)
+
+    @property
+    def client(self) -> types.ReverbClient:
+        """The `reverb.Client`, until the shard is closed."""
+        if (client := self._client) is None:
+            raise RuntimeError("This replay buffer is closed.")
+        return client
 
     def is_silent(self) -> bool:
         """Returns whether nothing listens at the address."""
@@ -68,12 +80,18 @@ class Shard:
             if self.is_silent():
                 return None
             self._renew()
+        uptime, seen_at = self._last_seen
+        # The margin allows for two machines' clocks, and for rounding.
+        least_uptime = uptime + 0.9 * max(time.monotonic() - seen_at, 0) - 0.05
         try:
             infos: ServerInfo = self.client.server_info(timeout=1)
         except (library.load().DeadlineExceededError, RuntimeError):
             self._was_down = not self.has_answered or self.is_silent()
             return None
         self.has_answered = True
+        self._last_seen = tables.uptime(infos), time.monotonic()
+        if self._last_seen[0] < least_uptime:  # It was back before we saw that it had gone.
+            self.restarts += 1
         return infos
 
     def _renew(self) -> None:
@@ -81,10 +99,11 @@ class Shard:
             if self._was_down and self._release.alive:
                 graphs.destroy_resource(reverb_internals.resource_of(self.tf_client))
                 self._connect(f"dns:///{self.address}?channel={next(_channel_numbers)}")
-                self._was_down = False
-                self.renewals += 1
+                self._was_down, self._last_seen = False, _NEVER_SEEN
+                self.restarts += 1
 
     def close(self) -> None:
-        """Frees the TensorFlow client."""
+        """Frees the clients, and with them their sockets."""
         with self._lock:
+            self._client = None
             self._release()

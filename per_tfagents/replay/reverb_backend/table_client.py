@@ -109,6 +109,7 @@ class TableClient:
 
     def start_afresh(self) -> None:
         """Takes note that the table's contents have been replaced."""
+        self.connection.infos("reading")  # If there was a restart, this notices it first.
         self.connection.start_afresh()
         self.inserts = 0
         self.counts()

@@ -89,6 +89,12 @@ def inserts(info: TableInfo) -> int:
     return int(info.rate_limiter_info.insert_stats.completed)
 
 
+def uptime(infos: ServerInfo) -> float:
+    """Returns for how many seconds a server has run, from the times of its tables' workers."""
+    times = (info.table_worker_time for info in infos.values())
+    return max(sum(value for _, value in time.ListFields()) for time in times) / 1000
+
+
 def _draws_owed(info: TableInfo) -> float:
     limiter = info.rate_limiter_info
     return inserts(info) * limiter.samples_per_insert - limiter.sample_stats.completed
