@@ -1,4 +1,5 @@
-# Every target creates .venv if it needs to. Name an interpreter with PYTHON=/path/to/python3.11.
+# Every target creates .venv if it needs to, with a Python that has Reverb if there is one.
+# Name another with PYTHON=/path/to/python, and give it a folder of its own with VENV=.venv-3.13.
 CONFIG ?= cartpole_per
 SEED ?= 0
 ARGS ?=
@@ -6,16 +7,17 @@ VENV ?= .venv
 PYTHON ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 EXTRAS := dev,plot,video,bsuite,minatar,atari,bench
-IS_311 := import sys; sys.exit(sys.version_info[:2] != (3, 11))
+SOURCES := $(VENV)/.created setup.py $(wildcard locks/*.txt)
+LOCK := uv pip compile setup.py --all-extras --no-header --no-annotate --quiet
+PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.version.split()[0])
 
-.PHONY: train test lint bench dev lock
+.PHONY: train test lint bench dev lock stack
 
-train: $(VENV)/.installed
+train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
 
-test: dev
+test: stack dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: dev
@@ -24,37 +26,39 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: dev
+bench: stack dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 dev: $(VENV)/.installed-dev
 
-# Needs uv.
+# Needs uv. Each stack is resolved for its oldest Python.
 lock:
-	uv pip compile setup.py --all-extras --python-version 3.11 --no-header --no-annotate \
-		--quiet --output-file requirements.lock
+	$(LOCK) --python-version 3.10 --output-file locks/tensorflow-2.15.txt
+	$(LOCK) --python-version 3.12 --output-file locks/tensorflow-2.22.txt
+
+stack: $(VENV)/.created
+	@have=$$($(BIN)/python -c '$(PRINT_VERSION)'); \
+	if [ -n "$(PYTHON)" ] && [ "$$($(PYTHON) -c '$(PRINT_VERSION)')" != "$$have" ]; then \
+		echo "$(VENV) has Python $$have. For $(PYTHON), remove it or name another VENV." >&2; \
+		exit 1; \
+	fi
+	@$(BIN)/python scripts/stack.py describe
 
 $(VENV)/.created:
-	@for python in $(or $(PYTHON),python3.11 python3 python /usr/bin/python3.11); do \
-		"$$python" -c '$(IS_311)' 2>/dev/null || continue; \
-		found=$$python; \
-		echo "Creating $(VENV) with $$python."; \
-		"$$python" -m venv $(VENV) && touch $@ && exit 0; \
-	done; \
-	if [ -n "$$found" ]; then \
-		echo "$$found cannot create a virtual environment. On Debian or Ubuntu, install python3.11-venv." >&2; \
-	else \
-		echo "No Python 3.11 was found, and TF-Agents and Reverb have no release for a later one." >&2; \
-		echo "Install it, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python3.11" >&2; \
+	@python="$(or $(PYTHON),$$(scripts/find-python 3.11 3.10 3.13 3.12))"; \
+	if ! "$$python" -c '$(PRINT_VERSION)' >/dev/null 2>&1; then \
+		echo "No Python from 3.10 to 3.13 was found. On Debian or Ubuntu, install python3-venv." >&2; \
+		echo "Or name one: make $(MAKECMDGOALS) PYTHON=/path/to/python" >&2; \
+		exit 1; \
 	fi; \
-	exit 1
+	"$$python" -m venv $(VENV) && touch $@
 
-$(VENV)/.installed: $(VENV)/.created setup.py requirements.lock
-	@echo "Installing per_tfagents and TensorFlow. This takes a minute or two."
-	$(INSTALL) --editable .
+$(VENV)/.installed: $(SOURCES)
+	@echo "Installing per_tfagents and TensorFlow into $(VENV). This takes a minute or two."
+	@$(BIN)/python scripts/stack.py install
 	@touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.created setup.py requirements.lock
-	@echo "Installing per_tfagents with all its extras. This takes a few minutes."
-	$(INSTALL) --editable '.[$(EXTRAS)]'
+$(VENV)/.installed-dev: $(SOURCES)
+	@echo "Installing per_tfagents with all its extras into $(VENV). This takes a few minutes."
+	@$(BIN)/python scripts/stack.py install $(EXTRAS)
 	@touch $@ $(VENV)/.installed

@@ -1,11 +1,10 @@
 """Prioritized experience replay and Bayesian DDQN for TF-Agents."""
 
-from per_tfagents._compat import versions as _versions
-from per_tfagents._util import quiet as _quiet
+from per_tfagents._compat import start_up as _start_up
 
-_versions.check()
+__version__ = "0.1.0"
 
-with _quiet.imports():
+with _start_up.importing(__version__):
     from per_tfagents.agents.adapter import AgentAdapter
     from per_tfagents.agents.bdqn.agent import BdqnAgent
     from per_tfagents.agents.bdqn.exploration import (
@@ -40,8 +39,6 @@ with _quiet.imports():
     from per_tfagents.replay.sample_info import SampleInfo
     from per_tfagents.training.learner import PrioritizedLearner
     from per_tfagents.training.train_step import TrainStep, make_train_step
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AgentAdapter",

@@ -5,6 +5,7 @@ docs/performance.md has what each would cost through the public API.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +16,8 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
+
+from per_tfagents._util import quiet
 
 # Ends one blocked call. TensorFlow has no public way to do that.
 CancellationManager: TypeAlias = cancelling.CancellationManager
@@ -120,6 +123,13 @@ class Direct:
 def direct(function: Callable[..., Any], *example: Any) -> Direct:
     """Traces `function` on example tensors or specs, without autograph, which adds seconds."""
     return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
+
+
+@functools.cache
+def start_xla() -> None:
+    """Compiles a trivial program once, since XLA announces its first compilation at length."""
+    with tf.init_scope(), tf.device("CPU:0"), quiet.without_xla_banner():
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(0.0))
 
 
 def in_xla() -> bool:

@@ -39,8 +39,9 @@ def _checksum(meta: Any) -> int:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
+    """Flushes a file or a folder. Windows can do that only for a file that is open for writing."""
+    if os.name == "posix" or path.is_file():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:

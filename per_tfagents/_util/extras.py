@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from per_tfagents._compat import versions
+
 _PACKAGES = {
     "atari": "ale-py opencv-python-headless",
     "bsuite": "bsuite",
@@ -15,10 +17,13 @@ _PACKAGES = {
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
+    """Returns `module`, or raises an `ImportError` that says how to install `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        # Without the pin, pip would upgrade NumPy beyond what that TensorFlow can load.
+        pin = ' "numpy<2"' if versions.tensorflow() == versions.WITH_REVERB else ""
         raise ImportError(
             f"{purpose} needs the '{extra}' extra ({error}). Run: "
-            f'pip install {_PACKAGES[extra]} "numpy<2"'
+            f"pip install {_PACKAGES[extra]}{pin}"
         ) from error

@@ -1,67 +1,89 @@
-"""Keeps the native libraries' chatter off the terminal of the `per-tfagents` command.
+"""Keeps other libraries' notices out of the user's terminal.
 
-TensorFlow, XLA and Reverb write to file descriptor 2 from C++, partly with no switch to stop
-them. The command points that descriptor at a file and keeps `sys.stderr` on the terminal.
+TensorFlow, XLA and Reverb write to file descriptor 2 from C++, partly with no switch to stop them.
+The `per-tfagents` command points that descriptor at a file, and keeps `sys.stderr` on the terminal.
+A program that imports us keeps TensorFlow's own log, and is spared only the notices that we cause.
 """
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import importlib
 import io
 import os
+import re
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+_XLA_BANNER = re.compile(
+    rb"XLA service 0x|StreamExecutor|MLIR crash reproducer|absl::InitializeLog|Compiled cluster "
+    rb"using XLA|SetPriority unimplemented"
+)
 _diverted = False
 
 
 def verbose() -> bool:
+    """Returns whether the user has asked for all output."""
     return bool(os.environ.get("PER_TFAGENTS_VERBOSE"))
 
 
-def _launched_as_command() -> bool:
+def launched_as_command() -> bool:
+    """Returns whether this process is the `per-tfagents` command, under either of its names."""
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # Python is importing the package of the module that it will run.
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "per_tfagents"
-    return Path(program).name == "per-tfagents"
+    return Path(program).name.removesuffix(".exe") == "per-tfagents"
 
 
 @contextlib.contextmanager
 def imports() -> Iterator[None]:
-    """Silences the enclosed imports in the command. A program that imports us is left alone."""
-    global _diverted
-    if not _launched_as_command() or verbose():
+    """Silences the enclosed imports: wholly in the command, and otherwise TF-Agents' notices."""
+    if verbose():
         yield
         return
+    # TF-Agents compares with `is ()`. Python warns when it compiles that, and so does Autograph.
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=r".*(tf_agents|__autograph_)")
+    if launched_as_command():
+        with _diverting():
+            yield
+    else:
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(ImportError):
+            importlib.import_module("gym")  # It prints that it is not maintained. We do not use it.
+        yield
+
+
+@contextlib.contextmanager
+def _diverting() -> Iterator[None]:
+    global _diverted
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    warnings.filterwarnings("ignore", category=SyntaxWarning)  # From autograph, on TF-Agents.
-    warnings.filterwarnings("ignore", module=r"(gym|gymnasium|pygame|keras|tensorflow)\b")
+    warnings.filterwarnings("ignore", module=r"(gym|gymnasium|pygame|(tf_)?keras|tensorflow)\b")
     sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     faulthandler.enable(sys.stderr)
     _diverted = True
     native_log(Path(os.devnull))
-    with contextlib.redirect_stderr(_Unless(sys.stderr)) as muted:
+    with contextlib.redirect_stderr(_MutedAtFirst(sys.stderr)) as stream:
         try:
             yield
         finally:
-            muted.open = True
+            stream.muted = False
 
 
-class _Unless(io.StringIO):
-    """Drops text until opened. Log handlers made during the imports keep writing through it."""
+class _MutedAtFirst(io.StringIO):
+    """Drops text while `muted`. Log handlers made during the imports keep writing through it."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self._stream = stream
-        self.open = False
+        self.muted = True
 
     def write(self, text: str) -> int:
-        return self._stream.write(text) if self.open else len(text)
+        return len(text) if self.muted else self._stream.write(text)
 
 
 def native_log(path: Path) -> None:
@@ -69,3 +91,25 @@ def native_log(path: Path) -> None:
     if _diverted:
         with path.open("ab") as log:
             os.dup2(log.fileno(), 2)
+
+
+@contextlib.contextmanager
+def without_xla_banner() -> Iterator[None]:
+    """Drops XLA's start-up lines from a short block. All other output follows when it ends."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # There is no descriptor 2, or no temporary folder.
+            if not (_diverted or verbose()):
+                stack.enter_context(_filtering(_XLA_BANNER))
+        yield
+
+
+@contextlib.contextmanager
+def _filtering(unwanted: re.Pattern[bytes]) -> Iterator[None]:
+    with open(os.dup(2), "wb") as original, tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+            held.seek(0)
+            original.writelines(line for line in held if not unwanted.search(line))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -155,6 +156,8 @@ class BestPolicy:
     def _make_way(self) -> None:
         """Removes the folder or file that zip or a copy has made of the link."""
         path = self._folder.root / _LINK
+        if path.is_symlink() and os.name != "posix":  # Only there can a rename replace a link.
+            path.unlink()
         if path.is_symlink() or not path.exists():
             return
         if path.is_dir() and _holds_only_an_export(path):

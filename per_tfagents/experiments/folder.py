@@ -7,9 +7,11 @@ import itertools
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import filelock
+from typing_extensions import Self
 
 from per_tfagents._util import archive, formats, quiet
 
@@ -88,15 +90,11 @@ class RunFolder:
             raise ValueError(
                 f"{self.root} is no run of ours, and we would overwrite its {taken[0]}."
             )
-        self._lock = (self.root / ".lock").open("a")
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._lock.close()
-                raise RuntimeError(f"{self.root} is in use by another run.") from None
+        self._lock = filelock.FileLock(self.root / ".lock", thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise RuntimeError(f"{self.root} is in use by another run.") from None
         quiet.native_log(self.root / "native.log")
 
     def describe(self, config: str, facts: dict[str, Any]) -> None:
@@ -128,4 +126,4 @@ class RunFolder:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.close()
+        self._lock.release()

@@ -6,12 +6,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 from tqdm import tqdm
+from typing_extensions import Self
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import memory

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy.typing as npt
 import tensorflow as tf
@@ -14,7 +14,9 @@ from absl import logging
 from tf_agents.replay_buffers import replay_buffer
 from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
+from typing_extensions import Self
 
+from per_tfagents._compat import graphs
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
@@ -41,6 +43,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         replay_buffer.ReplayBuffer.__init__(
             self, item_format.fields.spec, backend.capacity, stateful_dataset=True
         )
+        graphs.start_xla()
         self._format = item_format
         self._backend = backend
         self._writers = Writers(item_format, backend)

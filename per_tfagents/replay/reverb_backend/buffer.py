@@ -6,12 +6,13 @@ import contextlib
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import gin
 import tensorflow as tf
 from tf_agents.replay_buffers.reverb_replay_buffer import ReverbReplayBuffer
 from tf_agents.typing import types
+from typing_extensions import Self
 
 from per_tfagents._compat import forks, reverb_internals
 from per_tfagents._compat.trackables import NoticesCheckpoints
