@@ -1,8 +1,9 @@
-"""What has to happen before TensorFlow and TF-Agents are imported."""
+"""What has to happen around the import of TensorFlow and TF-Agents."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator
 
@@ -30,3 +31,4 @@ def importing(own_version: str) -> Iterator[None]:
         raise
     with quiet.imports():
         yield
+        importlib.import_module("per_tfagents._compat.spec_sampling").mend()

@@ -156,9 +156,9 @@ def test_an_error_in_the_background_reaches_the_writer(reverb_buffer):
     replay = reverb_buffer(ITEM_SPEC)
     replay.priority_state.insert_priority.assign(np.nan)  # Reverb will refuse the timed send.
     add_ids(replay, [0])
-    with pytest.raises(ValueError, match="(?i)nan"):
+    with pytest.raises(ValueError, match=r"(?i)nan"):
         for _ in range(400):
             time.sleep(0.05)
             replay.counts()
-    with pytest.raises(ValueError, match="(?i)nan"):
+    with pytest.raises(ValueError, match=r"(?i)nan"):
         replay.close()
