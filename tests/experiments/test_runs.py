@@ -43,14 +43,14 @@ def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
         json.dumps(other[0] | {"seconds": 1}) + '\n{"env_st'
     )
     groups = report.load([tmp_path / name for name in "abc"])
-    assert [len(run) for run in groups["CartPole-v1"]] == [3, 3, 1]
-    mean = np.mean([run[-1]["eval_return"] for run in groups["CartPole-v1"]])
+    assert [len(run.records) for run in groups[0].runs] == [3, 3, 1]
+    mean = np.mean([run.records[-1]["eval_return"] for run in groups[0].runs])
     assert f"{mean:.1f} +-" in report.table(groups)
     for suffix, start in ((".png", b"\x89PNG"), (".svg", b"<?xml"), (".pdf", b"%PDF")):
         report.draw(groups, tmp_path / f"report{suffix}")
         assert (tmp_path / f"report{suffix}").read_bytes().startswith(start)
-    with pytest.raises(ValueError, match=f"{tmp_path} is not a run folder"):
-        report.load([tmp_path / "a", tmp_path])
+    with pytest.raises(ValueError, match="is not a run folder"):
+        report.load([tmp_path / "a", tmp_path / "d"])
 
 
 def state(run):
