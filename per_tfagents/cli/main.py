@@ -4,7 +4,8 @@ usage: per-tfagents COMMAND [flags]
 
   train    --gin_file=CONFIG [--root_dir=DIR]           train, or resume the run in DIR
   eval     --root_dir=DIR [--video=FILE]                play the run's best policy
-  report   RUN_DIR... --output=FILE                     plot runs and print a summary
+  study    --gin_file=CONFIG --root_dir=DIR --vary=...  train each combination on several seeds
+  report   DIR... [--output=FILE] [--table=FILE]        plot runs and print a summary
   serve    --gin_file=CONFIG --root_dir=DIR --port=N    host the replay for many machines
   collect  --gin_file=CONFIG --server_address=HOST:N    act, and write to that replay
   learn    --gin_file=CONFIG --server_address=HOST:N    train on it, and send the weights
@@ -28,6 +29,7 @@ from per_tfagents.cli import errors
 from per_tfagents.experiments import console, evaluation, folder, gin_files, loop, report, settings
 from per_tfagents.experiments.distributed import actor, server
 from per_tfagents.experiments.stopping import Stop
+from per_tfagents.experiments.study import plan, runner
 
 
 class _WholeNumberParser(flags.IntegerParser):
@@ -61,7 +63,13 @@ _define_whole_number("checkpoint_every", None, "Environment steps between checkp
 _define_whole_number("seed", None, "The seed. For collect, the default is random.", least=0)
 _define_whole_number("episodes", None, "eval: the number of episodes.")
 flags.DEFINE_string("video", None, "eval: an .mp4 or .gif to film the first episode into.")
+flags.DEFINE_multi_string("vary", [], "study: a setting's values, as 'Experiment.n_step=[1, 3]'.")
+_define_whole_number("seeds", 5, "study: how many seeds each combination gets, from --seed on.")
+_define_whole_number("jobs", 1, "study: how many runs train at a time.")
 flags.DEFINE_string("output", None, "report: the .png, .svg or .pdf to write.")
+flags.DEFINE_string("table", None, "report: the .csv or .md to write.")
+flags.DEFINE_string("panel", None, "report: the one metric to draw and score, such as eval_return.")
+flags.DEFINE_enum("statistic", "mean", ["mean", "iqm"], "report: what the curves show.")
 _define_whole_number("port", 8008, "serve: the port to listen on.")
 flags.DEFINE_list("server_address", [], "collect, learn: HOST:PORT of each shard, with commas.")
 
@@ -105,13 +113,27 @@ def _eval() -> None:
     )
 
 
+def _study() -> runner.Outcome:
+    study = plan.Study(
+        _required("root_dir"),
+        FLAGS.gin_file or ["cartpole_per"],
+        FLAGS.gin_bindings,
+        vary=FLAGS.vary,
+        seeds=FLAGS.seeds,
+        first_seed=FLAGS.seed or 0,
+        env=FLAGS.env,
+        steps=FLAGS.steps,
+        checkpoint_every=FLAGS.checkpoint_every,
+    )
+    outcome = runner.run(study, FLAGS.jobs)
+    console.say(outcome.summary())
+    return outcome
+
+
 def _report(roots: list[str]) -> None:
-    if not roots:
-        raise ValueError("report needs at least one run folder.")
-    groups = report.load([folder.path_of(root) for root in roots])
-    if FLAGS.output:
-        report.draw(groups, folder.path_of(FLAGS.output))
-    print(report.table(groups))
+    output, table = (folder.path_of(path) if path else None for path in (FLAGS.output, FLAGS.table))
+    paths = [folder.path_of(root) for root in roots]
+    print(report.make(paths, output, table, FLAGS.panel, FLAGS.statistic))
 
 
 def _collect() -> Stop:
@@ -119,9 +141,10 @@ def _collect() -> Stop:
     return actor.collect(experiment, _required("server_address"))
 
 
-_COMMANDS: dict[str, Callable[[], Stop | None]] = {
+_COMMANDS: dict[str, Callable[[], Stop | runner.Outcome | None]] = {
     "train": lambda: _train([]),
     "eval": _eval,
+    "study": _study,
     "serve": lambda: server.serve(_experiment(), _required("root_dir"), FLAGS.port),
     "collect": _collect,
     "learn": lambda: _train(_required("server_address")),
@@ -149,6 +172,8 @@ def execute(argv: list[str]) -> int:
             raise
         print(f"per-tfagents {command}: {message}", file=sys.stderr)
         return 1
+    if isinstance(stop, runner.Outcome):
+        return stop.exit_code
     return 128 + stop.signal if stop and stop.signal else 0
 
 
