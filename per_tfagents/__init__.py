@@ -21,6 +21,18 @@ with _start_up.importing(__version__):
     from per_tfagents.agents.registry import adapter_for, register_agent
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
+    from per_tfagents.experiments.api import load_run, train
+    from per_tfagents.experiments.factories import (
+        bdqn_agent,
+        c51_agent,
+        ddpg_agent,
+        dqn_agent,
+        sac_agent,
+        td3_agent,
+    )
+    from per_tfagents.experiments.policy import Policy, load_policy
+    from per_tfagents.experiments.run import Run
+    from per_tfagents.experiments.settings import Experiment, load_config
     from per_tfagents.prioritization.losses import pal_loss
     from per_tfagents.prioritization.schedules import LinearSchedule
     from per_tfagents.prioritization.schemes import (
@@ -46,6 +58,7 @@ __all__ = [
     "BdqnAgent",
     "Belief",
     "EpsilonGreedy",
+    "Experiment",
     "Exploration",
     "GymnasiumWrapper",
     "InformationDirected",
@@ -55,6 +68,7 @@ __all__ = [
     "MlpFeatures",
     "NatureDqnFeatures",
     "Observer",
+    "Policy",
     "PrioritizedCategoricalDqnAgent",
     "PrioritizedLearner",
     "PrioritizedReplayBuffer",
@@ -63,6 +77,7 @@ __all__ = [
     "Proportional",
     "RankBased",
     "ReplayTimeoutError",
+    "Run",
     "SampleInfo",
     "Scheme",
     "ThompsonSampling",
@@ -70,9 +85,19 @@ __all__ = [
     "Uniform",
     "UpperConfidenceBound",
     "adapter_for",
+    "bdqn_agent",
+    "c51_agent",
+    "ddpg_agent",
+    "dqn_agent",
+    "load_config",
+    "load_policy",
+    "load_run",
     "make_train_step",
     "pal_loss",
     "register_agent",
+    "sac_agent",
     "suite_gymnasium",
+    "td3_agent",
+    "train",
     "with_importance_weights",
 ]

@@ -1,7 +1,12 @@
 import gc
 import os
+import platform
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+# The tests' programs are compiled far more than they are run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import gin
 import hypothesis
@@ -19,6 +24,21 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+# This goes by the platform, so that a broken Reverb fails its tests instead of skipping them.
+CAN_HAVE_REVERB = sys.version_info < (3, 12) and (sys.platform, platform.machine()) == (
+    "linux",
+    "x86_64",
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "reverb_buffer" in item.fixturenames:
+            item.add_marker(pytest.mark.reverb)
+        if item.get_closest_marker("reverb") and not CAN_HAVE_REVERB:
+            item.add_marker(pytest.mark.skip(reason="Reverb needs Python 3.10 or 3.11 on Linux."))
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +78,7 @@ def in_graph_buffer():
     yield from _maker(per.PrioritizedTFReplayBuffer, seed=0)
 
 
-@pytest.fixture(params=["reverb", "in_graph"])
+@pytest.fixture(params=[pytest.param("reverb", marks=pytest.mark.reverb), "in_graph"])
 def any_buffer(request):
     """Makes buffers of each kind in turn, dropping the arguments that only the other takes."""
     return request.getfixturevalue(f"{request.param}_buffer")

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import per_tfagents as per
 from per_tfagents.experiments import (
+    building,
     evaluation,
     experience,
     folder,
@@ -55,7 +56,9 @@ def test_a_buffer_in_a_tf_checkpoint(in_graph_buffer):
     check_buffer(replay)
 
 
-@pytest.mark.parametrize("name", ["run_ddqn_reverb", "run_bdqn_in_graph"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("run_ddqn_reverb", marks=pytest.mark.reverb), "run_bdqn_in_graph"]
+)
 def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     root = shutil.copytree(FIXTURES / name, tmp_path / name)
     gin_files.parse([str(root / folder.CONFIG)])
@@ -63,8 +66,8 @@ def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     assert evaluation.evaluate(Experiment(), root).mean() == before["eval_return"]
     assert f"{before['eval_return']:.1f}" in report.table(report.load([root]))
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
-        loop.Run(Experiment(seed=1), root)
-    with loop.Run(Experiment(steps=400), root) as run:
+        loop.Trainer(Experiment(seed=1), root)
+    with loop.Trainer(Experiment(steps=400), root) as run:
         assert run.replay.stats() == before["replay"]
         assert run.evaluate() == before["eval_return"]
         run.train()
@@ -75,20 +78,21 @@ def test_a_sac_run_is_evaluated_greedily_and_exported_so_on_resuming(tmp_path):
     root = shutil.copytree(FIXTURES / "run_sac_in_graph", tmp_path / "run")
     gin_files.parse([str(root / folder.CONFIG)])
     evaluated = evaluation.evaluate(Experiment(), root).mean()
-    with loop.Run(Experiment(), root) as run:
+    with loop.Trainer(Experiment(), root) as run:
         assert run.evaluate() == pytest.approx(evaluated, rel=1e-5)
         run.train()
-    start = Experiment().make_env().reset()
+    start = building.make_env(Experiment()).reset()
     exported = tf.saved_model.load(str(root / "policy"))
     np.testing.assert_array_equal(exported.action(start).action, exported.action(start).action)
     assert evaluation.evaluate(Experiment(), root).mean() == pytest.approx(evaluated, rel=1e-5)
 
 
+@pytest.mark.reverb
 def test_a_servers_folder(tmp_path, capsys):
     root = shutil.copytree(FIXTURES / "server", tmp_path / "server")
     gin_files.parse([str(root / folder.CONFIG)])
     experiment = Experiment()
-    agent = experiment.make_agent(experiment.make_env())
+    agent = building.make_agent(experiment, building.make_env(experiment))
     with server.host(experiment, agent, saves=root / "replay") as replay:
         count = len(contents(replay)[1].key)
     assert count > 100
@@ -96,16 +100,17 @@ def test_a_servers_folder(tmp_path, capsys):
     assert f"Serving {count} items" in capsys.readouterr().out
 
 
+@pytest.mark.reverb
 def test_a_learners_folder_resumes_on_a_released_server(tmp_path):
     root = shutil.copytree(FIXTURES / "learner_ddqn", tmp_path / "learner")
     gin_files.parse([str(root / folder.CONFIG)])
     (before,) = metrics_file.read(root)
     experiment = Experiment(steps=400)
     assert evaluation.evaluate(experiment, root).mean() == before["eval_return"]
-    actor = experiment.make_agent(experiment.make_env())
+    actor = building.make_agent(experiment, building.make_env(experiment))
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(server.host(experiment, actor, saves=FIXTURES / "server/replay"))
-        run = stack.enter_context(loop.Run(experiment, root, [host.server_address]))
+        run = stack.enter_context(loop.Trainer(experiment, root, [host.server_address]))
         assert (run.train_steps, run.evaluate()) == (before["train_steps"], before["eval_return"])
         for name in ("batches", "beta", "insert_priority"):
             assert run.replay.stats()[name] == before["replay"][name]

@@ -36,7 +36,7 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
         updates_per_step=1 / 32,
     )
     process, sizes = psutil.Process(), []
-    with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
+    with tempfile.TemporaryDirectory() as root, loop.Trainer(experiment, root) as run:
 
         def watch() -> bool:
             if run.source.env_steps > _CAPACITY + 1000:

@@ -54,7 +54,7 @@ def solve(rule: str, size: int, seed: int, cap: int) -> dict[str, Any]:
     )
     solved: list[int] = []
     started = time.monotonic()
-    with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
+    with tempfile.TemporaryDirectory() as root, loop.Trainer(experiment, root) as run:
         assert isinstance(run.source, experience.LocalExperience)
         collector = run.source.collector
 

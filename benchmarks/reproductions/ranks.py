@@ -46,7 +46,7 @@ def drift(buffer: str, period: int) -> dict[str, float]:
     gin_files.parse(["cartpole_rank"], [f"RankBased.rerank_period = {period}"])
     experiment = Experiment(buffer=buffer, steps=20_000, eval_every=20_000, target_return=None)
     samples: list[tuple[float, float]] = []
-    with tempfile.TemporaryDirectory() as root, loop.Run(experiment, root) as run:
+    with tempfile.TemporaryDirectory() as root, loop.Trainer(experiment, root) as run:
 
         def watch() -> bool:
             if run.source.env_steps > 6000 + 701 * len(samples):  # At all phases of the period.

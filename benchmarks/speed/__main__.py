@@ -116,7 +116,7 @@ def _run(
     gin_files.parse(files, bindings)
     never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
     root = stack.enter_context(tempfile.TemporaryDirectory())
-    run = stack.enter_context(loop.Run(Experiment(**never, **settings), root))
+    run = stack.enter_context(loop.Trainer(Experiment(**never, **settings), root))
     gin.clear_config()
     target = run.experiment.initial_steps
 

@@ -1,7 +1,7 @@
 """What we need from gin beyond its public API.
 
-Gin cannot list its bindings, say which of them a call received, let a caller open included files,
-or set its one global config aside. Each of these reads or replaces a member of `gin.config`.
+Gin cannot list or remove its bindings, list its configurables, say which bindings a call received,
+or let a caller open included files. Each of these reads or replaces a member of `gin.config`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import importlib
 import inspect
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from unittest import mock
 import gin
 from gin import config
 
+from per_tfagents._compat import gin_state
+
 Reference = config.ConfigurableReference
+_parsing = threading.RLock()  # Gin's parser keeps its context in the process.
 
 
 class Key(NamedTuple):
@@ -94,33 +98,71 @@ def parser_hooks(
         include: Parses the file that an `include` names, or returns False to leave it to gin.
         before_binding: Is given each binding before it is made.
     """
-    parse_file, bind = config.parse_config_file, config.bind_parameter
+    thread = threading.current_thread()
 
     def parse_included(name: str, skip_unknown: bool = False) -> object:
-        return include(name) or parse_file(name, skip_unknown)
+        is_ours = threading.current_thread() is thread
+        return (is_ours and include(name)) or gin.parse_config_file(name, skip_unknown)
 
     def bind_observed(key: Any, value: Any) -> None:
-        before_binding(Key(*config.ParsedBindingKey.parse(key).scope_selector_arg), value)
-        bind(key, value)
+        if threading.current_thread() is thread:
+            before_binding(Key(*config.ParsedBindingKey.parse(key).scope_selector_arg), value)
+        gin.bind_parameter(key, value)
 
-    with mock.patch.multiple(
-        config, parse_config_file=parse_included, bind_parameter=bind_observed
-    ):
+    hooks: dict[str, Any] = {"parse_config_file": parse_included, "bind_parameter": bind_observed}
+    with _parsing, mock.patch.multiple(config, **hooks):
         yield
 
 
-@contextlib.contextmanager
-def empty_config() -> Iterator[None]:
-    """Sets gin's config aside inside the block, and brings it back afterwards."""
-    with mock.patch.multiple(
-        config,
-        _CONFIG={},
-        _OPERATIVE_CONFIG={},
-        _SINGLETONS={},
-        _IMPORTS=set(),
-        _CONFIG_IS_LOCKED=False,
-    ):
-        yield
+def empty_config() -> contextlib.AbstractContextManager[None]:
+    """Returns a block in which this thread has an empty config."""
+    return gin_state.using(gin_state.State())
+
+
+def unbind(key: Key) -> None:
+    """Removes a binding, if there is one."""
+    values = config._CONFIG.get((key.scope, key.selector), {})
+    values.pop(key.parameter, None)
+    if not values:
+        config._CONFIG.pop((key.scope, key.selector), None)
+
+
+def bind(key: Key, value: Any) -> None:
+    """Makes a binding that has already been checked."""
+    config._CONFIG.setdefault((key.scope, key.selector), {})[key.parameter] = value
+
+
+def add_imports(state: gin_state.State) -> None:
+    """Has the config list another config's `import` statements too, when it is written out."""
+    config._IMPORTS.update(state.imports)
+
+
+def set_singleton(name: str, value: object) -> None:
+    """Replaces what `gin.config.singleton_value(name)` returns."""
+    config._SINGLETONS[name] = value
+
+
+def configurable_names() -> list[str]:
+    """Returns the shortest name of each configurable."""
+    return [config._REGISTRY.minimal_selector(name) for name, _ in config._REGISTRY.items()]
+
+
+def parameter_names(name: str) -> list[str]:
+    """Returns the parameters that can be bound on the configurable that `name` selects."""
+    entry = config._REGISTRY.get_match(name)
+    if entry is None:
+        return []
+    target = entry.wrapped
+    function = config._find_class_construction_fn(target) if inspect.isclass(target) else target
+    return sorted(inspect.signature(function).parameters.keys() - {"self", *(entry.denylist or ())})
+
+
+def name_of(configurable: object) -> str | None:
+    """Returns the full name that gin knows a function or a class by, if it knows it."""
+    entries = config._REGISTRY.items()
+    return next(
+        (n for n, e in entries if configurable is e.wrapper or configurable is e.wrapped), None
+    )
 
 
 def make_gin_names_importable(package: str) -> None:

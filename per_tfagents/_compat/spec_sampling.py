@@ -1,27 +1,40 @@
-"""Lets TF-Agents sample specs of small integers, which it does to build any network on them.
+"""Lets TF-Agents sample every integer spec, which it does to build any network on one.
 
 It adds 1 to the spec's maximum in the spec's own dtype. Under NumPy 2 that turns uint8's 255 into
-0, so no network can be built on images. And TensorFlow cannot sample the other small dtypes at all.
+0, so no network can be built on images. It also fails on the other small dtypes, and on the spec of
+a `MultiDiscrete` space, which has one minimum and several maxima.
 """
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tf_agents.specs import tensor_spec
+from tf_agents.specs.tensor_spec import BoundedTensorSpec
 
 
 @functools.cache
 def mend() -> None:
-    """Has `tensor_spec` sample such a spec as int32. Every other spec is sampled as before."""
+    """Has `tensor_spec` sample such a spec in a form that works. Others are sampled as before."""
     original = tensor_spec.sample_bounded_spec
 
     @functools.wraps(original)
-    def sample(spec: tensor_spec.BoundedTensorSpec, *args: object, **kwargs: object) -> tf.Tensor:
-        if not (spec.dtype.is_integer and spec.dtype.size < tf.int32.size):
+    def sample(spec: BoundedTensorSpec, *args: Any, **kwargs: Any) -> tf.Tensor:
+        is_small = spec.dtype.size < tf.int32.size
+        bounds, shape = (spec.minimum, spec.maximum), spec.shape
+        is_uneven = any(np.ndim(bound) and np.ptp(bound) for bound in bounds)
+        if not (spec.dtype.is_integer and (is_small or is_uneven)):
             return original(spec, *args, **kwargs)
-        wide = tensor_spec.BoundedTensorSpec(spec.shape, tf.int32, spec.minimum, spec.maximum)
-        return tf.cast(original(wide, *args, **kwargs), spec.dtype)
+        if is_uneven:
+            bounds = tuple(np.broadcast_to(bound, shape).ravel() for bound in bounds)
+            shape = tf.TensorShape([shape.num_elements()])
+        plain = BoundedTensorSpec(shape, tf.int32 if is_small else spec.dtype, *bounds)
+        values = tf.cast(original(plain, *args, **kwargs), spec.dtype)
+        if shape == spec.shape:
+            return values
+        return tf.reshape(values, tf.concat([tf.shape(values)[:-1], spec.shape], 0))
 
     tensor_spec.sample_bounded_spec = sample

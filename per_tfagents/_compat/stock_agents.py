@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tf_agents.agents import CategoricalDqnAgent, TFAgent
+from tf_agents.agents import CategoricalDqnAgent, Td3Agent, TFAgent
 from tf_agents.networks.network import Network
 from tf_agents.trajectories import TimeStep, Trajectory, Transition
 from tf_agents.typing import types
@@ -35,6 +35,20 @@ def target_options(agent: TFAgent) -> dict[str, float]:
 def as_transition(agent: TFAgent, experience: Trajectory) -> Transition:
     """Converts windows to transitions as the agent does in training."""
     return agent._as_transition(experience)
+
+
+def order_critic_optimizer(agent: Td3Agent) -> None:
+    """Builds the critics' optimizer, if it is new, with its variables in a fixed order.
+
+    TD3 hands them over in a set's order, which differs in each process. A Keras optimizer saves its
+    state by position, so a restore would fail, or give each variable another one's moments.
+    """
+    optimizer = agent._critic_optimizer
+    if isinstance(optimizer, tf.keras.optimizers.Optimizer) and not getattr(optimizer, "_built", 0):
+        critics = agent._critic_network_1, agent._critic_network_2
+        variables = {id(v): v for critic in critics for v in critic.trainable_variables}
+        with tf.init_scope(), tf.name_scope(optimizer.name):
+            optimizer.build(list(variables.values()))
 
 
 class CategoricalParts(NamedTuple):

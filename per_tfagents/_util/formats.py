@@ -80,11 +80,17 @@ def _only_additions(save: Save) -> Save:
     return save
 
 
+def _with_raw_observations(save: Save) -> Save:
+    """Marks a run whose networks take discrete values and images as plain numbers."""
+    return dataclasses.replace(save, meta={**save.meta, "raw_observations": True})
+
+
 # Version 2 may hold a scheme's variables, and frames that are stacked along their other axis.
 REPLAY = Format("replay", (_only_additions,))
 # A run's checkpoint contains a replay, so its version rises with the replay's.
 CHECKPOINT = Format("checkpoint", (_only_additions,))
-POLICY = Format("policy")
-RUN_FOLDER = Format("run")
+# Version 2 loads without TensorFlow Probability, and describes the environment's spaces.
+POLICY = Format("policy", (_only_additions,))
+RUN_FOLDER = Format("run", (_with_raw_observations,))
 PACKED_TABLE = Format("packed table")
 STUDY = Format("study")

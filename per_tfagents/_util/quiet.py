@@ -18,7 +18,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+from absl import logging
 
 _XLA_BANNER = re.compile(
     rb"XLA service 0x|StreamExecutor|MLIR crash reproducer|absl::InitializeLog|Compiled cluster "
@@ -84,6 +86,20 @@ class _MutedAtFirst(io.StringIO):
 
     def write(self, text: str) -> int:
         return len(text) if self.muted else self._stream.write(text)
+
+
+@contextlib.contextmanager
+def without_log_lines(*phrases: str) -> Iterator[None]:
+    """Drops the absl log lines inside the block that contain any of `phrases`."""
+
+    def is_wanted(record: Any) -> bool:
+        return verbose() or not any(phrase in str(record.msg) for phrase in phrases)
+
+    logging.get_absl_logger().addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logging.get_absl_logger().removeFilter(is_wanted)
 
 
 def native_log(path: Path) -> None:

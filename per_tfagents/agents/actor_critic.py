@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tf_agents.agents import DdpgAgent, SacAgent, TFAgent
+from tf_agents.agents import DdpgAgent, SacAgent, Td3Agent, TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.trajectories import TimeStep, Trajectory
 
@@ -56,6 +56,13 @@ class SacAdapter(ActorCriticAdapter):
 
 class Td3Adapter(ActorCriticAdapter):
     """Adapts `Td3Agent`, which trains on one replica only."""
+
+    def train(
+        self, agent: Td3Agent, experience: Trajectory, weights: tf.Tensor
+    ) -> tuple[LossInfo, tf.Tensor]:
+        """Takes one step, with an optimizer that a checkpoint can restore."""
+        stock_agents.order_critic_optimizer(agent)
+        return super().train(agent, experience, weights)
 
     def check(self, agent: TFAgent, replay: PrioritizedReplayBuffer) -> None:
         """Also refuses a strategy with several replicas."""

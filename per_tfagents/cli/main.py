@@ -17,6 +17,7 @@ import decimal
 import io
 import os
 import secrets
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,16 @@ from absl import app, flags, logging
 
 from per_tfagents._util import quiet
 from per_tfagents.cli import errors
-from per_tfagents.experiments import console, evaluation, folder, gin_files, loop, report, settings
+from per_tfagents.experiments import (
+    api,
+    console,
+    evaluation,
+    folder,
+    gin_files,
+    report,
+    settings,
+    stopping,
+)
 from per_tfagents.experiments.distributed import actor, server
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.study import plan, runner
@@ -53,6 +63,7 @@ def _define_whole_number(name: str, default: int | None, meaning: str, least: in
 
 
 FLAGS = flags.FLAGS
+flags.DEFINE_bool("version", False, "Print the versions of the whole stack, and exit.")
 flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/CONFIG/seed_N.")
 flags.DEFINE_multi_string("gin_file", [], f"A gin file, or one of {gin_files.bundled_names()}.")
 flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, such as 'Experiment.n_step=3'.")
@@ -74,14 +85,18 @@ _define_whole_number("port", 8008, "serve: the port to listen on.")
 flags.DEFINE_list("server_address", [], "collect, learn: HOST:PORT of each shard, with commas.")
 
 
+def _overrides(*names: str) -> dict[str, Any]:
+    return {name: FLAGS[name].value for name in names if FLAGS[name].value is not None}
+
+
 def _experiment(*first_bindings: str) -> settings.Experiment:
     """Parses the config. Without --gin_file, a run goes on with the one in its folder."""
     files = FLAGS.gin_file
     if not files:
         saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
         files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
-    overrides = {name: FLAGS[name].value for name in ("env", "steps", "checkpoint_every", "seed")}
-    return settings.load(files, [*first_bindings, *FLAGS.gin_bindings], overrides)
+    overrides = _overrides("env", "steps", "checkpoint_every", "seed")
+    return settings.load_config(files, [*first_bindings, *FLAGS.gin_bindings], **overrides)
 
 
 def _required(name: str) -> Any:
@@ -90,22 +105,15 @@ def _required(name: str) -> Any:
     return FLAGS[name].value
 
 
-def _train(servers: list[str]) -> Stop:
-    experiment = _experiment()
-    root = FLAGS.root_dir or f"runs/{experiment.name}/seed_{experiment.seed}"
-    with loop.Run(experiment, root, servers) as run:
-        console.say(f"Training on {experiment.env} in {root}.")
-        run.train()
-    if run.reached_target():
-        console.say(f"Reached the target return at {run.metrics[-1]['env_steps']:,} steps.")
-    return run.stop
+def _train(servers: list[str]) -> None:
+    api.train(_experiment(), FLAGS.root_dir or None, server_address=servers).close()
 
 
 def _eval() -> None:
     root = folder.path_of(_required("root_dir"))
     folder.read_stamp(root)
     files = [str(root / folder.CONFIG), *FLAGS.gin_file]
-    experiment = settings.load(files, FLAGS.gin_bindings, {"env": FLAGS.env})
+    experiment = settings.read(files, FLAGS.gin_bindings, _overrides("env"), needed=["env"])
     video = folder.path_of(FLAGS.video) if FLAGS.video else None
     returns = evaluation.evaluate(experiment, root, FLAGS.episodes, FLAGS.seed, video)
     print(
@@ -188,6 +196,8 @@ def _main(argv: list[str]) -> int:
     # `python -m` looks for modules in the current folder first, and a script does not.
     if os.getcwd() not in sys.path and not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, os.getcwd())
+    stopping.end_process_at_second_signal()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     return execute(argv)
 
 

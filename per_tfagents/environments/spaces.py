@@ -11,6 +11,7 @@ from gymnasium import spaces
 from tf_agents.specs import ArraySpec, BoundedArraySpec
 from tf_agents.typing import types
 
+_MOST_CLASSES = 100_000  # An integer with more possible values is taken for a number.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
@@ -29,6 +30,19 @@ def _rounded_inwards(
     inner_low = np.where(low < space.low, np.nextafter(low, high), low)
     inner_high = np.where(high > space.high, np.nextafter(high, low), high)
     return inner_low, np.maximum(inner_low, inner_high)
+
+
+def is_categorical(spec: types.Spec) -> bool:
+    """Returns whether a spec is that of a `Discrete` or a `MultiDiscrete` space.
+
+    As in TF-Agents' own Gym wrapper, the first is a bounded integer scalar, and the second has one
+    minimum and a maximum for each entry. We never give the spec of a `Box` that second form.
+    """
+    dtype = np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype))
+    if dtype.kind not in "iu" or not hasattr(spec, "maximum") or np.ndim(spec.minimum):
+        return False
+    classes = np.sum(np.asarray(spec.maximum, float) - float(spec.minimum) + 1)
+    return np.shape(spec.maximum) == tuple(spec.shape) and classes <= _MOST_CLASSES
 
 
 def _leaf_spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpec:
@@ -50,7 +64,9 @@ def _leaf_spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpe
     low, high = (np.clip(x, limits.min, limits.max).astype(dtype) for x in (space.low, space.high))
     if is_action and space.dtype == np.float64:
         low, high = _rounded_inwards(space, low, high)
-    low, high = (x.flat[0] if x.size and (x == x.flat[0]).all() else x for x in (low, high))
+    low_spec, high = (x.flat[0] if x.size and (x == x.flat[0]).all() else x for x in (low, high))
+    if dtype.kind == "f" or not np.ndim(high):  # See `is_categorical`.
+        low = low_spec
     return BoundedArraySpec(space.shape, dtype, low, high, name)
 
 

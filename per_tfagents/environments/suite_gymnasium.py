@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import gin
 import gymnasium
 from tf_agents.environments import py_environment
+from tf_agents.environments import wrappers as stock_wrappers
 
 from per_tfagents._util import checks, limits
 from per_tfagents.environments import families
-from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper
+from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper, seed_if_possible
 
 __all__ = ["load"]
+
+Environment: TypeAlias = gymnasium.Env[Any, Any] | py_environment.PyEnvironment
+EnvironmentSource: TypeAlias = str | Callable[..., Environment] | Environment
+
+
+def is_source(value: object) -> bool:
+    """Returns whether `load` can make environments from `value`."""
+    is_environment = isinstance(value, gymnasium.Env | py_environment.PyEnvironment)
+    return is_environment or callable(value) or (isinstance(value, str) and bool(value))
 
 
 @gin.configurable
 def load(
-    environment_name: str,
+    environment_name: EnvironmentSource,
     discount: float = 1.0,
     max_episode_steps: int | None = None,
     gym_env_wrappers: Sequence[Callable[..., Any]] = (),
@@ -34,12 +46,14 @@ def load(
     Args:
         environment_name: Any id that `gymnasium.make` takes, `module:Id` included; also
             `MinAtar/...`, `ALE/...` and `bsuite/DeepSea-v0`, if their packages are installed.
+            Or a function that returns a new Gymnasium environment or `PyEnvironment`, or such an
+            environment itself, which is copied.
         discount: The discount of each step that does not terminate.
         max_episode_steps: Replaces the registered time limit; 0 removes it. As in `suite_gym`, it
             counts the steps outside `gym_env_wrappers`, so an action that they repeat counts once.
         gym_env_wrappers: Applied to the Gymnasium environment.
         env_wrappers: Applied to the `PyEnvironment`.
-        gym_kwargs: For the environment's constructor.
+        gym_kwargs: For the environment's constructor, or for the function.
         seed: Seeds the first reset.
         batch_size: If set, that many copies are stepped as one batch, each with its own seed.
         render_mode: "rgb_array" makes `render()` work.
@@ -51,26 +65,34 @@ def load(
         ValueError: If the name is unknown, an argument is wrong, or a space is not supported.
         ImportError: If the environment needs a package that is not installed.
     """
-    if not isinstance(environment_name, str):
-        raise ValueError(f"environment_name must be an id, got {environment_name!r}.")
+    if not is_source(environment_name):
+        raise ValueError(f"environment_name must be an id or a function, got {environment_name!r}.")
     if not isinstance(gym_kwargs, Mapping | None):
         raise ValueError(f"gym_kwargs must be a dict, got {gym_kwargs!r}.")
     gym_env_wrappers = _checked_wrappers("gym_env_wrappers", gym_env_wrappers)
     env_wrappers = _checked_wrappers("env_wrappers", env_wrappers)
     options = dict(gym_kwargs or {})
-    if render_mode is not None:
+    if render_mode is not None and _takes_render_mode(environment_name):
         options["render_mode"] = render_mode
     if max_episode_steps is not None:
         max_episode_steps = checks.integer("max_episode_steps", max_episode_steps, 0)
-        options["max_episode_steps"] = -1  # Gymnasium's own limit would be inside the wrappers.
+        if isinstance(environment_name, str):
+            options["max_episode_steps"] = -1  # Gymnasium's own limit would be inside the wrappers.
 
     def make() -> py_environment.PyEnvironment:
-        env = families.with_repeatable_reset(_make(environment_name, options))
-        for wrapper in gym_env_wrappers:
-            env = wrapper(env)
-        if max_episode_steps:
-            env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
-        env = GymnasiumWrapper(env, discount, seed)
+        env: Any = _make(environment_name, options)
+        if isinstance(env, gymnasium.Env):
+            env = families.with_repeatable_reset(env)
+            for wrapper in gym_env_wrappers:
+                env = wrapper(env)
+            if max_episode_steps:
+                env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
+            env = GymnasiumWrapper(env, discount, seed)
+        elif gym_env_wrappers or discount != 1:
+            raise ValueError("A PyEnvironment takes no gym_env_wrappers and no discount.")
+        else:
+            env = stock_wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
+            seed_if_possible(env, seed)
         for wrapper in env_wrappers:
             env = wrapper(env)
         return env
@@ -78,9 +100,18 @@ def load(
     if batch_size is None:
         return make()
     batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
-    batch = BatchedGymnasium([make() for _ in range(batch_size)])
+    envs = [make() for _ in range(batch_size)]
+    if len({id(_innermost(env)) for env in envs}) < batch_size:
+        raise ValueError("The function must return a new environment each time that it is called.")
+    batch = BatchedGymnasium(envs)
     batch.seed(seed)
     return batch
+
+
+def _innermost(env: Any) -> object:
+    while isinstance(env, stock_wrappers.PyEnvironmentBaseWrapper):
+        env = env.wrapped_env()
+    return env.gym.unwrapped if isinstance(env, GymnasiumWrapper) else env
 
 
 def _checked_wrappers(
@@ -92,7 +123,37 @@ def _checked_wrappers(
     return listed
 
 
-def _make(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+def _takes_render_mode(source: EnvironmentSource) -> bool:
+    return isinstance(source, str) or (
+        callable(source) and "render_mode" in inspect.signature(source).parameters
+    )
+
+
+def _make(source: EnvironmentSource, options: dict[str, Any]) -> Environment:
+    if isinstance(source, str):
+        return _make_by_id(source, options)
+    if not isinstance(source, gymnasium.Env | py_environment.PyEnvironment):
+        env = source(**options)
+    elif options:
+        raise ValueError("gym_kwargs cannot be applied to an environment that is already made.")
+    else:
+        try:
+            env = copy.deepcopy(source)
+        except (TypeError, copy.Error) as error:
+            raise ValueError(
+                f"{source} cannot be copied ({error}). Pass a function that makes a new one."
+            ) from error
+    if isinstance(env, gymnasium.Env):
+        return env
+    if not isinstance(env, py_environment.PyEnvironment) or env.batched:
+        raise ValueError(
+            f"The function must return one gymnasium.Env or one PyEnvironment, neither batched nor "
+            f"wrapped for TensorFlow, but it returned {env!r}."
+        )
+    return env
+
+
+def _make_by_id(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     families.register(name)
     try:
         return gymnasium.make(name, **options)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,6 +13,7 @@ from numpy.typing import ArrayLike
 from tf_agents.environments import py_environment
 from tf_agents.trajectories import StepType, TimeStep
 from tf_agents.typing import types
+from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
 from per_tfagents.environments import spaces
@@ -138,9 +141,12 @@ class BatchedGymnasium(py_environment.PyEnvironment):
     def __init__(self, envs: Sequence[py_environment.PyEnvironment]) -> None:
         super().__init__()
         self.envs = list(envs)
-        self._steppers = [
-            env.plain_step if type(env) is GymnasiumWrapper else env.step for env in envs
+        self._steppers: list[Callable[[types.NestedArray], PlainStep]] = [
+            env.plain_step if type(env) is GymnasiumWrapper else functools.partial(_step, env)
+            for env in envs
         ]
+        # A `PyEnvironment` often returns other dtypes than it declares.
+        self._may_differ = any(type(env) is not GymnasiumWrapper for env in envs)
 
     @property
     def batched(self) -> bool:
@@ -164,7 +170,7 @@ class BatchedGymnasium(py_environment.PyEnvironment):
         """Gives each environment its own seed. Batches with nearby seeds share none."""
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()
         for env, own in zip(self.envs, seeds, strict=True):
-            env.seed(None if seed is None else own)
+            seed_if_possible(env, None if seed is None else own)
 
     def _reset(self) -> TimeStep:
         return self._stack(
@@ -180,14 +186,19 @@ class BatchedGymnasium(py_environment.PyEnvironment):
             raise ValueError(f"Got {len(actions)} actions for {len(self.envs)} environments.")
         return self._stack([step(a) for step, a in zip(self._steppers, actions, strict=True)])
 
-    @staticmethod
-    def _stack(steps: list[PlainStep]) -> TimeStep:
+    def _stack(self, steps: list[PlainStep]) -> TimeStep:
         step_types, rewards, discounts, observations = zip(*steps, strict=True)
-        return _time_step(step_types, rewards, discounts, _stack(observations))
+        if not self._may_differ:
+            return _time_step(step_types, rewards, discounts, _stack(observations))
+        spec = self.observation_spec()
+        stacked = nest_utils.map_structure_up_to(
+            spec, lambda leaf, *values: np.array(values, leaf.dtype), spec, *observations
+        )
+        return _time_step(step_types, rewards, discounts, stacked)
 
     def get_info(self) -> list[dict[str, Any]]:
         """Returns each environment's last `info`."""
-        return [env.get_info() for env in self.envs]
+        return [info_of(env) for env in self.envs]
 
     def render(self, mode: str = "rgb_array") -> Any:
         """Returns what each environment renders."""
@@ -197,6 +208,27 @@ class BatchedGymnasium(py_environment.PyEnvironment):
         """Closes every environment."""
         for env in self.envs:
             env.close()
+
+
+def seed_if_possible(env: py_environment.PyEnvironment, seed: int | None) -> None:
+    """Seeds an environment, unless it is a `PyEnvironment` that has no `seed` of its own."""
+    if seed is not None or isinstance(env, GymnasiumWrapper):
+        with contextlib.suppress(NotImplementedError):
+            env.seed(seed)
+
+
+def info_of(env: py_environment.PyEnvironment) -> dict[str, Any]:
+    """Returns an environment's last `info`, which is empty if it has none."""
+    try:
+        return env.get_info() or {}
+    except NotImplementedError:
+        return {}
+
+
+def _step(env: py_environment.PyEnvironment, action: types.NestedArray) -> TimeStep:
+    """Resets after a last step, which a `PyEnvironment` need not do by itself."""
+    before = env.current_time_step()
+    return env.reset() if before is None or before.is_last() else env.step(action)
 
 
 def _time_step(

@@ -11,8 +11,12 @@ from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType, TimeStep, Trajectory
 from tf_agents.typing import types
+from typing_extensions import Self
 
 from per_tfagents._compat import graphs
+from per_tfagents.experiments import masks, settings
+from per_tfagents.experiments.info_log import Info
+from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.observer import Observer
 
 _LAST = int(StepType.LAST)
@@ -33,9 +37,14 @@ class Actor:
         )
         state_spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, state)
 
+        legality = masks.legality(policy)
+
         def act(time_step: TimeStep, state: types.NestedTensor) -> types.NestedTensor:
             step = policy.action(time_step, state)
-            return (step.action, step.info), tf.nest.flatten(step.state)
+            stuck = (
+                () if legality is None else ~legality(time_step.observation) & ~time_step.is_last()
+            )
+            return (step.action, step.info, stuck), tf.nest.flatten(step.state)
 
         self._shapes = [tuple(spec.shape) for spec in tf.nest.flatten(time_step_spec)]
         self._call = graphs.direct(act, time_step_spec, state_spec)
@@ -46,8 +55,10 @@ class Actor:
         """Returns the policy to its initial state."""
         self._state = self._initial_state
 
-    def __call__(self, time_step: TimeStep) -> tuple[types.NestedArray, types.NestedArray]:
-        """Returns the actions and the policy's info, as arrays."""
+    def __call__(
+        self, time_step: TimeStep, step: int = 0, of: str = "the run"
+    ) -> tuple[types.NestedArray, types.NestedArray]:
+        """Returns the actions and the policy's info, as arrays. The rest is for error messages."""
         leaves = tf.nest.flatten(time_step)
         if (shapes := [leaf.shape for leaf in leaves]) != self._shapes:
             raise ValueError(
@@ -56,7 +67,12 @@ class Actor:
             )
         outputs = self._call.flat(*map(graphs.tensor, leaves), *self._state)
         self._state = outputs[self._count :]
-        return self._pack([output.numpy() for output in outputs[: self._count]])
+        action, info, stuck = self._pack([output.numpy() for output in outputs[: self._count]])
+        if any(stuck):
+            raise masks.no_legal_action(
+                f"at step {step:,} of {of}, in environment {stuck.argmax()}"
+            )
+        return action, info
 
 
 class Collector:
@@ -67,6 +83,8 @@ class Collector:
         env_steps: The actions taken so far.
         episodes: The episodes finished so far.
         on_episode: Functions that are given the return of each finished episode.
+        on_info: Functions that are given the last `info` of each finished episode.
+        on_observations: Functions that are given all the observations of a `collect`, stacked.
     """
 
     def __init__(self, env: PyEnvironment, policy: TFPolicy, observer: Observer) -> None:
@@ -74,6 +92,8 @@ class Collector:
         self.env_steps = 0
         self.episodes = 0
         self.on_episode: list[Callable[[float], None]] = []
+        self.on_info: list[Callable[[Info], None]] = []
+        self.on_observations: list[Callable[[types.NestedArray], None]] = []
         self._actor = Actor(policy, env)
         self._observer = observer
         self._returns = np.zeros(env.batch_size)
@@ -83,9 +103,12 @@ class Collector:
         """Takes at least `steps` actions, and less than a batch more."""
         until = self.env_steps + steps
         now = self._time_step or self.env.reset()
+        seen = []
         with self._observer.batching():
             while self.env_steps < until:
-                action, info = self._actor(now)
+                action, info = self._actor(now, self.env_steps)
+                if self.on_observations:
+                    seen.append(now.observation)
                 after = self._time_step = self.env.step(action)
                 self._observer(
                     Trajectory(
@@ -103,6 +126,8 @@ class Collector:
                 if _LAST in after.step_type.tolist():
                     self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
                 now = after
+        for callback in self.on_observations if seen else ():
+            callback(tf.nest.map_structure(lambda *parts: np.concatenate(parts), *seen))
 
     def _finish_episodes(self, env_indices: np.ndarray) -> None:
         for index in env_indices:
@@ -110,12 +135,17 @@ class Collector:
             for callback in self.on_episode:
                 callback(float(self._returns[index]))
             self._returns[index] = 0
+            for on_info in self.on_info:
+                on_info(self.env.get_info()[index])
 
 
 class Evaluator:
     """Plays one episode in each environment of a batch, always from the same seeds.
 
     An episode is cut off after `max_steps` actions.
+
+    Attributes:
+        last_infos: The last `info` of each episode that ended in the latest play.
     """
 
     def __init__(self, env: PyEnvironment, policy: TFPolicy, seed: int, max_steps: int) -> None:
@@ -123,6 +153,12 @@ class Evaluator:
         self._actor = Actor(policy, env)
         self._seed = seed
         self._max_steps = max_steps
+        self.last_infos: list[Info] = []
+
+    @classmethod
+    def of(cls, experiment: Experiment, env: PyEnvironment, policy: TFPolicy) -> Self:
+        """Returns the evaluator of a run."""
+        return cls(env, policy, settings.eval_seed(experiment), experiment.eval_max_steps)
 
     def play(self) -> Iterator[tuple[TimeStep, np.ndarray]]:
         """Yields each time step, with the returns so far."""
@@ -131,10 +167,15 @@ class Evaluator:
         time_step = self.env.reset()
         returns, playing = np.zeros(self.env.batch_size), np.ones(self.env.batch_size, bool)
         yield time_step, returns
-        for _ in range(self._max_steps):
-            time_step = self.env.step(self._actor(time_step)[0])
+        self.last_infos = []
+        for step in range(self._max_steps):
+            time_step = self.env.step(self._actor(time_step, step, "an evaluation")[0])
             returns += playing * time_step.reward
-            playing &= time_step.step_type != _LAST
+            ended = playing & (time_step.step_type == _LAST)
+            if ended.any():
+                infos = self.env.get_info()
+                self.last_infos += [dict(infos[index]) for index in np.flatnonzero(ended)]
+                playing &= ~ended
             yield time_step, returns
             if not playing.any():
                 return

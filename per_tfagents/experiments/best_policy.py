@@ -7,25 +7,30 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 from tf_agents.agents import TFAgent
-from tf_agents.policies import PolicySaver
+from tf_agents.policies import PolicySaver, policy_saver
 from tf_agents.policies.tf_policy import TFPolicy
-from tf_agents.trajectories import PolicyStep, TimeStep
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import PolicyStep, TimeStep, Trajectory
 from tf_agents.typing import types
 
-from per_tfagents._util import archive, formats, paths
+from per_tfagents._util import archive, formats, paths, quiet
 from per_tfagents.agents import registry
-from per_tfagents.experiments import checkpoints
+from per_tfagents.environments.interface import Interface
+from per_tfagents.experiments import checkpoints, masks
 from per_tfagents.experiments.folder import RunFolder
+from per_tfagents.experiments.serving import Serving
 
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 
 _LINK = "policy"
+# TensorFlow says these of the names that `PolicySaver` chooses, and nobody can act on them.
+_EXPORT_NOTICES = ("tf.function parameter name", "unsupported characters", "untraced functions")
 
 
 def _archive(root: Path) -> archive.Archive:
@@ -37,8 +42,26 @@ def exists(root: Path) -> bool:
     return not _archive(root).is_empty() or (root / _LINK).exists()
 
 
-def load(root: Path) -> tuple[SavedPolicy, dict[str, Any]]:
-    """Returns a run's best greedy policy, and the `eval_return` and `env_steps` that it had.
+class Export(NamedTuple):
+    """A loaded policy.
+
+    Attributes:
+        policy: The SavedModel.
+        path: Its folder.
+        meta: The `eval_return` and the `env_steps` that it had, and its environment's `interface`.
+        data_spec: The spec of its steps.
+        state_spec: The spec of its state.
+    """
+
+    policy: SavedPolicy
+    path: Path
+    meta: dict[str, Any]
+    data_spec: Trajectory
+    state_spec: types.NestedSpec
+
+
+def load(root: Path) -> Export:
+    """Returns a run's best greedy policy.
 
     Raises:
         ValueError: If there is none, or none intact.
@@ -48,9 +71,11 @@ def load(root: Path) -> tuple[SavedPolicy, dict[str, Any]]:
     save = _archive(root).newest()
     with paths.plain_alias(save.path) as alias:
         policy = tf.saved_model.load(str(alias))
+        specs = tensor_spec.from_pbtxt_file(str(alias / policy_saver.POLICY_SPECS_PBTXT))
     if not save.meta.get("greedy"):
         _make_greedy(policy)
-    return policy, save.meta
+    data_spec, state_spec = Trajectory(*specs["collect_data_spec"]), specs["policy_state_spec"]
+    return Export(policy, save.path, save.meta, data_spec, state_spec)
 
 
 def _make_greedy(policy: SavedPolicy) -> None:
@@ -77,9 +102,13 @@ class BestPolicy:
         run_folder: The run's folder, whose best policy so far is the one to beat.
         agent: The agent in training.
         policy: Its greedy policy.
+        interface: The environment's own values, which the export takes and gives.
     """
 
-    def __init__(self, run_folder: RunFolder, agent: TFAgent, policy: TFPolicy) -> None:
+    def __init__(
+        self, run_folder: RunFolder, agent: TFAgent, policy: TFPolicy, interface: Interface
+    ) -> None:
+        self._interface = interface
         self._folder = run_folder
         self._archive = _archive(run_folder.root)
         self._agent = agent
@@ -94,10 +123,11 @@ class BestPolicy:
     def _resume(self, save: formats.Save) -> None:
         self._best = save.meta
         self._link(save.path.name)
-        if not save.meta.get("greedy") and self._policy is not self._agent.policy:
-            # That export samples, so its weights are exported again.
-            saved = load(self._folder.root)[0]
-            self._waiting = [v.numpy() for v in (*saved.model_variables, saved.train_step)]
+        if save.version == 1:  # It needs TF-Agents to load, so its weights are exported again.
+            saved = load(self._folder.root).policy
+            weights = [v.numpy() for v in (*saved.model_variables, saved.train_step)]
+            if [w.shape for w in weights] == [tuple(v.shape) for v in self._variables]:
+                self._waiting = weights
 
     def offer(self, eval_return: float, env_steps: int) -> None:
         """Keeps the policy's present weights, if `eval_return` is the best so far."""
@@ -110,11 +140,13 @@ class BestPolicy:
         if self._waiting is None:
             return
         current = [variable.numpy() for variable in self._variables]
+        meta = {**self._best, "greedy": True, "interface": self._interface.to_json()}
         try:
             self._assign(self._waiting)
             with (
-                self._archive.write({**self._best, "greedy": True}) as partial,
+                self._archive.write(meta) as partial,
                 checkpoints.tensorflow_writing(partial) as alias,
+                quiet.without_log_lines(*_EXPORT_NOTICES),
             ):
                 self._policy_saver().save(str(alias))
         finally:
@@ -128,10 +160,18 @@ class BestPolicy:
 
     def _policy_saver(self) -> PolicySaver:
         if self._saver is None:
-            agent = self._agent
-            self._saver = PolicySaver(self._policy, train_step=agent.train_step_counter)
-            for name, function in registry.adapter_for(agent).exported_functions(agent).items():
-                self._saver.register_function(name, function, agent.time_step_spec.observation)
+            agent, policy = self._agent, self._policy
+            saver = PolicySaver(policy, train_step=agent.train_step_counter)
+            del saver.policy.distribution  # Its result's type is TensorFlow Probability's.
+            functions = dict(registry.adapter_for(agent).exported_functions(agent))
+            if (legality := masks.legality(policy)) is not None:
+                functions[masks.EXPORTED_NAME] = legality
+            for name, function in functions.items():
+                saver.register_function(name, function, agent.time_step_spec.observation)
+            specs = policy.collect_data_spec, policy.policy_state_spec
+            serving = Serving(saver.policy, *specs, self._interface)
+            saver.signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = serving.signature()
+            self._saver = saver
         return self._saver
 
     def _link(self, name: str) -> None:

@@ -6,7 +6,6 @@ configurable. Once a run is built, gin's record of its calls shows both.
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import re
 from collections.abc import Collection, Iterator
@@ -19,12 +18,12 @@ from tf_agents.networks.network import Network
 from per_tfagents._compat import gin_config
 from per_tfagents._compat.gin_config import Key
 from per_tfagents._util import checks, gin_names
+from per_tfagents.experiments import provenance
+from per_tfagents.experiments.provenance import PROGRAM
 
 _EXPERIMENT = f"{gin_names.EXPERIMENT}.Experiment"
 # We know when these call their configurables. The user's own code may call one at any time.
 _LIBRARIES = ("per_tfagents", "tf_agents", "gin", "tensorflow", "keras", "tf_keras")
-# These choose between configurables, as a reference does.
-_SWITCHES = ("Experiment.buffer", "dqn_agent.double")
 # Advice only: the setting that supplies an argument of another name.
 _SUPPLIED_BY = {
     "sequence_length": "Experiment.n_step",
@@ -33,44 +32,13 @@ _SUPPLIED_BY = {
     "port": "--port",
     "epsilon_greedy": "the agent factory's epsilon",
     "q_network": "dqn_agent.features",
+    "observation_and_action_constraint_splitter": "Experiment.action_mask or a splitter, not both,",
     **dict.fromkeys(
         ("optimizer", "actor_optimizer", "critic_optimizer", "alpha_optimizer"),
-        "the agent factory's learning_rate",
+        "the agent factory's optimizer and learning_rate",
     ),
-    **dict.fromkeys(("actor_network", "critic_network"), "sac_agent.fc_layer_params"),
+    **dict.fromkeys(("actor_network", "critic_network"), "the agent factory's fc_layer_params"),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """Where a binding was written.
-
-    Attributes:
-        name: A file's path, or a description.
-        is_bundled: Whether it is one of our configs, whose bindings are only defaults.
-        is_saved: Whether it is a run folder's config, which also spells out every default.
-    """
-
-    name: str
-    is_bundled: bool = False
-    is_saved: bool = False
-
-
-COMMAND_LINE = Source("the command line")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Statement:
-    """One binding as it was parsed. A choice decides which configurables get called."""
-
-    key: Key
-    source: Source
-    is_choice: bool
-
-
-def _history() -> list[_Statement]:
-    """Returns the statements so far. As a gin singleton, it is cleared with the bindings."""
-    return gin.config.singleton_value("per_tfagents.history", list)
 
 
 def _references(value: Any) -> list[gin_config.Reference]:
@@ -81,19 +49,10 @@ def _is_from_library(key: Key) -> bool:
     return str(key.configurable.__module__).partition(".")[0] in _LIBRARIES
 
 
-def note(key: Key, value: Any, source: Source) -> None:
-    """Checks the type of a binding that is about to be made, and remembers where it is from."""
-    if _is_from_library(key):
-        _check_type(key, value)
-    replaced = gin_config.bindings().get(key)
-    is_choice = str(key) in _SWITCHES or bool(_references([value, replaced]))
-    _history().append(_Statement(key, source, is_choice))
-
-
-def _check_type(key: Key, value: Any) -> None:
+def check_type(key: Key, value: Any) -> None:
     """Refuses text for a flag or a number. Python would take 'False' as true."""
     parameter = key.signature_parameter
-    if parameter is None or not isinstance(value, str):
+    if parameter is None or not isinstance(value, str) or not _is_from_library(key):
         return
     declared = {*re.findall(r"\w+", str(parameter.annotation)), type(parameter.default).__name__}
     if "ndarray" in declared:  # TF-Agents' type for a number includes every kind of scalar.
@@ -186,14 +145,16 @@ class Audit:
         ignored = self._bound.keys() - self._used - self._pending - self._elsewhere
         refused, unused = [], []
         for key in sorted(ignored):
-            source, later = self._provenance(key)
+            source, later = provenance.of(key)
             value = self._bound[key]
             at_default = is_default(key, value)
             # An `Experiment` made in Python takes its arguments over the bindings, on purpose.
             if source.is_bundled or key.selector == _EXPERIMENT or (at_default and value is None):
                 continue
             left_behind = source.is_saved or any(statement.is_choice for statement in later)
-            if self._was_called(key):
+            if source == PROGRAM:  # It may be meant for another part of that program.
+                unused += [str(key)] * self._was_called(key)
+            elif self._was_called(key):
                 rivals = {s.key for s in later if s.key.parameter == key.parameter}
                 if not (rivals & self._used or (at_default and left_behind)):
                     refused.append(f"The binding {key} would have no effect. {self._advice(key)}")
@@ -211,19 +172,10 @@ class Audit:
 
     def warn_of_pending(self) -> None:
         """Names the bindings that still await a call. It is for when training is under way."""
-        waiting = [str(key) for key in self._pending if not self._provenance(key)[0].is_bundled]
+        sources = {str(key): provenance.of(key)[0] for key in self._pending}
+        waiting = [name for name, s in sources.items() if not (s.is_bundled or s == PROGRAM)]
         if waiting:
             logging.warning("Nothing has used %s so far.", ", ".join(sorted(waiting)))
-
-    @staticmethod
-    def _provenance(key: Key) -> tuple[Source, list[_Statement]]:
-        """Returns a binding's source, and the statements that other sources made after it."""
-        history = _history()
-        for index, statement in reversed(list(enumerate(history))):
-            if statement.key == key:
-                source = statement.source
-                return source, [later for later in history[index:] if later.source != source]
-        return COMMAND_LINE, []
 
     def _advice(self, key: Key) -> str:
         """Says which setting supplies the argument that `key` is for."""

@@ -14,6 +14,9 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._util import archive, formats, paths
 from per_tfagents.agents import registry
+from per_tfagents.experiments import settings
+from per_tfagents.experiments.factories import normalizer
+from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 Counters = dict[str, Any]
@@ -37,6 +40,10 @@ def _require_finite(agent: TFAgent) -> None:
             )
 
 
+def _archive(root: Path, keep: int = 2) -> archive.Archive:
+    return archive.Archive(root / "checkpoints", formats.CHECKPOINT, keep)
+
+
 class Checkpoints:
     """The numbered checkpoints in a run's folder.
 
@@ -44,25 +51,35 @@ class Checkpoints:
 
     Args:
         root: The run's folder.
+        experiment: The run's settings.
         agent: The agent to save and restore.
-        replay: Its buffer.
-        env: The environment's id, which a checkpoint must match to be restored.
-        keep: How many intact checkpoints to keep.
+        replay: Its buffer, or None to restore the agent alone.
     """
 
     def __init__(
-        self, root: Path, agent: TFAgent, replay: PrioritizedReplayBuffer, env: str, keep: int
+        self,
+        root: Path,
+        experiment: Experiment,
+        agent: TFAgent,
+        replay: PrioritizedReplayBuffer | None,
     ) -> None:
-        self._archive = archive.Archive(root / "checkpoints", formats.CHECKPOINT, keep)
+        self._archive = _archive(root, experiment.keep_checkpoints)
         self._agent = agent
         self._replay = replay
-        shapes = [variable.shape.as_list() for variable in agent.trainable_variables]
-        self._settings = {"env": env, "agent": type(agent).__name__, "network": shapes}
-        self._settings.update(replay.settings())
+        self._sequence_length = experiment.n_step + 1
+        self._settings = {
+            "env": settings.env_name(experiment),
+            "agent": type(agent).__name__,
+            "network": [variable.shape.as_list() for variable in agent.trainable_variables],
+            **({} if replay is None else replay.settings()),
+        }
+        if normalizer.find(agent) is not None:
+            self._settings["normalize_observations"] = True
 
-    def exist(self) -> bool:
-        """Returns whether there is any checkpoint, intact or not."""
-        return not self._archive.is_empty()
+    @staticmethod
+    def exist(root: Path) -> bool:
+        """Returns whether the run in `root` has any checkpoint, intact or not."""
+        return not _archive(root).is_empty()
 
     def save(self, counters: Counters) -> None:
         """Adds a checkpoint. If that fails, the earlier ones stay.
@@ -71,6 +88,7 @@ class Checkpoints:
             FloatingPointError: If one of the agent's variables is not finite.
             OSError: If it cannot be written.
         """
+        assert self._replay is not None
         _require_finite(self._agent)
         meta = {"settings": self._settings, "counters": counters}
         with self._archive.write(meta) as path, tensorflow_writing(path) as alias:
@@ -85,7 +103,10 @@ class Checkpoints:
             ValueError: If all are damaged, or it was saved with other settings.
         """
         save = self._archive.newest()
-        archive.require_same(save.meta["settings"], self._settings, save.path)
+        saved = save.meta["settings"]
+        if self._replay is None:
+            saved = {name: saved.get(name) for name in self._settings}
+        archive.require_same(saved, self._settings, save.path)
         counters: Counters = save.meta["counters"]
         self._create_optimizer_variables()
         with paths.plain_alias(save.path) as alias:
@@ -93,14 +114,15 @@ class Checkpoints:
             if counters["train_steps"]:  # Before its first step, an optimizer has saved nothing.
                 status.assert_consumed()
             status.expect_partial()
-            self._replay.read_state(alias / "replay", save.version)
+            if self._replay is not None:
+                self._replay.read_state(alias / "replay", save.version)
         return counters
 
     def _create_optimizer_variables(self) -> None:
         """Traces a step, which makes them, so that all are restored and checked at once."""
         agent, adapter = self._agent, registry.adapter_for(self._agent)
         train = tf.function(lambda *batch: adapter.train(agent, *batch), autograph=False)
-        outer = (2, self._replay.sequence_length)
+        outer = (2, self._sequence_length)
         experience = tensor_spec.add_outer_dims_nest(agent.collect_data_spec, outer)
         with tf.summary.record_if(False):
             train.get_concrete_function(experience, tf.TensorSpec([2]))

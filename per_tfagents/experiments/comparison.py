@@ -12,8 +12,9 @@ from absl import logging
 
 from per_tfagents._compat import gin_config
 from per_tfagents._util import archive
-from per_tfagents.experiments import bindings, folder, gin_files
+from per_tfagents.experiments import bindings, bundled, folder, gin_files, python_values, settings
 from per_tfagents.experiments.folder import RunFolder
+from per_tfagents.experiments.resolution import Resolved
 from per_tfagents.experiments.settings import Experiment
 
 _LOAD = "per_tfagents.environments.suite_gymnasium.load"
@@ -27,7 +28,9 @@ def task(experiment: Experiment) -> dict[str, Any]:
         for name, text in _settings_of("", _LOAD).items()
         if name not in _NOT_PART_OF_THE_TASK
     }
-    return {"env": experiment.env, "gamma": experiment.gamma, **options}
+    env = experiment.env
+    env = env if isinstance(env, str) else python_values.describe(env, in_full=False)
+    return {"env": env, "gamma": experiment.gamma, **options}
 
 
 def _identity(experiment: Experiment, role: str, *, is_built: bool = True) -> dict[str, Any]:
@@ -43,30 +46,42 @@ def _identity(experiment: Experiment, role: str, *, is_built: bool = True) -> di
         and (key.selector in called or not is_built)
     }
     scale = ", ".join(sorted(scales)) or "1"
-    return {**task(experiment), "seed": experiment.seed, "reward_scale_factor": scale}
+    mask = {"action_mask": experiment.action_mask} if experiment.action_mask else {}
+    return {**task(experiment), "seed": experiment.seed, "reward_scale_factor": scale, **mask}
 
 
-def require_same_run(run_folder: RunFolder, experiment: Experiment) -> None:
+def require_same_run(root: Path, stamp: dict[str, Any], experiment: Experiment) -> None:
     """Raises a `ValueError`, with the old and new values, if the folder holds another run."""
-    before = run_folder.stamp.get("identity")
+    before, role = stamp.get("identity"), stamp.get("role", "train")
     if before is None:  # The first release kept these settings only in the config.
-        with contextlib.suppress(ValueError, ImportError), _only(run_folder.root / folder.CONFIG):
-            before = _identity(Experiment(), run_folder.role, is_built=False)
+        with contextlib.suppress(ValueError, ImportError), _only(root / folder.CONFIG):
+            before = _identity(Experiment(), role, is_built=False)
     if before is not None:
-        archive.require_same(before, _identity(experiment, run_folder.role), run_folder.root)
+        archive.require_same(before, _identity(experiment, role), root)
 
 
-def record_settings(run_folder: RunFolder, experiment: Experiment, config: str) -> None:
+def record_settings(run_folder: RunFolder, resolved: Resolved, config: str) -> None:
     """Writes a folder's stamp and config. If they change a setting, the old config is kept."""
+    experiment, objects, stamp = resolved.experiment, resolved.python_settings, run_folder.stamp
+    lines = [f"# Not written here: {n} = {' '.join(objects[n].split())}\n" for n in sorted(objects)]
+    config = "".join(lines) + config
     path = run_folder.root / folder.CONFIG
-    if path.exists() and path.read_bytes() != config.encode() and (changes := _diff(path, config)):
-        logging.warning("Going on with changed settings: %s", "; ".join(changes))
-        run_folder.keep_copy(folder.CONFIG)
-    facts: dict[str, Any] = {"identity": _identity(experiment, run_folder.role)}
+    if path.exists() and path.read_bytes() != config.encode():
+        changes = _diff(path, config) + _changes(stamp.get("python_settings", {}), objects)
+        if changes:
+            logging.warning("Going on with changed settings: %s", "; ".join(changes))
+            run_folder.keep_copy(folder.CONFIG)
+    env = settings.env_name(experiment)
+    facts: dict[str, Any] = {
+        "identity": _identity(experiment, run_folder.role),
+        "buffer": experiment.buffer,
+        "bundled": bundled.record(stamp),
+        "python_settings": objects,
+    }
+    if resolved.raw_observations:
+        facts["raw_observations"] = True
     if run_folder.role != "serve":
-        facts.update(
-            name=experiment.name or experiment.env, env=experiment.env, seed=experiment.seed
-        )
+        facts.update(name=experiment.name or env, env=env, seed=experiment.seed)
     run_folder.describe(config, facts)
 
 
@@ -80,6 +95,10 @@ def _diff(old_file: Path, new_text: str) -> list[str]:
             new = _all_settings()
     except (ValueError, ImportError):
         return [f"{old_file} no longer parses, so there is no telling which"]
+    return _changes(old, new)
+
+
+def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [
         f"{name} = {new.get(name, 'its default')} (was {old.get(name, 'its default')})"
         for name in sorted(old.keys() | new.keys())
@@ -105,14 +124,14 @@ def _all_settings() -> dict[str, str]:
 def _settings_of(scope: str, selector: str, parents: tuple[str, ...] = ()) -> dict[str, str]:
     """Returns the text of each argument that gin gives a configurable, unless it is the default."""
     bound = gin.get_bindings(f"{scope}/{selector}".lstrip("/"), resolve_references=False)
-    settings = {}
+    found = {}
     for name, value in sorted(bound.items()):
         while isinstance(value, gin_config.Reference) and value.config_key[1] == "gin.macro":
             value = gin.query_parameter(repr(value))
         is_empty = isinstance(value, list | dict) and not value
         if not (is_empty or bindings.is_default(gin_config.Key(scope, selector, name), value)):
-            settings[name] = _text(value, parents=(*parents, selector))
-    return settings
+            found[name] = _text(value, parents=(*parents, selector))
+    return found
 
 
 def _text(value: Any, expand: bool = True, parents: tuple[str, ...] = ()) -> str:
@@ -124,8 +143,8 @@ def _text(value: Any, expand: bool = True, parents: tuple[str, ...] = ()) -> str
             return f"@{value.configurable.name}" if is_function else repr(value)
         if selector == "gin.macro":
             return _text(gin.query_parameter(repr(value)), expand, parents)
-        settings = _settings_of(scope, selector, parents)
-        arguments = ", ".join(f"{name}={text}" for name, text in settings.items())
+        own = _settings_of(scope, selector, parents)
+        arguments = ", ".join(f"{name}={text}" for name, text in own.items())
         return f"@{value.configurable.name}({arguments})"
     if isinstance(value, dict):
         pairs = (f"{key!r}: {_text(item, expand, parents)}" for key, item in value.items())

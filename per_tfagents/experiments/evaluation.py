@@ -7,7 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from per_tfagents._util import checks, limits
-from per_tfagents.experiments import acting, best_policy, bindings, video
+from per_tfagents.experiments import (
+    acting,
+    best_policy,
+    bindings,
+    building,
+    resolution,
+    settings,
+    video,
+)
 from per_tfagents.experiments.settings import Experiment
 
 
@@ -37,13 +45,15 @@ def evaluate(
         episodes = checks.integer("episodes", episodes, 1, limits.NUM_ENVS)
     if video_file is not None:
         video.check(video_file)
-    policy, _ = best_policy.load(root)
-    seed = experiment.eval_seed if seed is None else seed
-    with experiment.make_eval_env(episodes) as env:
-        bindings.Audit().refuse_ignored(all_built=False)
-        returns = acting.Evaluator(env, policy, seed, experiment.eval_max_steps).returns()
-    if video_file is not None:
-        with experiment.make_eval_env(1, render_mode="rgb_array") as env:
-            evaluator = acting.Evaluator(env, policy, seed, experiment.eval_max_steps)
-            video.record(evaluator, getattr(policy, "action_statistics", None), video_file)
+    policy, resolved = best_policy.load(root).policy, resolution.resolve(experiment)
+    experiment = resolved.experiment
+    seed = settings.eval_seed(experiment) if seed is None else seed
+    with resolved.active():
+        with building.make_eval_env(experiment, episodes) as env:
+            bindings.Audit().refuse_ignored(all_built=False)
+            returns = acting.Evaluator(env, policy, seed, experiment.eval_max_steps).returns()
+        if video_file is not None:
+            with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:
+                evaluator = acting.Evaluator(env, policy, seed, experiment.eval_max_steps)
+                video.record(evaluator, getattr(policy, "action_statistics", None), video_file)
     return returns

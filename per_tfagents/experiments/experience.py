@@ -11,8 +11,9 @@ import numpy as np
 from tf_agents.agents import TFAgent
 
 from per_tfagents.agents import registry
-from per_tfagents.experiments import acting
+from per_tfagents.experiments import acting, building, info_log
 from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.metrics_file import Record
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
@@ -29,7 +30,7 @@ def make_collector(
     if experiment.actor_priorities:
         td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
     observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn)
-    env = stack.enter_context(experiment.make_env())
+    env = stack.enter_context(building.make_env(experiment))
     return acting.Collector(env, agent.collect_policy, observer)
 
 
@@ -79,10 +80,15 @@ class LocalExperience(ExperienceSource):
 
     def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
         self._experiment = experiment
-        self.replay = stack.enter_context(experiment.make_replay(agent))
+        self.replay = stack.enter_context(building.make_replay(experiment, agent))
         self.collector = make_collector(experiment, agent, self.replay, stack)
         self._returns: list[float] = []
         self.collector.on_episode.append(self._returns.append)
+        self._infos: list[info_log.Info] = []
+        if keys := experiment.log_info:
+            self.collector.on_info.append(lambda i: self._infos.append(info_log.numbers(i, keys)))
+        if (statistics := normalizer.find(agent)) is not None:
+            self.collector.on_observations.append(statistics.update)
         self.env_steps = 0
 
     def advance(self, at_most: int, updates_owed: float) -> None:
@@ -108,7 +114,9 @@ class LocalExperience(ExperienceSource):
             self.collector.env.seed(self._experiment.seed * 2**32 + self.env_steps)
 
     def report(self) -> Record:
-        """Returns the count of episodes, and the mean return of those since the last report."""
+        """Returns the count of episodes, and the means over those since the last report."""
         mean = float(np.mean(self._returns)) if self._returns else None
+        logged = info_log.means("train", self._infos, self._experiment.log_info)
         self._returns.clear()
-        return {"episodes": self.collector.episodes, "train_return": mean}
+        self._infos.clear()
+        return {"episodes": self.collector.episodes, "train_return": mean, **logged}

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,26 @@ def read_stamp(root: Path) -> dict[str, Any]:
     if stamp["role"] != "serve":
         require("name", str)
         require("env", str)
-    if "identity" in stamp:
-        require("identity", dict)
+    for name in ("identity", "python_settings", "bundled"):
+        if stamp.get(name):
+            require(name, dict)
     return stamp
+
+
+def stamp_if_any(root: Path) -> dict[str, Any]:
+    """Returns what `read_stamp` does, or nothing if no run has been started in `root`."""
+    return read_stamp(root) if (root / _STAMP).exists() else {}
+
+
+def require_complete_config(path: Path, needed: Collection[str]) -> None:
+    """Refuses a run's config that lacks any of the `needed` settings, as gin could not write it."""
+    if is_saved_config(path):
+        objects = read_stamp(path.parent).get("python_settings", {})
+        if missing := [f"{name} = {objects[name]}" for name in sorted(objects) if name in needed]:
+            raise ValueError(
+                f"The run in {path.parent} was made from Python objects that gin cannot write "
+                f"down: {'; '.join(missing)}. Pass its experiment to train() or load_run()."
+            )
 
 
 class RunFolder:
@@ -78,12 +96,11 @@ class RunFolder:
     def __init__(self, root: str | os.PathLike[str], role: str) -> None:
         self.root = path_of(root)
         self.role = role
-        self.stamp: dict[str, Any] = {}
         if self.root.exists() and not self.root.is_dir():
             raise ValueError(f"{self.root} is a file, not a folder.")
         self.root.mkdir(parents=True, exist_ok=True)
-        if (self.root / _STAMP).exists():
-            self.stamp = read_stamp(self.root)
+        self.stamp = stamp_if_any(self.root)
+        if self.stamp:
             if (found := self.stamp["role"]) != role:
                 raise ValueError(f"{self.root} belongs to `{found}`. Give `{role}` its own folder.")
         elif taken := [name for name in (CONFIG, METRICS) if (self.root / name).exists()]:

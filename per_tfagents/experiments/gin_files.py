@@ -14,9 +14,10 @@ from pathlib import Path
 import gin
 
 from per_tfagents._compat import gin_config
+from per_tfagents._util import names
 from per_tfagents.experiments import bindings as binding_checks
-from per_tfagents.experiments import folder
-from per_tfagents.experiments.bindings import Source
+from per_tfagents.experiments import folder, provenance
+from per_tfagents.experiments.provenance import Source
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, and a clone has them beside it.
@@ -30,18 +31,21 @@ def bundled_names() -> str:
     return ", ".join(sorted(path.stem for path in BUNDLED.glob("*.gin")))
 
 
-def parse(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
+def parse(
+    files: Sequence[str], bindings: Sequence[str] = (), source: Source = provenance.COMMAND_LINE
+) -> None:
     """Adds settings to gin's config. Later ones win.
 
     Args:
         files: Paths, or names of bundled configs.
         bindings: Statements, which are parsed after the files.
+        source: Where those statements come from.
 
     Raises:
         ValueError: If a file is missing, or a statement is wrong. It says which.
     """
     gin_config.make_gin_names_importable("per_tfagents")
-    parser = _Parser()
+    parser = _Parser(source)
     with gin_config.parser_hooks(parser.include, parser.before_binding):
         for name in files:
             parser.parse_file(_find(name, Path()) or _unknown(name))
@@ -78,12 +82,13 @@ def _read(path: Path) -> str:
 class _Parser:
     """Runs gin's parser, and opens included files for it, so that all are read in the same way."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source) -> None:
         self._open_files: list[Path] = []
-        self._source = binding_checks.COMMAND_LINE
+        self._source = source
 
     def before_binding(self, key: gin_config.Key, value: object) -> None:
-        binding_checks.note(key, value, self._source)
+        binding_checks.check_type(key, value)
+        provenance.note(key, value, self._source)
 
     def include(self, name: str) -> bool:
         path = _find(name, self._open_files[-1].parent if self._open_files else Path())
@@ -113,6 +118,19 @@ class _Parser:
             raise ValueError(f"Cannot parse {name}: {cause}") from error
         except (NameError, AttributeError, KeyError) as error:  # An unknown or ambiguous name.
             raise ValueError(f"Cannot parse {name}: {error}") from error
+        except ValueError as error:
+            if (advice := _nearest_names(str(error))) is None:
+                raise
+            raise ValueError(f"{str(error).splitlines()[0]} {advice} (In {name}.)") from None
+
+
+def _nearest_names(message: str) -> str | None:
+    """Suggests names, if gin's message is about an unknown configurable or parameter."""
+    if match := re.match(r"Configurable '(.*?)' doesn't have a parameter named '(.*?)'", message):
+        return names.suggestion(match[2], gin_config.parameter_names(match[1]))
+    if match := re.match(r"No configurable matching (?:reference )?'@?([\w.]+)", message):
+        return names.suggestion(match[1], gin_config.configurable_names())
+    return None
 
 
 def _stray_character(text: str) -> str | None:

@@ -6,22 +6,36 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
-from tqdm import tqdm
 from typing_extensions import Self
 
-from per_tfagents._compat import graphs
 from per_tfagents._util import memory
 from per_tfagents.agents import registry
-from per_tfagents.experiments import acting, best_policy, bindings, comparison, console, folder
+from per_tfagents.environments import interface
+from per_tfagents.experiments import (
+    acting,
+    best_policy,
+    bindings,
+    building,
+    comparison,
+    console,
+    folder,
+    info_log,
+    resolution,
+    settings,
+)
+from per_tfagents.experiments import callbacks as callback_calls
+from per_tfagents.experiments.callbacks import Callback
 from per_tfagents.experiments.checkpoints import Checkpoints
 from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.experience import ExperienceSource, LocalExperience
 from per_tfagents.experiments.metrics_file import MetricsFile, Record
+from per_tfagents.experiments.run import Run
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.tensorboard import TensorBoard
@@ -33,8 +47,8 @@ def _next_multiple(period: int, after: int) -> int:
     return (after // period + 1) * period
 
 
-class Run:
-    """One run in one folder, which it resumes. Use it in a `with` block, and call `train`.
+class Trainer:
+    """Trains one run in one folder, which it resumes. Use it in a `with` block, and call `train`.
 
     Args:
         experiment: Its settings.
@@ -42,8 +56,7 @@ class Run:
         servers: The addresses of `serve` processes. With them, remote actors do the collecting.
 
     Attributes:
-        agent: The agent.
-        replay: Its buffer.
+        run: What callbacks and the caller of `per_tfagents.train` see.
         source: What fills the buffer.
         stop: Whether a signal has asked the run to stop.
 
@@ -54,7 +67,12 @@ class Run:
     def __init__(
         self, experiment: Experiment, root: str | os.PathLike[str], servers: Sequence[str] = ()
     ) -> None:
-        self.experiment = experiment
+        root = folder.path_of(root)
+        resumes = Checkpoints.exist(root)
+        self._resolved = resolution.resolve(
+            experiment, root if resumes else None, remote=bool(servers)
+        )
+        self.experiment = experiment = self._resolved.experiment
         self.stop = Stop()
         self._loss: tf.Tensor | None = None
         self._updates_owed = 0.0
@@ -62,27 +80,37 @@ class Run:
         self._training_since: float | None = None
         self._used_elsewhere = link.SERVER_SETTINGS if servers else ()
         self._has_checked_late_bindings = False
-        with contextlib.ExitStack() as stack:
+        self._callbacks: list[Callback] = []
+        self._ended_by_callback = False
+        self._folder_resources = contextlib.ExitStack()
+        with self._resolved.active(), contextlib.ExitStack() as stack:
+            stack.push(self._folder_resources)
             self._build(stack, root, servers)
             audit = bindings.Audit(self._used_elsewhere)
             audit.refuse_ignored()
-            if self._checkpoints.exist():
+            if Checkpoints.exist(root):  # Only now is the folder locked.
                 self._resume()
             else:
                 self._start_afresh()
-            comparison.record_settings(self.folder, experiment, audit.config_text())
+            comparison.record_settings(self.folder, self._resolved, audit.config_text())
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
-            self._best = best_policy.BestPolicy(self.folder, self.agent, self._greedy_policy)
-            self._resources = stack.pop_all()
+            own_values = interface.of_env(self._evaluator.env.envs[0])
+            self._best = best_policy.BestPolicy(self.folder, self.agent, self._greedy, own_values)
+            parts = self.agent, self.replay, self.metrics, self._evaluator
+            self.run = Run(experiment, root, *parts, stack.pop_all())
 
-    def _build(
-        self, stack: contextlib.ExitStack, root: str | os.PathLike[str], servers: Sequence[str]
-    ) -> None:
-        experiment = self.experiment
-        eval_env = stack.enter_context(experiment.make_eval_env())
-        self.agent = agent = experiment.make_agent(eval_env)
-        self.folder = stack.enter_context(folder.RunFolder(root, "learn" if servers else "train"))
+    def _build(self, stack: contextlib.ExitStack, root: Path, servers: Sequence[str]) -> None:
+        experiment, raw = self.experiment, self._resolved.raw_observations
+        eval_env = stack.enter_context(building.make_eval_env(experiment))
+        self.agent = agent = building.make_agent(experiment, eval_env, raw)
+        self._greedy = registry.adapter_for(agent).greedy_policy(agent)
+        self._evaluator = acting.Evaluator.of(experiment, eval_env, self._greedy)
+        if experiment.log_info:  # Some keys appear only when an episode ends.
+            self._evaluator.returns()
+            info_log.require_keys(self._evaluator.last_infos, experiment.log_info)
+        role = "learn" if servers else "train"
+        self.folder = self._folder_resources.enter_context(folder.RunFolder(root, role))
         self.source: ExperienceSource = (
             RemoteExperience(experiment, agent, servers, stack)
             if servers
@@ -93,20 +121,12 @@ class Run:
             agent, self.replay, experiment.batch_size, experiment.steps_per_call
         )
         self._train_step.around_between_steps = self.stop.at_once
-        self._greedy_policy = registry.adapter_for(agent).greedy_policy(agent)
-        self._evaluator = acting.Evaluator(
-            eval_env, self._greedy_policy, experiment.eval_seed, experiment.eval_max_steps
-        )
-        self._checkpoints = Checkpoints(
-            self.folder.root, agent, self.replay, experiment.env, experiment.keep_checkpoints
-        )
-        self._tensorboard = TensorBoard(
-            self.folder.root / folder.TENSORBOARD, agent.train_step_counter
-        )
-        stack.callback(self._tensorboard.close)
+        self._checkpoints = Checkpoints(root, experiment, agent, self.replay)
+        self._tensorboard = TensorBoard(root / folder.TENSORBOARD, agent.train_step_counter)
+        self._folder_resources.callback(self._tensorboard.close)
 
     def _resume(self) -> None:
-        comparison.require_same_run(self.folder, self.experiment)
+        comparison.require_same_run(self.folder.root, self.folder.stamp, self.experiment)
         counters = self._checkpoints.restore()
         self._seconds_before = counters["seconds"]
         self._updates_owed = counters.get("updates_owed", 0.0)
@@ -131,7 +151,7 @@ class Run:
     @property
     def train_steps(self) -> int:
         """The gradient steps taken so far."""
-        return int(graphs.read(self.agent.train_step_counter))
+        return self.run.train_steps
 
     @property
     def metrics(self) -> list[Record]:
@@ -156,21 +176,21 @@ class Run:
         """Returns whether the run has reached its target, or has evaluated its last step."""
         return self.reached_target() or self._evaluated_at() >= self.experiment.steps
 
-    def train(self, until: Callable[[], bool] = bool) -> None:
-        """Trains to the last step, the target return, `until()` or a signal, and then saves.
+    def train(self, until: Callable[[], bool] = bool, callbacks: Sequence[Callback] = ()) -> None:
+        """Trains to the last step or the target, or until asked to stop, and then saves.
 
         Raises:
             FloatingPointError: If the model diverges. Nothing is saved then.
             OSError: If the last save fails. Those on the way are only logged.
             ReplayTimeoutError: If the buffer blocks for longer than its time-out.
         """
+        self._callbacks, self._ended_by_callback = list(callbacks), False
         has_warned = self._warn_if_too_short()
         self._seconds_before, self._training_since = self._seconds(), time.monotonic()
         steps, source, stop = self.experiment.steps, self.source, self.stop
-        with stop.listening():
-            bar = tqdm(total=steps, initial=source.env_steps, unit="step", disable=None)
-            with bar, stop.interruptible(source):
-                while not (self.finished() or stop.requested() or until()):
+        with self._resolved.active(), stop.listening():
+            with console.progress_bar(steps, source.env_steps) as bar, stop.interruptible(source):
+                while not (self._is_ending() or until()):
                     self._round()
                     bar.update(min(source.env_steps, steps) - bar.n)
             if stop.requested():
@@ -179,15 +199,18 @@ class Run:
                 self.save()
             finally:
                 self._seconds_before, self._training_since = self._seconds(), None
-            if self.finished():
+            if self.finished() or self._ended_by_callback:
                 with stop.interruptible(source):
                     source.finish()
         if self.finished() and not (self.train_steps or has_warned):
             logging.warning("The run has ended before its first gradient step.")
 
+    def _is_ending(self) -> bool:
+        return self.finished() or self.stop.requested() or self._ended_by_callback
+
     def _warn_if_too_short(self) -> bool:
-        experiment = self.experiment
-        if self.train_steps or experiment.steps >= experiment.first_update_at:
+        experiment, first_update_at = self.experiment, settings.first_update_at(self.experiment)
+        if self.train_steps or experiment.steps >= first_update_at:
             return False
         logging.warning(
             "This run will end without a gradient step: it has %s steps, and initial_steps=%s, "
@@ -196,7 +219,7 @@ class Run:
             f"{experiment.initial_steps:,}",
             experiment.updates_per_step,
             f"{experiment.steps_per_call:,}",
-            f"{experiment.first_update_at:,.0f}",
+            f"{first_update_at:,.0f}",
         )
         return True
 
@@ -214,7 +237,7 @@ class Run:
                 self._take_updates(calls)
         if source.env_steps >= eval_at:
             self._record_evaluation()
-        if source.env_steps >= save_at and not (self.finished() or self.stop.requested()):
+        if source.env_steps >= save_at and not self._is_ending():
             try:
                 self.save()
             except ReplayTimeoutError:
@@ -243,7 +266,7 @@ class Run:
 
     def evaluate(self) -> float:
         """Returns the greedy policy's mean return now. Nothing is recorded."""
-        return float(self._evaluator.returns().mean())
+        return self.run.evaluate()
 
     def _record_evaluation(self) -> None:
         returns = self._evaluator.returns(self.stop.requested)
@@ -255,10 +278,20 @@ class Run:
             "seconds": round(self._seconds(), 3),
             "eval_return": float(returns.mean()),
             "eval_return_std": float(returns.std()),
+            **info_log.means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
             "loss": None if self._loss is None else float(np.mean(self._loss)),
             "replay": self.replay.stats(),
         }
+        try:
+            self._ended_by_callback = callback_calls.call(self._callbacks, self.run, record)
+        except BaseException:
+            self._keep(record)
+            self.save()
+            raise
+        self._keep(record)
+
+    def _keep(self, record: Record) -> None:
         self._metrics.append(record)
         self._best.offer(record["eval_return"], record["env_steps"])
         self._tensorboard.write(record)
@@ -291,9 +324,13 @@ class Run:
         finally:
             memory.release()
 
+    def release_folder(self) -> None:
+        """Unlocks the folder, and leaves `run` open. Nothing may be trained or saved after this."""
+        self._folder_resources.close()
+
     def close(self) -> None:
         """Closes the environments and the buffer, and unlocks the folder."""
-        self._resources.close()
+        self.run.close()
 
     def __enter__(self) -> Self:
         return self

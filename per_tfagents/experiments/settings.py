@@ -1,27 +1,24 @@
-"""The settings of a run, and the environment, agent and buffer that they describe."""
+"""The settings of a run, and how they are read from gin files."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
-import tensorflow as tf
 from tf_agents.agents import TFAgent
-from tf_agents.environments.py_environment import PyEnvironment
-from tf_agents.specs import tensor_spec
+from typing_extensions import Self
 
-from per_tfagents._util import checks, gin_names, limits
-from per_tfagents.agents import registry
+from per_tfagents._compat import gin_config, gin_state
+from per_tfagents._util import checks, gin_names, limits, names
 from per_tfagents.environments import suite_gymnasium
-from per_tfagents.experiments import factories, gin_files
+from per_tfagents.experiments import bundled, folder, gin_files, provenance, python_values
+from per_tfagents.experiments import factories as _registers_with_gin  # noqa: F401
 from per_tfagents.prioritization import schedules, schemes
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
-from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 
 _EVALUATION_SEED_OFFSET = 1_000_003
 _INT64_MAX = 2**63 - 1
@@ -46,16 +43,83 @@ _RANGES = {
 }
 
 
-@gin.configurable(module=gin_names.EXPERIMENT)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Bindings:
+    """The gin bindings that an experiment carries with it.
+
+    Attributes:
+        state: The gin config that its runs start from.
+        values: The experiment's settings that were not passed to it, as they then stood.
+    """
+
+    state: gin_state.State
+    values: dict[str, Any]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # Copying a gin reference would call it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with gin_state.using(self.state):
+            return _unpickle_bindings, (gin.config_str(), provenance.without_values(), self.values)
+
+
+def _unpickle_bindings(text: str, history: Any, values: dict[str, Any]) -> Bindings:
+    with gin_config.empty_config():
+        gin_files.parse([], [text])
+        provenance.set_history(history)
+        return Bindings(gin_state.snapshot(), values)
+
+
+@gin.configurable(module=gin_names.EXPERIMENT, denylist=["bindings"])
 @dataclasses.dataclass
 class Experiment:
-    """One run's settings. docs/configuration.md explains each.
+    """The settings of one run, to be given to `train`. `load_config` makes one from gin files.
+
+    One that is made directly takes a copy of the program's gin bindings as they stand. Use
+    `dataclasses.replace` for a variant. Steps are actions, summed over the environments.
+
+    Args:
+        env: An id for `gymnasium.make`, or a function that returns a new Gymnasium environment or
+            `PyEnvironment`. An environment itself is copied as often as needed.
+        steps: The length of the run.
+        seed: Seeds the environments, the networks and the in-graph buffer.
+        name: Labels the run in reports. The default is the config's name, or the environment's.
+        agent: A factory, such as `functools.partial(dqn_agent, learning_rate=3e-4)`.
+        gamma: The discount factor, for both the agent and the buffer.
+        n_step: The length of the targets, likewise.
+        buffer: "reverb", "in_graph", or "auto", which is Reverb wherever that is installed.
+        capacity: The most items in the buffer.
+        prioritization: The scheme. The default is `Proportional()`.
+        beta: The exponent of the importance weights, or a `LinearSchedule` over train steps.
+        frame_stack: The number of frames in an observation, each of which is stored once.
+        num_envs: The number of environments that are stepped as a batch.
+        steps_per_round: The steps between two bouts of training.
+        initial_steps: The steps before training starts.
+        updates_per_step: The gradient steps for each environment step.
+        batch_size: The items in a gradient step.
+        steps_per_call: The gradient steps in one compiled call.
+        eval_every: The steps between evaluations.
+        eval_episodes: The greedy episodes in an evaluation.
+        eval_max_steps: The step at which an evaluation's episode is cut off.
+        target_return: An evaluation that reaches this ends the run.
+        checkpoint_every: The steps between checkpoints.
+        keep_checkpoints: The number of intact checkpoints that are kept.
+        actor_priorities: Whether first priorities come from the collector's own TD errors.
+        actor_lead: How many steps remote actors may be ahead of the learner, or None.
+        sync_every: The steps after which a remote actor fetches the weights.
+        server_checkpoint_seconds: The time between a server's saves.
+        action_mask: The key of a Dict observation whose entry is nonzero for each legal action.
+        log_info: Keys of the environment's `info`. Their means at the ends of episodes are logged.
+        normalize_observations: Whether the networks scale each number by its running mean and
+            standard deviation, which are saved with them.
+        bindings: Gin statements for anything else, such as "DdqnAgent.gradient_clipping = 10".
 
     Raises:
         ValueError: If a setting has the wrong type or is out of range. It names the setting.
+        TypeError: If there is no setting of that name. It suggests the nearest.
     """
 
-    env: str = "CartPole-v1"
+    env: suite_gymnasium.EnvironmentSource = "CartPole-v1"
     steps: int = 100_000
     seed: int = 0
     name: str | None = None
@@ -63,7 +127,7 @@ class Experiment:
     gamma: float = 0.99
     n_step: int = 1
 
-    buffer: str = "reverb"
+    buffer: str = "auto"
     capacity: int = 100_000
     prioritization: schemes.Scheme | None = None
     beta: schedules.Beta = 0.4
@@ -88,7 +152,24 @@ class Experiment:
     sync_every: int = 256
     server_checkpoint_seconds: float = 300.0
 
+    action_mask: str | None = None
+    log_info: Sequence[str] = ()
+    normalize_observations: bool = False
+
+    bindings: Sequence[str] | Bindings = dataclasses.field(default=(), repr=False, compare=False)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Notes which settings the caller passed, since gin adds others before `__init__`."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in kwargs.keys() - set(known):
+            raise TypeError(f"Experiment has no setting {name!r}. {names.suggestion(name, known)}")
+        experiment = super().__new__(cls)
+        vars(experiment)["_passed"] = {*known[: len(args)], *kwargs}
+        return experiment
+
     def __post_init__(self) -> None:
+        passed = vars(self).pop("_passed")
+        state = None if isinstance(self.bindings, Bindings) else self._parse(self.bindings, passed)
         self._check_types()
         self._check_numbers()
         if self.actor_lead is not None:
@@ -96,10 +177,33 @@ class Experiment:
             self.actor_lead = max(self.actor_lead, self.sync_every, int(two_calls))
         # The newest actions of each environment are not items yet.
         self.initial_steps = max(self.initial_steps, (self.n_step + 1) * self.num_envs)
+        if state is not None:
+            values = {name: getattr(self, name) for name in _SETTINGS if name not in passed}
+            self.bindings = Bindings(state, values)
+
+    def _parse(self, statements: Sequence[str], passed: set[str]) -> gin_state.State:
+        """Returns a copy of the present gin config with `statements` added, and applies them."""
+        state = gin_state.snapshot()
+        if statements:
+            with gin_state.using(state):
+                gin_files.parse([], _as_list(statements))
+                for name, value in gin.get_bindings(Experiment).items():
+                    if name not in passed:
+                        setattr(self, name, value)
+        return state
 
     def _check_types(self) -> None:
         expectations = {
-            "env": (isinstance(self.env, str) and self.env, "an id in quotes, like 'CartPole-v1'"),
+            "env": (
+                suite_gymnasium.is_source(self.env),
+                "an id in quotes, like 'CartPole-v1', or a function that makes an environment",
+            ),
+            "action_mask": (isinstance(self.action_mask, str | None), "a key in quotes"),
+            "log_info": (
+                isinstance(self.log_info, list | tuple)
+                and all(isinstance(key, str) for key in self.log_info),
+                "a list of keys, like ['is_success']",
+            ),
             "name": (isinstance(self.name, str | None), "text in quotes"),
             "agent": (self.agent is None or callable(self.agent), "a factory, like @dqn_agent"),
             "prioritization": (
@@ -111,8 +215,9 @@ class Experiment:
             if not is_met:
                 value = getattr(self, name)
                 raise ValueError(f"Experiment.{name} must be {expected}, got {value!r}.")
-        checks.one_of("Experiment.buffer", self.buffer, ("reverb", "in_graph"))
-        self.actor_priorities = checks.boolean("Experiment.actor_priorities", self.actor_priorities)
+        checks.one_of("Experiment.buffer", self.buffer, ("auto", "reverb", "in_graph"))
+        for name in ("actor_priorities", "normalize_observations"):
+            setattr(self, name, checks.boolean(f"Experiment.{name}", getattr(self, name)))
 
     def _check_numbers(self) -> None:
         for name, bounds in _RANGES.items():
@@ -132,88 +237,86 @@ class Experiment:
         if self.actor_lead is not None:
             self.actor_lead = checks.integer("Experiment.actor_lead", self.actor_lead)
 
-    @property
-    def first_update_at(self) -> float:
-        """The environment step by which the first call of the train step is owed."""
-        return self.initial_steps + self.steps_per_call / self.updates_per_step
 
-    @property
-    def eval_seed(self) -> int:
-        """The seed of every evaluation."""
-        return self.seed + _EVALUATION_SEED_OFFSET
-
-    def make_env(self) -> PyEnvironment:
-        """Returns the batch of environments that training collects from."""
-        return suite_gymnasium.load(self.env, seed=self.seed, batch_size=self.num_envs)
-
-    def make_eval_env(self, episodes: int | None = None, **options: Any) -> PyEnvironment:
-        """Returns a batch with one environment for each episode. The evaluator seeds it."""
-        batch_size = episodes or self.eval_episodes
-        return suite_gymnasium.load(self.env, seed=None, batch_size=batch_size, **options)
-
-    def make_agent(self, env: PyEnvironment) -> TFAgent:
-        """Seeds TensorFlow, NumPy and Python, and returns a new agent for `env`."""
-        tf.keras.utils.set_random_seed(self.seed % 2**32)
-        agent = (self.agent or factories.dqn_agent)(
-            tensor_spec.from_spec(env.time_step_spec()),
-            tensor_spec.from_spec(env.action_spec()),
-            gamma=self.gamma,
-            n_step=self.n_step,
-            train_step_counter=tf.Variable(0, dtype=tf.int64, trainable=False, name="train_step"),
-        )
-        if not isinstance(agent, TFAgent):
-            raise ValueError(f"Experiment.agent must return a TFAgent, got {agent!r}.")
-        agent.initialize()
-        return agent
-
-    def make_replay(self, agent: TFAgent) -> PrioritizedReplayBuffer:
-        """Returns a new buffer for `agent`, of the kind that `buffer` names."""
-        if self.buffer == "reverb":
-            return self.make_reverb_replay(agent)
-        options = self._replay_options()
-        return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=self.seed, **options)
-
-    def make_reverb_replay(self, agent: TFAgent, **options: Any) -> PrioritizedReverbReplayBuffer:
-        """Returns a Reverb buffer for `agent`, with further arguments for its constructor."""
-        if self.buffer != "reverb":
-            raise ValueError("serve, collect and learn need Experiment.buffer = 'reverb'.")
-        bound = gin.get_bindings(PrioritizedReverbReplayBuffer, resolve_references=False)
-        if registry.adapter_for(agent).needs_uniform_view and not bound.get("uniform_view"):
-            options["uniform_view"] = True
-        return PrioritizedReverbReplayBuffer(
-            agent.collect_data_spec, **self._replay_options(), **options
-        )
-
-    def _replay_options(self) -> dict[str, Any]:
-        return {
-            "capacity": self.capacity,
-            "sequence_length": self.n_step + 1,
-            "prioritization": self.prioritization or schemes.Proportional(),
-            "beta": self.beta,
-            "gamma": self.gamma,
-            "frame_stack": self.frame_stack,
-        }
+_SETTINGS = [field.name for field in dataclasses.fields(Experiment) if field.name != "bindings"]
 
 
-def load(
-    files: Sequence[str],
+def first_update_at(experiment: Experiment) -> float:
+    """Returns the environment step by which the first call of the train step is owed."""
+    return experiment.initial_steps + experiment.steps_per_call / experiment.updates_per_step
+
+
+def eval_seed(experiment: Experiment) -> int:
+    """Returns the seed of every evaluation."""
+    return experiment.seed + _EVALUATION_SEED_OFFSET
+
+
+def env_name(experiment: Experiment) -> str:
+    """Returns the environment's id, or the name of what makes it."""
+    return python_values.short_name(experiment.env)
+
+
+def gin_state_of(experiment: Experiment) -> gin_state.State:
+    """Returns a gin config of its own for a run of `experiment`."""
+    assert isinstance(experiment.bindings, Bindings)
+    return experiment.bindings.state.copy()
+
+
+def given_in_python(experiment: Experiment) -> dict[str, Any]:
+    """Returns the settings whose values did not come from the experiment's bindings."""
+    assert isinstance(experiment.bindings, Bindings)
+    known = experiment.bindings.values
+
+    def is_known(name: str, value: Any) -> bool:
+        is_plain = isinstance(value, int | float | str | tuple)
+        return name in known and (value is known[name] or (is_plain and value == known[name]))
+
+    values = {name: getattr(experiment, name) for name in _SETTINGS}
+    return {name: value for name, value in values.items() if not is_known(name, value)}
+
+
+def _as_list(values: Any) -> list[str]:
+    is_one = isinstance(values, str | os.PathLike)
+    return [os.fspath(value) for value in ([values] if is_one else values)]
+
+
+def load_config(
+    config: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     bindings: Sequence[str] = (),
-    overrides: Mapping[str, object] | None = None,
+    **settings: Any,
 ) -> Experiment:
-    """Parses settings into gin's config, and returns their experiment.
+    """Reads an experiment from gin files. The program's own gin config is neither used nor changed.
 
     Args:
-        files: Paths, or names of bundled configs. By default they name the experiment.
+        config: The name of a bundled config, such as "cartpole_per", or a gin file, or several.
         bindings: Gin statements, which win over the files.
-        overrides: Settings of `Experiment`, which win over both. A None changes nothing.
+        **settings: Arguments of `Experiment`, which win over both.
+
+    Returns:
+        The experiment, which keeps the bindings for its runs.
 
     Raises:
-        ValueError: If a file is missing, or a setting is wrong.
+        ValueError: If a file is missing, or a statement or a setting is wrong.
+        TypeError: If `Experiment` has no such argument.
     """
-    gin_files.parse(files, bindings)
-    for name, value in (overrides or {}).items():
-        if value is not None:
-            gin.bind_parameter(f"Experiment.{name}", value)
-    if gin.get_bindings(Experiment, resolve_references=False).get("name") in (None, ""):
-        gin.bind_parameter("Experiment.name", "+".join(Path(file).stem for file in files))
-    return Experiment()
+    return read(_as_list(config), _as_list(bindings), settings)
+
+
+def read(
+    files: Sequence[str],
+    bindings: Sequence[str],
+    settings: Mapping[str, Any],
+    needed: Sequence[str] = _SETTINGS,
+) -> Experiment:
+    """Does what `load_config` does. A run's config may lack the settings that are not `needed`."""
+    with gin_config.empty_config():
+        gin_files.parse(files, bindings)
+        bound = gin.get_bindings(Experiment, resolve_references=False)
+        for file in map(folder.path_of, files):
+            missing = set(needed) - settings.keys() - bound.keys()
+            folder.require_complete_config(file, [f"Experiment.{name}" for name in missing])
+        bundled.leave_task_behind(settings.get("env", bound.get("env")))
+        if not bound.get("name"):
+            name = "+".join(Path(file).stem for file in files)
+            gin_files.parse([], [f"Experiment.name = {name!r}"], provenance.DERIVED)
+        return Experiment(**settings)

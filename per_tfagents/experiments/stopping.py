@@ -10,6 +10,14 @@ from typing import Protocol
 
 from per_tfagents.replay.errors import WaitCancelledError
 
+_second_signal_ends_process = False
+
+
+def end_process_at_second_signal() -> None:
+    """Has a second signal end the process on the spot, which suits a command but not a notebook."""
+    global _second_signal_ends_process
+    _second_signal_ends_process = True
+
 
 class Cancellable(Protocol):
     """Something whose calls can block on a server."""
@@ -41,7 +49,7 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Inside the block, a first signal is only noted, and a second ends the process.
+        """Inside the block, a first signal is only noted, and a second acts as it did before.
 
         Signals reach only the main thread, so on another this does nothing.
         """
@@ -50,17 +58,21 @@ class Stop:
 
         def handle(number: int, _: object) -> None:
             self.signal = number
-            for each in numbers:
-                signal.signal(each, signal.SIG_DFL)
+            restore(to_default=_second_signal_ends_process)
             if self._at_once:
                 raise _Interrupted
 
-        before = [signal.signal(number, handle) for number in numbers]
+        def restore(to_default: bool = False) -> None:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None or to_default else handler)
+
+        before = {number: signal.getsignal(number) for number in numbers}
         try:
+            for number in numbers:
+                signal.signal(number, handle)
             yield
         finally:
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            restore()
 
     @contextlib.contextmanager
     def interruptible(self, waiter: Cancellable) -> Iterator[None]:

@@ -34,7 +34,7 @@ def open_run():
     def open_(root, config, *bindings):
         gin.clear_config()
         gin_files.parse([config], [*SMALL, *bindings])
-        return loop.Run(Experiment(), root)
+        return loop.Trainer(Experiment(), root)
 
     return open_
 

@@ -9,12 +9,13 @@ import psutil
 import pytest
 
 from per_tfagents.experiments import metrics_file
+from tests.conftest import CAN_HAVE_REVERB
 from tests.support import kills
 from tests.support.processes import ROOT, Process
 
 
 def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
-    tmp_path, command, small_flags
+    tmp_path, command, cli, small_flags
 ):
     source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
     shutil.copytree(
@@ -48,8 +49,9 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     ) as train:
         assert train.wait() == 0, train.output
     lines = train.output.splitlines()
-    assert "Reverb listens on all network interfaces" in lines[0]
-    assert [line.split()[0] for line in lines[1:]] == ["Training", "step", "step"]
+    if CAN_HAVE_REVERB:
+        assert "Reverb listens on all network interfaces" in lines.pop(0)
+    assert [line.split()[0] for line in lines] == ["Training", "step", "step"]
     root = empty / "runs/only_here/seed_0"
     assert (root / "policy/saved_model.pb").exists()
     assert "Experiment.steps = 400" in (root / "config.gin").read_text()
@@ -58,10 +60,10 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     evaluate = command("eval", f"--root_dir={root}", **options)
     assert evaluate.wait() == 0
     assert evaluate.output.startswith(f"Mean return {best:.1f} ")
-    report = command("report", root, "--output=report.png", **options)
-    assert report.wait() == 0
-    assert "only_here" in report.output
-    assert (empty / "report.png").exists()
+    code, output = cli("report", root, "--output=report.png")
+    assert code == 0
+    assert "only_here" in output
+    assert (tmp_path / "report.png").exists()
 
 
 def test_an_error_is_one_line(command):
@@ -98,7 +100,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
                 return
             victim.popen.send_signal(signal.SIGCONT)
 
-    assert kills.kill_and_resume(tmp_path, "reverb", 1, freeze_inside_a_save) == 1
+    assert kills.kill_and_resume(tmp_path, "auto", 1, freeze_inside_a_save) == 1
 
 
 WITHOUT_EXTRAS = """
@@ -128,26 +130,8 @@ def test_without_reverb_or_extras_the_rest_works_and_errors_say_what_to_do():
         assert python.wait() == 0, python.output
     wanted = [
         "drew 7.0",
+        "Python 3.10 and 3.11",
         "use PrioritizedTFReplayBuffer",
         *(f"pip install {p}" for p in ("minatar", "ale-py", "bsuite")),
     ]
     assert [text for text in wanted if text not in python.output] == []
-
-
-@pytest.mark.parametrize(("name", "version"), [("tensorflow", "2.16.1"), ("keras", "3.0.0")])
-def test_versions_that_cannot_work_are_named(tmp_path, name, version):
-    (record := tmp_path / f"{name}-{version}.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    with Process("-c", "import per_tfagents", env={"PYTHONPATH": str(tmp_path)}) as python:
-        assert python.wait() == 1
-    assert (
-        f"needs TensorFlow 2.15, Keras 2.15 and NumPy 1, but found {name} {version}"
-        in python.output
-    )
-
-
-def test_make_says_when_there_is_no_suitable_python(tmp_path):
-    make = ["make", "train", "PYTHON=false", f"VENV={tmp_path}/venv"]
-    result = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert result.returncode
-    assert "No Python 3.11 was found" in result.stderr

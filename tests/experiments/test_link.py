@@ -8,7 +8,7 @@ import numpy as np
 import portpicker
 import pytest
 
-from per_tfagents.experiments import gin_files
+from per_tfagents.experiments import building, gin_files
 from per_tfagents.experiments.distributed import lease, server
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.distributed.link import Link
@@ -19,8 +19,11 @@ from per_tfagents.experiments.settings import Experiment
 def test_weights_posterior_and_insert_priority_reach_an_actor():
     gin_files.parse(["cartpole_bdqn_ts"])
     experiment = Experiment(actor_lead=500)
-    env = experiment.make_env()
-    learner, actor = experiment.make_agent(env), Experiment(seed=1).make_agent(env)
+    env = building.make_env(experiment)
+    learner, actor = (
+        building.make_agent(experiment, env),
+        building.make_agent(Experiment(seed=1), env),
+    )
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(server.host(experiment, learner))
         sending, receiving = (
@@ -46,7 +49,7 @@ def test_weights_posterior_and_insert_priority_reach_an_actor():
 def hosted():
     """An experiment, its agent, the address of a server for it, and a stack for its clients."""
     experiment = Experiment(capacity=100)
-    agent = experiment.make_agent(experiment.make_env())
+    agent = building.make_agent(experiment, building.make_env(experiment))
     with server.host(experiment, agent) as host, contextlib.ExitStack() as stack:
         yield experiment, agent, host.server_address, stack
 

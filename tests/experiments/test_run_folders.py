@@ -48,7 +48,7 @@ def test_a_run_trains_through_a_full_disk_and_catches_up(
         assert sorted(tmp_path.glob("checkpoints/*")) == before
         run.train()
     assert metrics_file.read(tmp_path) == run.metrics
-    assert best_policy.load(tmp_path)[1]["eval_return"] == max(
+    assert best_policy.load(tmp_path).meta["eval_return"] == max(
         r["eval_return"] for r in run.metrics
     )
     assert tensorboard_steps(tmp_path)[-1] == run.metrics[-1]["env_steps"]
@@ -71,7 +71,7 @@ def test_neither_a_failed_save_nor_a_diverged_model_replaces_a_checkpoint(
             run.save()
         assert sorted(tmp_path.glob("*/*-0*")) == before
         run._best.export()
-    assert best_policy.load(tmp_path)[1]["eval_return"] == 1000
+    assert best_policy.load(tmp_path).meta["eval_return"] == 1000
 
 
 @pytest.mark.parametrize("name", ["run[1] *?$\\x$ \u00e9", os.fsdecode(b"run\xff")])

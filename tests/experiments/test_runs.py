@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from per_tfagents.experiments import (
     best_policy,
+    building,
     evaluation,
     folder,
     gin_files,
@@ -107,7 +108,7 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
     assert (len(frames), frames[0].shape) == (returns[0] + 1, (480, 720 + 400, 3))
     assert (
         evaluation.evaluate(Experiment(), tmp_path).mean()
-        == best_policy.load(tmp_path)[1]["eval_return"]
+        == best_policy.load(tmp_path).meta["eval_return"]
     )
 
 
@@ -129,7 +130,7 @@ def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
 
 def test_a_bundled_config_learns(tmp_path):
     gin_files.parse(["cartpole_in_graph"])
-    with loop.Run(Experiment(steps=20_000, target_return=None), tmp_path) as run:
+    with loop.Trainer(Experiment(steps=20_000, target_return=None), tmp_path) as run:
         # Exploring episodes, of which there are many: a random policy scores 22 in them.
         run.train(until=lambda: any((record["train_return"] or 0) > 100 for record in run.metrics))
     assert run.metrics[-1]["train_return"] > 100
@@ -142,7 +143,7 @@ def test_sac_is_evaluated_and_exported_greedily_and_a_target_ends_the_run(open_r
         (record,) = run.metrics
         assert record["env_steps"] == 200
         assert run.evaluate() == run.evaluate() == record["eval_return"]
-        start = run.experiment.make_env().reset()
+        start = building.make_env(run.experiment).reset()
         mode = run.agent.policy.distribution(start).action.mode()
     exported = tf.saved_model.load(str(tmp_path / "policy"))
     np.testing.assert_allclose(exported.action(start).action, mode, rtol=1e-5)

@@ -5,7 +5,8 @@ import sys
 import gin
 import pytest
 
-from per_tfagents.experiments import bindings, gin_files, loop, settings
+import per_tfagents as per
+from per_tfagents.experiments import bindings, building, gin_files, loop
 from per_tfagents.experiments.settings import Experiment
 
 
@@ -13,8 +14,8 @@ from per_tfagents.experiments.settings import Experiment
 def test_every_bundled_config_builds_its_agent(config):
     gin_files.parse([config])
     experiment = Experiment(capacity=100, num_envs=1)
-    agent = experiment.make_agent(experiment.make_env())
-    with experiment.make_replay(agent) as replay:
+    agent = building.make_agent(experiment, building.make_env(experiment))
+    with building.make_replay(experiment, agent) as replay:
         assert replay.sequence_length == agent.train_sequence_length
     bindings.Audit().refuse_ignored()
 
@@ -88,15 +89,17 @@ def test_every_ignored_binding_is_refused_by_name(open_run, tmp_path, config, ig
 def test_a_later_choice_may_leave_a_files_bindings_unused(tmp_path, caplog):
     mine = tmp_path / "mine.gin"
     mine.write_text("include 'cartpole_in_graph.gin'\ndqn_agent.adam_epsilon = 0.1\n")
-    with loop.Run(settings.load([str(mine)], ["Experiment.agent = @bdqn_agent"]), tmp_path / "a"):
+    with loop.Trainer(
+        per.load_config([str(mine)], ["Experiment.agent = @bdqn_agent"]), tmp_path / "a"
+    ):
         assert "no use for dqn_agent.adam_epsilon." in caplog.text
     gin.clear_config()
-    with loop.Run(settings.load([str(tmp_path / "a/config.gin")]), tmp_path / "b") as run:
+    with loop.Trainer(per.load_config([str(tmp_path / "a/config.gin")]), tmp_path / "b") as run:
         assert type(run.agent).__name__ == "BdqnAgent"
     gin.clear_config()
     mine.write_text(mine.read_text() + "Experiment.agent = @bdqn_agent\n")
     with pytest.raises(ValueError, match="nothing here uses dqn_agent"):
-        loop.Run(settings.load([str(mine)]), tmp_path / "c")
+        loop.Trainer(per.load_config([str(mine)]), tmp_path / "c")
 
 
 def test_plain_dqn_keeps_the_configs_other_settings_also_on_resuming(open_run, tmp_path, caplog):

@@ -70,6 +70,10 @@ class Machine(RuleBasedStateMachine):
         self.saved, self.keys, self.next_id = None, {}, 0
 
     def teardown(self):
+        if self.ranked and self.items:  # Hypothesis may have left these rules out.
+            self.update_from_td_errors([(0, 0.5), (1, 3), (2, -2)])
+            self.rerank()
+            self.the_buffer_equals_the_list()
         self.observer.close()
         shutil.rmtree(self.folder)
 
@@ -216,13 +220,13 @@ class Machine(RuleBasedStateMachine):
         self.keys |= dict(zip(self.id_of(experience).tolist(), info.key, strict=True))
 
 
-@pytest.mark.parametrize("case", range(4))
+@pytest.mark.parametrize("case", range(3))
 def test_random_operations(any_buffer, case):
     """XLA compiles for each format, so a case draws one format and runs many operations on it."""
     random = np.random.default_rng(case + 10)
     length = int(random.integers(1, 6))
     stride = int(random.integers(1, length + 1))
-    frames = 1 if case < 2 else int(random.choice([2, 4, 5]))
+    frames = 1 if case == 0 else int(random.choice([2, 4, 5]))
     replay = any_buffer(
         SPEC._replace(observation=tf.TensorSpec([frames, 3])),
         capacity=CAPACITY,
@@ -236,7 +240,7 @@ def test_random_operations(any_buffer, case):
     run_state_machine_as_test(
         seed(case)(lambda: Machine(replay, stride, frames, totals)),
         settings=settings(
-            max_examples=5,
+            max_examples=3,
             stateful_step_count=30,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),

@@ -6,7 +6,6 @@ import hashlib
 from typing import Any
 
 import tensorflow as tf
-from reverb.cc import schema_pb2
 
 import per_tfagents as per
 
@@ -20,6 +19,8 @@ def priorities(replay: Any) -> dict[int, float]:
             for _, i in batches
             for k, p in zip(i.key.tolist(), i.priority.tolist(), strict=True)
         }
+    from reverb.cc import schema_pb2
+
     replay.flush()
     records = tf.data.TFRecordDataset(f"{replay.py_client.checkpoint()}/items.tfrecord", "ZLIB")
     items = [schema_pb2.PrioritizedItem.FromString(r) for r in records.as_numpy_iterator()]

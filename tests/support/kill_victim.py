@@ -10,10 +10,11 @@ import sys
 
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
+from per_tfagents.replay.reverb_backend import library
 from tests.support import contents
 
 
-class Victim(loop.Run):
+class Victim(loop.Trainer):
     def announce(self, event: str) -> None:
         optimizer = self.agent._optimizer.variables if self.train_steps else []
         weights = b"".join(v.numpy().tobytes() for v in (*self.agent.variables, *optimizer))
@@ -27,7 +28,9 @@ class Victim(loop.Run):
 
 if __name__ == "__main__":
     view = ["PrioritizedReverbReplayBuffer.uniform_view = True"]
-    gin_files.parse(["cartpole_rank"], view if sys.argv[2] == "reverb" else [])
+    gin_files.parse(
+        ["cartpole_rank"], view if sys.argv[2] != "in_graph" and library.is_available() else []
+    )
     experiment = Experiment(
         buffer=sys.argv[2],
         capacity=1000,

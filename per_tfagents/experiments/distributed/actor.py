@@ -9,8 +9,13 @@ from collections.abc import Sequence
 
 from tf_agents.agents import TFAgent
 
-from per_tfagents.experiments import acting, bindings, console, experience
-from per_tfagents.experiments.distributed.link import LEARNER_SETTINGS, SERVER_SETTINGS, Link
+from per_tfagents.experiments import acting, bindings, building, console, experience, resolution
+from per_tfagents.experiments.distributed.link import (
+    LEARNER_SETTINGS,
+    SERVER_SETTINGS,
+    Link,
+    has_raw_observations,
+)
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 
@@ -32,9 +37,11 @@ def collect(experiment: Experiment, servers: Sequence[str]) -> Stop:
         ReplayTimeoutError: If a server or the learner is gone for longer than the time-out.
     """
     stop = Stop()
-    with contextlib.ExitStack() as stack:
-        with experiment.make_eval_env(1) as env:
-            agent = experiment.make_agent(env)
+    resolved = resolution.resolve(experiment, remote=True)
+    experiment = resolved.experiment
+    with resolved.active(), contextlib.ExitStack() as stack:
+        with building.make_eval_env(experiment, 1) as env:
+            agent = building.make_agent(experiment, env, has_raw_observations(env, servers[0]))
         link = Link(experiment, agent, servers, stack)
         collector = experience.make_collector(experiment, agent, link.replay, stack)
         bindings.Audit((*SERVER_SETTINGS, *LEARNER_SETTINGS)).refuse_ignored()

@@ -7,16 +7,19 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+import tensorflow as tf
 from tf_agents.agents import TFAgent
 
 from per_tfagents.experiments.checkpoints import Counters
 from per_tfagents.experiments.distributed.lease import Lease
 from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.experience import ExperienceSource
+from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.settings import Experiment
 
 _IDLE_SECONDS = 0.02
 _PUSH_SECONDS = 0.1
+_NORMALIZER_BATCH = 64
 _MOST_CALLS_IN_A_ROUND = 4  # So that actors get new weights while a backlog is worked off.
 
 
@@ -47,6 +50,9 @@ class RemoteExperience(ExperienceSource):
             stack.enter_context(contextlib.closing(Lease(address, link.replay.timeout)))
             for address in link.servers_with_lease
         ]
+        self._normalizer = normalizer.find(agent)
+        if self._normalizer is not None:
+            self._uniform_draws = iter(self.replay.as_uniform_dataset(_NORMALIZER_BATCH))
         self.env_steps = 0
         self._inserts = 0
         self._sent_at = 0.0
@@ -67,6 +73,7 @@ class RemoteExperience(ExperienceSource):
         # A restarted server counts from its last save, so only rises add.
         self.env_steps += max(inserts - self._inserts, 0)
         self._inserts = inserts
+        self._update_normalizer(before)
         if not idle or self.env_steps > before:
             self._waited = 0.0
         elif self._waited > (replay.timeout or math.inf):
@@ -75,6 +82,14 @@ class RemoteExperience(ExperienceSource):
         else:
             time.sleep(_IDLE_SECONDS)
             self._waited += _IDLE_SECONDS
+
+    def _update_normalizer(self, steps_before: int) -> None:
+        """Shows it a uniform draw from the buffer for each new step, or a few batches at most."""
+        batches = self.env_steps // _NORMALIZER_BATCH - steps_before // _NORMALIZER_BATCH
+        if self._normalizer is not None:
+            for _ in range(min(batches, _MOST_CALLS_IN_A_ROUND)):
+                windows = next(self._uniform_draws)[0].observation
+                self._normalizer.update(tf.nest.map_structure(lambda x: x[:, 0], windows))
 
     def calls_to_make(self, updates_owed: float) -> int:
         """Returns a few of the calls that are owed, or always one if nothing paces the actors."""

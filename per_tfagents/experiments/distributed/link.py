@@ -7,15 +7,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import gin
 import tensorflow as tf
 from absl import logging
 from tf_agents.agents import TFAgent
+from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import graphs
-from per_tfagents.experiments import comparison
+from per_tfagents.experiments import building, comparison
 from per_tfagents.experiments.distributed import lease
+from per_tfagents.experiments.factories import observations
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.reverb_backend import weights_table
+from per_tfagents.replay.reverb_backend.buffer import DEFAULT_TIMEOUT, PrioritizedReverbReplayBuffer
 
 # The buffer's settings that only `serve` uses, each with the value that a client must pass.
 _CLIENT_OPTIONS = {"port": None, "min_size": 1, "samples_per_insert": None}
@@ -41,6 +46,14 @@ def make_weights_table(agent: TFAgent) -> weights_table.Table:
     """Returns the server's table for what `Link.push` sends."""
     scalar = graphs.variable(0, tf.float64, "scalar")
     return weights_table.make_table(_shared_variables(agent, scalar, scalar))
+
+
+def has_raw_observations(env: PyEnvironment, address: str) -> bool:
+    """Returns whether a server carries networks from before observations were encoded."""
+    if not observations.needs_encoding(tensor_spec.from_spec(env.observation_spec())):
+        return False
+    timeout = gin.get_bindings(PrioritizedReverbReplayBuffer).get("timeout", DEFAULT_TIMEOUT)
+    return weights_table.read_label(address, lease.TABLE, timeout) is None
 
 
 def _require_same_task(experiment: Experiment, address: str, timeout: float | None) -> bool:
@@ -95,7 +108,9 @@ class Link:
         stack: contextlib.ExitStack,
     ) -> None:
         self.replay = stack.enter_context(
-            experiment.make_reverb_replay(agent, server_address=list(servers), **_CLIENT_OPTIONS)
+            building.make_reverb_replay(
+                experiment, agent, server_address=list(servers), **_CLIENT_OPTIONS
+            )
         )
         timeout = self.replay.timeout
         self.servers_with_lease = [s for s in servers if _require_same_task(experiment, s, timeout)]

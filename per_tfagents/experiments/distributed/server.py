@@ -11,9 +11,8 @@ from absl import logging
 from tf_agents.agents import TFAgent
 
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import bindings, comparison, console
+from per_tfagents.experiments import bindings, building, comparison, console, folder, resolution
 from per_tfagents.experiments.distributed import lease, link
-from per_tfagents.experiments.folder import RunFolder
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
@@ -39,7 +38,9 @@ def host(
     # A save must be opened with the tables that it has, and the first release had no lease.
     if not saves or lease.TABLE in archive.Archive(saves, formats.REPLAY).newest().meta["tables"]:
         tables.append(lease.make_table(comparison.task(experiment)))
-    return experiment.make_reverb_replay(agent, port=port, extra_tables=tables, restore_from=saves)
+    return building.make_reverb_replay(
+        experiment, agent, port=port, extra_tables=tables, restore_from=saves
+    )
 
 
 def serve(
@@ -64,17 +65,20 @@ def serve(
         OSError: If the last save fails. Those on the way are only logged.
     """
     stop = Stop()
-    with experiment.make_eval_env(1) as env:
-        agent = experiment.make_agent(env)
-    with RunFolder(root, "serve") as folder:
-        saves = folder.root / "replay"
-        resumes = not archive.Archive(saves, formats.REPLAY).is_empty()
+    root = folder.path_of(root)
+    saves = root / "replay"
+    resumes = not archive.Archive(saves, formats.REPLAY).is_empty()
+    resolved = resolution.resolve(experiment, root if resumes else None, remote=True)
+    experiment = resolved.experiment
+    with resolved.active(), folder.RunFolder(root, "serve") as run_folder:
+        with building.make_eval_env(experiment, 1) as env:
+            agent = building.make_agent(experiment, env, resolved.raw_observations)
         if resumes:
-            comparison.require_same_run(folder, experiment)
+            comparison.require_same_run(root, run_folder.stamp, experiment)
         with host(experiment, agent, port, saves if resumes else None) as replay, stop.listening():
             audit = bindings.Audit(link.LEARNER_SETTINGS)
             audit.refuse_ignored()
-            comparison.record_settings(folder, experiment, audit.config_text())
+            comparison.record_settings(run_folder, resolved, audit.config_text())
             console.say(f"Serving {replay.num_frames():,} items on port {port}.")
             saved_at = time.monotonic()
             while not (stop.requested() or until()):

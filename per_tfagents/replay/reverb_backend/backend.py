@@ -34,6 +34,7 @@ class ReverbBackend:
         self._format = item_format
         self._table = table
         self._connection = table.connection
+        self._sampler = sampling.Sampler(table, state, self.priorities)
         self._snapshots = sampling.Snapshots(table, item_format) if len(table.names) > 1 else None
 
     # Writing.
@@ -61,8 +62,7 @@ class ReverbBackend:
     def draws(self, batch_size: int, uniform: bool) -> Draws:
         """Returns functions that draw, and that wait while the table cannot be sampled."""
         self._connection.require_usable()
-        state = self.priority_state
-        return sampling.draws(self._table, state, self.priorities, batch_size, uniform)
+        return self._sampler.draws(batch_size, uniform)
 
     def batch_source(self, batch_size: int) -> ReverbBatchSource:
         """Returns a source whose reads and updates run beside the compiled step."""

@@ -29,6 +29,8 @@ from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.replay.reverb_backend.health import Cause
 from per_tfagents.replay.reverb_backend.table_client import TableClient
 
+DEFAULT_TIMEOUT = 60.0
+
 
 @gin.configurable
 class PrioritizedReverbReplayBuffer(
@@ -82,7 +84,7 @@ class PrioritizedReverbReplayBuffer(
         beta: schedules.Beta = 0.4,
         gamma: float | None = None,
         normalize: str | None = "batch",
-        timeout: float | None = 60.0,
+        timeout: float | None = DEFAULT_TIMEOUT,
         server_address: str | Sequence[str] | None = None,
         table_name: str | None = None,
         uniform_view: bool = False,

@@ -29,35 +29,53 @@ def _decode_uniform(layout: Layout, batch: readers.Batch) -> Sample:
     return experience, sample_info.unweighted(batch.draw, mask)
 
 
-def draws(
-    table: TableClient,
-    state: PriorityState,
-    priorities: PriorityWriter,
-    batch_size: int,
-    uniform: bool,
-) -> Draws:
-    """Returns draws that go through Python, since Reverb's own dataset would wait for ever."""
-    reader = readers.Reader(table, batch_size, None if uniform else state.scheme.alpha)
-    spec = readers.batch_spec(table.layout.specs, batch_size), tf.TensorSpec([], tf.float64)
+class Sampler:
+    """Makes draws that go through Python, since Reverb's own dataset would wait for ever."""
 
-    def read() -> readers.Columns:
-        columns = reader.read(ahead=True)
-        if not uniform:
-            priorities.note_draw(columns[0], columns[len(Draw._fields) :])
-        return [*columns, np.float64(table.insert_count())]
+    def __init__(
+        self, table: TableClient, state: PriorityState, priorities: PriorityWriter
+    ) -> None:
+        self._table = table
+        self._state = state
+        self._priorities = priorities
+        self._decoder = functools.cache(self._trace_decoder)  # XLA keeps each one for ever.
 
-    @tf.function(jit_compile=True, autograph=False)
-    def decode(batch: readers.Batch, insert_count: tf.Tensor) -> Sample:
-        if uniform:
-            return _decode_uniform(table.layout, batch)
-        return decode_prioritized(table.layout, state, batch, insert_count)
+    def _spec(self, batch_size: int) -> tuple[readers.Batch, tf.TensorSpec]:
+        """Returns the spec of a raw batch, and that of the table's insert count."""
+        specs = self._table.layout.specs
+        return readers.batch_spec(specs, batch_size), tf.TensorSpec([], tf.float64)
 
-    # A bare XLA program runs on the calling thread, which saves two hand-overs between threads.
-    call = graphs.Direct(decode.get_concrete_function(*spec), state.batches.device)
-    return Draws(
-        lambda: decode(*readers.from_python(table.connection, read, spec)),
-        lambda: call(*map(graphs.tensor, read())),
-    )
+    def _trace_decoder(
+        self, batch_size: int, uniform: bool
+    ) -> tuple[Callable[..., Sample], graphs.Direct]:
+        layout, state = self._table.layout, self._state
+
+        @tf.function(jit_compile=True, autograph=False)
+        def decode(batch: readers.Batch, insert_count: tf.Tensor) -> Sample:
+            if uniform:
+                return _decode_uniform(layout, batch)
+            return decode_prioritized(layout, state, batch, insert_count)
+
+        # A bare XLA program runs on the calling thread, which saves two hand-overs between threads.
+        concrete = decode.get_concrete_function(*self._spec(batch_size))
+        return decode, graphs.Direct(concrete, state.batches.device)
+
+    def draws(self, batch_size: int, uniform: bool) -> Draws:
+        """Returns the draws of one dataset, which has a reader of its own."""
+        table, spec = self._table, self._spec(batch_size)
+        reader = readers.Reader(table, batch_size, None if uniform else self._state.scheme.alpha)
+        decode, call = self._decoder(batch_size, uniform)
+
+        def read() -> readers.Columns:
+            columns = reader.read(ahead=True)
+            if not uniform:
+                self._priorities.note_draw(columns[0], columns[len(Draw._fields) :])
+            return [*columns, np.float64(table.insert_count())]
+
+        return Draws(
+            lambda: decode(*readers.from_python(table.connection, read, spec)),
+            lambda: call(*map(graphs.tensor, read())),
+        )
 
 
 class Snapshots:

@@ -1,0 +1,127 @@
+"""Trains and loads runs. The commands are calls to these functions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from per_tfagents.agents import registry
+from per_tfagents.experiments import (
+    acting,
+    building,
+    comparison,
+    console,
+    folder,
+    metrics_file,
+    resolution,
+    settings,
+)
+from per_tfagents.experiments import callbacks as callback_calls
+from per_tfagents.experiments.callbacks import Callback
+from per_tfagents.experiments.checkpoints import Checkpoints
+from per_tfagents.experiments.loop import Trainer
+from per_tfagents.experiments.run import Run
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.replay.reverb_backend import library
+
+
+def train(
+    experiment: Experiment,
+    root_dir: str | os.PathLike[str] | None = None,
+    callbacks: Iterable[Callback] = (),
+    *,
+    server_address: Sequence[str] = (),
+    verbose: bool = True,
+) -> Run:
+    """Trains an experiment in a folder, or goes on with the run that is there.
+
+    It seeds the global random generators of TensorFlow, NumPy and Python. On the main thread,
+    Ctrl-C or SIGTERM takes effect once a checkpoint has been saved.
+
+    Args:
+        experiment: The settings.
+        root_dir: The run's folder. The default is `runs/NAME/seed_N`.
+        callbacks: Functions `callback(run, record)`, called after each evaluation. Keys that they
+            add to the record are logged. One that returns True ends the run, with a checkpoint.
+            If one raises, its error follows a checkpoint.
+        server_address: The "host:port" of each `serve`. Remote actors then do the collecting.
+        verbose: Whether to print a line for each evaluation, and a progress bar on a terminal.
+
+    Returns:
+        The run, which is still open. Its folder is free for another call.
+
+    Raises:
+        ValueError: If a setting is wrong or would have no effect, or the folder holds another run.
+        RuntimeError: If the folder is in use.
+        FloatingPointError: If the model diverges. The last checkpoint stays.
+        OSError: If the last checkpoint cannot be written.
+    """
+    listed = callback_calls.checked(callbacks)
+    servers = [server_address] if isinstance(server_address, str) else list(server_address)
+    root = default_root(experiment) if root_dir is None else root_dir
+    with console.speaking(verbose), contextlib.ExitStack() as on_error:
+        trainer = on_error.enter_context(Trainer(experiment, root, servers))
+        console.say(f"Training on {settings.env_name(trainer.experiment)} in {root}.")
+        trainer.train(callbacks=listed)
+        if trainer.reached_target():
+            console.say(f"Reached the target return at {trainer.metrics[-1]['env_steps']:,} steps.")
+        if trainer.stop.signal is not None:
+            signal.raise_signal(trainer.stop.signal)  # The program's own handler is back.
+        trainer.release_folder()
+        on_error.pop_all()
+    return trainer.run
+
+
+def default_root(experiment: Experiment) -> Path:
+    """Returns `runs/NAME/seed_N`. The environment joins the name if another one has that folder."""
+    env = settings.env_name(experiment)
+    names = [experiment.name or env, f"{experiment.name}-{env}".replace("/", "-").replace(":", "-")]
+    usual, other = (Path("runs", name, f"seed_{experiment.seed}") for name in names)
+    return other if other.exists() or folder.stamp_if_any(usual).get("env", env) != env else usual
+
+
+def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = None) -> Run:
+    """Loads the newest checkpoint of a run, for analysis. It changes nothing on disk.
+
+    Args:
+        root_dir: The folder of a run, which may still be training.
+        experiment: The run's experiment. It is needed only if that has Python objects which gin
+            could not write down, such as a function that makes the environment.
+
+    Returns:
+        The run. A learner's has no buffer, and nor has a Reverb run where there is no Reverb.
+
+    Raises:
+        ValueError: If the folder is no run, has no intact checkpoint, or lacks its experiment.
+    """
+    root = folder.path_of(root_dir)
+    stamp = folder.read_stamp(root)
+    if stamp["role"] == "serve":
+        raise ValueError(f"{root} is a server's folder. The agent is in the learner's.")
+    if not Checkpoints.exist(root):
+        raise ValueError(f"{root} has no checkpoint yet.")
+    resolved = resolution.resolve(experiment or settings.load_config(root / folder.CONFIG), root)
+    experiment = resolved.experiment
+    with resolved.active(), contextlib.ExitStack() as stack:
+        env = stack.enter_context(building.make_eval_env(experiment))
+        agent = building.make_agent(experiment, env, resolved.raw_observations, seeded=False)
+        acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
+        comparison.require_same_run(root, stamp, experiment)
+        why_not = _why_no_buffer(stamp["role"], experiment)
+        replay = None if why_not else stack.enter_context(building.make_replay(experiment, agent))
+        Checkpoints(root, experiment, agent, replay).restore()
+        policy = registry.adapter_for(agent).greedy_policy(agent)
+        evaluator = acting.Evaluator.of(experiment, env, policy)
+        metrics, resources = metrics_file.read(root), stack.pop_all()
+    return Run(experiment, root, agent, replay or why_not, metrics, evaluator, resources)
+
+
+def _why_no_buffer(role: str, experiment: Experiment) -> str:
+    if role == "learn":
+        return "a learner's items are on its servers."
+    if experiment.buffer == "reverb" and not library.is_available():
+        return "it needs Reverb, which exists for Python 3.10 and 3.11 on x86-64 Linux."
+    return ""

@@ -1,0 +1,148 @@
+"""Builds the environments, the agent and the buffer that an experiment describes.
+
+Everything here reads gin's bindings, so the experiment's own config must be active.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import tensorflow as tf
+from tf_agents.agents import TFAgent
+from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.specs import tensor_spec
+
+from per_tfagents._compat import gin_config
+from per_tfagents._util import gin_names
+from per_tfagents.agents import registry
+from per_tfagents.environments import suite_gymnasium
+from per_tfagents.experiments import factories, masks, python_values
+from per_tfagents.experiments.factories import normalizer, observations, options
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.prioritization import schemes
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
+from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+
+
+def make_env(experiment: Experiment) -> PyEnvironment:
+    """Returns the batch of environments that training collects from."""
+    return suite_gymnasium.load(
+        experiment.env, seed=experiment.seed, batch_size=experiment.num_envs
+    )
+
+
+def make_eval_env(
+    experiment: Experiment, episodes: int | None = None, **more: Any
+) -> PyEnvironment:
+    """Returns a batch with one environment for each episode. The evaluator seeds it."""
+    batch_size = episodes or experiment.eval_episodes
+    return suite_gymnasium.load(experiment.env, seed=None, batch_size=batch_size, **more)
+
+
+def make_agent(
+    experiment: Experiment,
+    env: PyEnvironment,
+    raw_observations: bool = False,
+    *,
+    seeded: bool = True,
+) -> TFAgent:
+    """Returns a new agent for `env`.
+
+    Args:
+        experiment: The run's settings.
+        env: Gives the specs.
+        raw_observations: Whether our factories must build the networks of the first release.
+        seeded: Whether to seed the global generators of TensorFlow, NumPy and Python first.
+    """
+    factory = experiment.agent or factories.dqn_agent
+    time_step_spec, action_spec = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
+    if raw_observations and observations.needs_encoding(time_step_spec.observation):
+        _turn_encoding_off()
+    wishes: dict[str, Any] = {}
+    if experiment.action_mask is not None:
+        splitter = masks.splitter(experiment.action_mask, time_step_spec.observation, action_spec)
+        wishes |= _argument(factory, "action_mask", options.SPLITTER, splitter)
+    if experiment.normalize_observations:
+        wishes |= _argument(factory, "normalize_observations", "normalize_observations", True)
+    if seeded:
+        tf.keras.utils.set_random_seed(experiment.seed % 2**32)
+    agent = factory(
+        time_step_spec,
+        action_spec,
+        gamma=experiment.gamma,
+        n_step=experiment.n_step,
+        train_step_counter=tf.Variable(0, dtype=tf.int64, trainable=False, name="train_step"),
+        **wishes,
+    )
+    if not isinstance(agent, TFAgent):
+        raise ValueError(f"Experiment.agent must return a TFAgent, got {agent!r}.")
+    if options.SPLITTER in wishes and masks.legality(agent.collect_policy) is None:
+        raise ValueError(f"Experiment.agent ignored its {options.SPLITTER}, and so the mask.")
+    if experiment.normalize_observations and normalizer.find(agent) is None:
+        raise ValueError("Experiment.agent ignored normalize_observations.")
+    agent.initialize()
+    return agent
+
+
+def _argument(
+    factory: Callable[..., TFAgent], setting: str, name: str, value: Any
+) -> dict[str, Any]:
+    """Returns the keyword argument through which a factory honours a setting."""
+    try:
+        inspect.signature(factory).bind_partial(**{name: value})
+    except TypeError:
+        raise ValueError(
+            f"Experiment.{setting} needs an agent factory that takes {name}, and "
+            f"{python_values.short_name(factory)} does not."
+        ) from None
+    return {name: value}
+
+
+def _turn_encoding_off() -> None:
+    """Binds it, so that it also reaches our factories when a user's own calls them."""
+    for name in factories.__all__:
+        key = gin_config.Key("", f"{gin_names.FACTORIES}.{name}", "encode_observations")
+        gin_config.bind(key, False)
+
+
+def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuffer:
+    """Returns a new buffer for `agent`, of the kind that a resolved experiment names."""
+    if experiment.buffer == "reverb":
+        return make_reverb_replay(experiment, agent)
+    arguments = _replay_arguments(experiment)
+    return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=experiment.seed, **arguments)
+
+
+def make_reverb_replay(
+    experiment: Experiment, agent: TFAgent, **more: Any
+) -> PrioritizedReverbReplayBuffer:
+    """Returns a Reverb buffer for `agent`, with further arguments for its constructor."""
+    if experiment.buffer == "in_graph":
+        raise ValueError("serve, collect and learn need Experiment.buffer = 'reverb' or 'auto'.")
+    bound = gin.get_bindings(PrioritizedReverbReplayBuffer, resolve_references=False)
+    # A learner sees no observations but those in the buffer, from which it has to normalize.
+    is_shared = more.keys() & {"server_address", "extra_tables"}
+    needs_view = registry.adapter_for(agent).needs_uniform_view or (
+        is_shared and normalizer.find(agent) is not None
+    )
+    if needs_view and not bound.get("uniform_view"):
+        more["uniform_view"] = True
+    arguments = _replay_arguments(experiment)
+    return PrioritizedReverbReplayBuffer(agent.collect_data_spec, **arguments, **more)
+
+
+def _replay_arguments(experiment: Experiment) -> dict[str, Any]:
+    scheme = experiment.prioritization or schemes.Proportional()
+    scheme.reset()  # An earlier run of the same experiment may have left its state there.
+    return {
+        "capacity": experiment.capacity,
+        "sequence_length": experiment.n_step + 1,
+        "prioritization": scheme,
+        "beta": experiment.beta,
+        "gamma": experiment.gamma,
+        "frame_stack": experiment.frame_stack,
+    }

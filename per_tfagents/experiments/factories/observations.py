@@ -1,0 +1,225 @@
+"""Makes the part of a network that turns any observation into a vector of features."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.networks import network
+from tf_agents.networks import utils as network_utils
+from tf_agents.typing import types
+from tf_agents.utils import nest_utils
+
+from per_tfagents._util import checks
+from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
+from per_tfagents.environments import spaces
+from per_tfagents.experiments.factories.networks import Chain
+from per_tfagents.experiments.factories.normalizer import Normalizer
+
+Features: TypeAlias = Callable[[types.NestedTensorSpec], network.Network]
+
+_FOR_IMAGES = (MinAtarFeatures, NatureDqnFeatures)
+_LEAST_IMAGE_SIDE = 5
+_LEAST_NATURE_SIDE = 36
+_MOST_LEADING_CHANNELS = 4
+
+
+def _image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
+    """Returns the height, width and channels of an image, or None for anything else."""
+    shape = tuple(spec.shape)
+    if len(shape) == 2 and spec.dtype == tf.uint8:
+        shape = (*shape, 1)
+    elif _has_channels_first(spec):
+        shape = (*shape[1:], shape[0])
+    is_image = len(shape) == 3 and min(shape[:2]) >= _LEAST_IMAGE_SIDE
+    return shape if is_image and not spaces.is_categorical(spec) else None
+
+
+def needs_encoding(spec: types.NestedTensorSpec) -> bool:
+    """Returns whether an observation has any discrete value or image."""
+    return any(spaces.is_categorical(leaf) or _image_shape(leaf) for leaf in tf.nest.flatten(spec))
+
+
+def _has_channels_first(spec: types.TensorSpec) -> bool:
+    return spec.shape.rank == 3 and spec.shape[0] <= _MOST_LEADING_CHANNELS < spec.shape[2]
+
+
+def _is_one_of(features: Features | None, classes: tuple[type, ...]) -> bool:
+    while isinstance(features, functools.partial):
+        features = features.func
+    return isinstance(features, type) and issubclass(features, classes)
+
+
+class _ImageFeatures(network.Network):
+    """Puts the channels last, and applies `features`, or else a network that suits the size."""
+
+    def __init__(self, input_tensor_spec: types.TensorSpec, features: Features | None) -> None:
+        super().__init__(input_tensor_spec, name="ImageFeatures")
+        self._shape = shape = _image_shape(input_tensor_spec) or ()
+        self._transposed = _has_channels_first(input_tensor_spec)
+        self._scale = 1.0
+        if features is None:
+            is_large = min(shape[:2]) >= _LEAST_NATURE_SIDE
+            features = NatureDqnFeatures if is_large else MinAtarFeatures
+            # The first expects values up to 255, and the second up to 1.
+            self._scale = (255.0 if is_large else 1.0) / _brightest(input_tensor_spec)
+        self._network = features(tf.TensorSpec(shape))
+
+    def call(self, images: tf.Tensor, **kwargs: Any) -> tuple[tf.Tensor, tuple[()]]:
+        """Returns the features of a batch of images."""
+        images = tf.cast(images, tf.float32) * self._scale
+        images = tf.transpose(images, [0, 2, 3, 1]) if self._transposed else images
+        return self._network(tf.reshape(images, [-1, *self._shape]))[0], ()
+
+
+def _brightest(spec: types.TensorSpec) -> float:
+    largest = float(np.max(getattr(spec, "maximum", 255 if spec.dtype == tf.uint8 else 1)))
+    return largest if 1 <= largest <= 2**16 else 1.0
+
+
+class Encoder(network.Network):
+    """Prepares each leaf of an observation for a network.
+
+    Args:
+        input_tensor_spec: The observation's spec, without any mask.
+        one_hot: Whether discrete leaves become one-hot vectors.
+        image_network: Makes the network for an image leaf. With None, images stay as they are.
+        normalizer: Scales the leaves that it is for, or is None.
+        flatten: Whether all leaves are joined into one vector. Otherwise the nest stays.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        one_hot: bool,
+        image_network: Features | None,
+        normalizer: Normalizer | None,
+        flatten: bool,
+    ) -> None:
+        super().__init__(input_tensor_spec, name="Encoder")
+        self._one_hot = one_hot
+        self._normalizer = normalizer
+        self._joins = flatten
+        self._image_networks = {
+            str(index): image_network(spec)
+            for index, spec in enumerate(tf.nest.flatten(input_tensor_spec))
+            if image_network and _image_shape(spec)
+        }
+
+    def _encode(self, index: int, spec: types.TensorSpec, values: tf.Tensor) -> tf.Tensor:
+        if self._one_hot and spaces.is_categorical(spec):
+            least = int(spec.minimum)
+            entries = tf.reshape(tf.cast(values, tf.int64) - least, [-1, np.size(spec.maximum)])
+            sizes = [int(greatest) - least + 1 for greatest in np.ravel(spec.maximum)]
+            return tf.concat([tf.one_hot(entries[:, i], n) for i, n in enumerate(sizes)], 1)
+        if str(index) in self._image_networks:
+            return self._image_networks[str(index)](values)[0]
+        if self._normalizer is not None and index in self._normalizer.indices:
+            return self._normalizer.normalize(index, values)
+        return values
+
+    def call(self, observation: types.NestedTensor, **kwargs: Any) -> tuple[Any, tuple[()]]:
+        """Returns the encoded observation, with its outer axes, and the empty state."""
+        spec = self.input_tensor_spec
+        squash = network_utils.BatchSquash(nest_utils.get_outer_rank(observation, spec))
+        leaves = zip(tf.nest.flatten(spec), tf.nest.flatten(observation), strict=True)
+        parts = [self._encode(i, s, squash.flatten(values)) for i, (s, values) in enumerate(leaves)]
+        if not self._joins:
+            return tf.nest.pack_sequence_as(spec, [squash.unflatten(part) for part in parts]), ()
+        rows = [tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:])]) for x in parts]
+        return squash.unflatten(tf.concat(rows, 1)), ()
+
+
+class Observations:
+    """Decides once how an agent's networks read their observations.
+
+    Args:
+        spec: The spec of a whole observation.
+        features: The factory's setting of that name.
+        encode: The factory's `encode_observations`.
+        normalize: The factory's `normalize_observations`.
+        splitter: Separates the networks' input from the action mask, or is None.
+
+    Attributes:
+        input_spec: The spec of the networks' input.
+    """
+
+    def __init__(
+        self,
+        spec: types.NestedTensorSpec,
+        features: Features | None,
+        encode: bool | None,
+        normalize: bool,
+        splitter: types.Splitter | None = None,
+    ) -> None:
+        if not (features is None or callable(features)) or isinstance(features, network.Network):
+            raise ValueError(
+                f"features must name a network without calling it, like @MlpFeatures, got "
+                f"{features!r}."
+            )
+        self.input_spec = splitter(spec)[0] if splitter else spec
+        leaves = tf.nest.flatten(self.input_spec)
+        if encode is None:  # A network of the user's own may embed discrete values itself.
+            encode = features is None or _is_one_of(features, (MlpFeatures, *_FOR_IMAGES))
+        encode = checks.boolean("encode_observations", encode)
+        self._features = features
+        self._one_hot = encode and any(map(spaces.is_categorical, leaves))
+        self._image_network: Features | None = None
+        if encode and any(map(_image_shape, leaves)):
+            self._choose_image_network()
+        numbers = [index for index, leaf in enumerate(leaves) if _is_number(leaf)]
+        self._normalizer = None
+        if checks.boolean("normalize_observations", normalize):
+            if not numbers:
+                raise ValueError(
+                    "normalize_observations has nothing to scale: it leaves out discrete values "
+                    f"and images, and the observation is {self.input_spec}."
+                )
+            self._normalizer = Normalizer(spec, splitter, numbers)
+
+    def _choose_image_network(self) -> None:
+        """Has each image of a nest go through the network for images, before the rest joins it."""
+        is_nest = tf.nest.is_nested(self.input_spec)
+        if self._features is None or (is_nest and _is_one_of(self._features, _FOR_IMAGES)):
+            self._image_network = functools.partial(_ImageFeatures, features=self._features)
+            self._features = None
+
+    def _is_encoded(self) -> bool:
+        return bool(self._one_hot or self._image_network or self._normalizer is not None)
+
+    def _encoder(self, spec: types.NestedTensorSpec, flatten: bool) -> Encoder:
+        return Encoder(spec, self._one_hot, self._image_network, self._normalizer, flatten)
+
+    def feature_network(self, spec: types.NestedTensorSpec | None = None) -> network.Network:
+        """Returns a new network from the input to features, which are `MlpFeatures` by default."""
+        features = self._features or MlpFeatures
+        if not self._is_encoded():
+            return features(self.input_spec)
+        return Chain(self.input_spec, functools.partial(self._encoder, flatten=False), features)
+
+    def before(self, head: Features, *, with_action: types.NestedTensorSpec = None) -> Any:
+        """Returns a new network that feeds one vector to `head`, which has layers of its own.
+
+        Args:
+            head: Makes a stock network from the spec of that vector.
+            with_action: For a critic, the spec of the action that comes with the observation.
+        """
+        spec = self.input_spec if with_action is None else (self.input_spec, with_action)
+        if self._features is not None:
+            return Chain(spec, self.feature_network, head, with_action is not None)
+        if self._is_encoded() or tf.nest.is_nested(self.input_spec):
+            encoder = functools.partial(self._encoder, flatten=True)
+            return Chain(spec, encoder, head, with_action is not None)
+        return head(spec)
+
+
+def _is_number(spec: types.TensorSpec) -> bool:
+    """Returns whether a leaf is a quantity, rather than a flag, a category or an image."""
+    is_flag = spec.dtype.is_bool or (
+        spec.dtype.is_integer and np.max(getattr(spec, "maximum", 2)) == 1
+    )
+    return not (is_flag or spaces.is_categorical(spec) or _image_shape(spec))

@@ -1,0 +1,203 @@
+"""Runs from Python: `train`, callbacks, `load_run`, and each experiment's own gin config."""
+
+import concurrent.futures
+import copy
+import dataclasses
+import functools
+import json
+import pickle
+import signal
+
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import per_tfagents as per
+from per_tfagents.experiments import gin_text, metrics_file, report
+from tests import tasks
+from tests.experiments.conftest import SMALL
+
+# These end before their first update, which saves compiling the train step.
+BRIEF = {"steps": 64, "eval_every": 32, "buffer": "in_graph", "capacity": 100, "eval_episodes": 1}
+
+
+def files_of(root):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in root.rglob("*")}
+
+
+def test_callbacks_add_metrics_and_end_a_run_that_then_loads_and_resumes(tmp_path):
+    def stop_early(run, record):
+        assert record not in run.metrics
+        record["weight"] = tf.reduce_sum(run.agent.trainable_variables[0])
+        return np.bool_(record["env_steps"] >= 400)
+
+    experiment = per.load_config("cartpole_per", SMALL)
+    run = per.train(experiment, tmp_path, [lambda _, record: record["env_steps"], stop_early])
+    assert [record["env_steps"] // 100 for record in run.metrics] == [2, 4]
+    assert metrics_file.read(tmp_path) == run.metrics
+    (events,) = (tmp_path / "tensorboard").iterdir()
+    assert b"Run/weight" in events.read_bytes()
+
+    before = files_of(tmp_path)
+    with per.load_run(tmp_path) as loaded:
+        assert (type(loaded), loaded.root_dir, loaded.metrics) == (per.Run, tmp_path, run.metrics)
+        assert float(tf.reduce_sum(loaded.agent.trainable_variables[0])) == run.metrics[1]["weight"]
+        assert loaded.replay.stats() == run.replay.stats()
+        assert loaded.evaluate() == run.metrics[-1]["eval_return"]
+    assert files_of(tmp_path) == before
+
+    with per.train(experiment, tmp_path) as resumed:  # The first is still open, as in a notebook.
+        assert [record["env_steps"] // 100 for record in resumed.metrics] == [2, 4, 6]
+    run.close()
+
+
+def test_a_callback_that_raises_leaves_a_checkpoint_and_its_traceback(tmp_path):
+    def broken(run, record):
+        record["half"] = 1 / 0
+
+    experiment = per.Experiment(**BRIEF)
+    with pytest.raises(ZeroDivisionError) as raised:
+        per.train(experiment, tmp_path, [broken])
+    assert raised.traceback[-1].name == "broken"
+    (manifest,) = tmp_path.glob("checkpoints/*/manifest.json")
+    (record,) = metrics_file.read(tmp_path)
+    assert json.loads(manifest.read_text())["meta"]["counters"]["env_steps"] == record["env_steps"]
+    with pytest.raises(ValueError, match=r"record\['run'\] holds <Run"):
+        per.train(experiment, tmp_path, [lambda run, record: record.update(run=run)])
+    assert len(metrics_file.read(tmp_path)) == 2
+
+
+def test_ctrl_c_saves_and_then_interrupts_the_program(tmp_path):
+    interrupt = [lambda *_: signal.raise_signal(signal.SIGINT)]
+    with pytest.raises(KeyboardInterrupt):
+        per.train(per.Experiment(**BRIEF), tmp_path, interrupt)
+    assert len(list(tmp_path.glob("checkpoints/*"))) == len(metrics_file.read(tmp_path)) == 1
+
+
+def test_experiments_on_threads_see_neither_each_others_bindings_nor_the_programs(tmp_path, capfd):
+    gin.bind_parameter("MlpFeatures.fc_layer_params", (99,))
+    gin.finalize()
+    before = gin.config_str(), gin.operative_config_str()
+
+    def check(run, record):
+        assert gin.query_parameter("MlpFeatures.fc_layer_params") == (99,)
+
+    def width(units):
+        binding = f"MlpFeatures.fc_layer_params = ({units},)"
+        experiment = per.load_config("cartpole_per", [binding], **BRIEF)
+        with per.train(experiment, tmp_path / str(units), [check], verbose=False) as run:
+            return run.agent.trainable_variables[0].shape[1]
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(width, [3, 5])) == [3, 5]
+    assert (gin.config_str(), gin.operative_config_str()) == before
+    assert gin.config_is_locked()
+    assert capfd.readouterr().out == ""
+
+
+def test_python_values_are_written_down_so_that_the_folder_alone_loads(tmp_path):
+    gin.bind_parameter("SacAgent.gamma", 0.5)  # It is for some other part of the program.
+    gin.bind_parameter("DdqnAgent.gradient_clipping", 3.0)
+    experiment = per.Experiment(
+        agent=functools.partial(
+            per.dqn_agent,
+            features=functools.partial(per.MlpFeatures, fc_layer_params=(7,)),
+            epsilon=per.LinearSchedule(1.0, 0.5, 10),
+        ),
+        prioritization=per.RankBased(alpha=0.25),
+        beta=per.LinearSchedule(0.1, 1.0, 20),
+        bindings=["DdqnAgent.target_update_period = 5", "Experiment.n_step = 2"],
+        **BRIEF,
+    )
+    gin.clear_config()
+    variant = pickle.loads(pickle.dumps(copy.deepcopy(dataclasses.replace(experiment, seed=4))))
+    per.train(variant, tmp_path).close()
+    saved = gin_text.read(tmp_path / "config.gin")
+    assert (saved["DdqnAgent.gradient_clipping"], saved["DdqnAgent.target_update_period"]) == (3, 5)
+    with per.load_run(tmp_path) as run:
+        assert run.agent.trainable_variables[0].shape == (4, 7)
+        assert run.replay.prioritization == per.RankBased(alpha=0.25)
+        assert (run.experiment.seed, run.replay.sequence_length) == (4, 3)
+        assert run.replay.stats()["beta"] == pytest.approx(0.1)
+
+
+def test_a_run_made_from_objects_needs_its_experiment_and_is_told_apart_by_them(tmp_path, cli):
+    def make(stuck_after):
+        env = functools.partial(tasks.Cards, stuck_after=stuck_after)
+        return per.Experiment(env=env, action_mask="action_mask", **BRIEF)
+
+    for stuck_after in (8, 9):
+        per.train(make(stuck_after), tmp_path / str(stuck_after)).close()
+    root, missing = tmp_path / "8", r"Experiment.env = Cards\(stuck_after=8\). Pass its experiment"
+    with pytest.raises(ValueError, match=missing):
+        per.load_run(root)
+    with pytest.raises(ValueError, match=missing):
+        per.train(per.Experiment(**BRIEF), root)
+    assert "Pass its experiment" in cli("train", f"--root_dir={root}")[1]
+    with pytest.raises(ValueError, match=r"env was 'Cards\(stuck_after=8\)' and is now"):
+        per.train(make(9), root)
+    with per.load_run(root, make(8)) as run:
+        assert run.replay.stats() == run.metrics[-1]["replay"]
+    assert len(report.load([tmp_path])) == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: per.Experiment(n_steps=3), "no setting 'n_steps'. Did you mean 'n_step'"),
+        (lambda: per.load_config("cartpole_per", gama=0.9), "Did you mean 'gamma'"),
+        (lambda: per.load_config("cartpole_per", "dqn_agent.duelling = True"), "mean 'dueling'"),
+        (lambda: per.load_config("cartpole_per", "DdqnAgnet.gamma = 1"), "mean 'DdqnAgent'"),
+        (lambda: per.Experiment(bindings=["Experiment.agent = @td4_agent"]), "mean 'td3_agent'"),
+        (lambda: per.Experiment(log_info="is_success"), "log_info must be a list of keys"),
+        (lambda: per.train("cartpole_per", "anywhere"), "Expected an Experiment"),
+    ],
+)
+def test_an_unknown_name_is_refused_with_the_nearest(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
+
+
+def test_a_bundled_target_and_environment_options_stay_with_their_environment(tmp_path):
+    assert per.load_config("cartpole_per", env="CartPole-v1").target_return == 475
+    assert per.load_config("cartpole_per", env="Acrobot-v1").target_return is None
+    mine = ["Experiment.env = 'Acrobot-v1'", "Experiment.target_return = -90"]
+    assert per.load_config("cartpole_per", mine).target_return == -90
+    assert per.load_config("atari_bdqn", env="ALE/Breakout-v5").frame_stack == 4
+    assert per.load_config("atari_bdqn", env="CartPole-v1").frame_stack == 1
+    deep_sea = per.load_config("deep_sea_bdqn", "MlpFeatures.fc_layer_params = (4,)", **BRIEF)
+    with per.train(dataclasses.replace(deep_sea, env="FrozenLake-v1"), tmp_path) as run:
+        assert run.agent.trainable_variables[0].shape == (16, 4)  # It was not given `size`.
+
+
+def test_a_second_environment_gets_a_default_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for env, folder in (("CartPole-v1", "cartpole_per"), ("Acrobot-v1", "cartpole_per-Acrobot-v1")):
+        with per.train(per.load_config("cartpole_per", env=env, eval_max_steps=3, **BRIEF)) as run:
+            assert run.root_dir.parts == ("runs", folder, "seed_0")
+
+
+def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes(
+    tmp_path, monkeypatch, caplog
+):
+    bundled = tmp_path / "bundled"
+    bundled.mkdir()
+    monkeypatch.setattr("per_tfagents.experiments.gin_files.BUNDLED", bundled)
+    text = "Experiment.eval_every = 32\nExperiment.eval_episodes = 1\nExperiment.steps = 64\n"
+    (bundled / "tuned.gin").write_text(text + "Experiment.capacity = 50")
+    (bundled / "other.gin").write_text(text + "Experiment.capacity = 60")
+    with monkeypatch.context() as without_reverb:
+        without_reverb.setattr("per_tfagents.replay.reverb_backend.library.is_available", bool)
+        per.train(per.load_config("tuned", steps=32), tmp_path / "run").close()
+    assert json.loads((tmp_path / "run/run.json").read_text())["buffer"] == "in_graph"
+
+    (bundled / "tuned.gin").write_text(text + "Experiment.capacity = 70\ndqn_agent.dueling = True")
+    with per.train(per.load_config("tuned"), tmp_path / "run") as run:
+        assert (type(run.replay), run.replay.capacity) == (per.PrioritizedTFReplayBuffer, 50)
+        assert len(run.metrics) == 2  # The number of steps had been the user's, and is no longer.
+    assert "keeps its own settings over the config's: " in caplog.text
+    assert "Experiment.capacity = 50" in caplog.text
+    for other in (per.load_config("other"), per.load_config("tuned", capacity=70)):
+        with pytest.raises(ValueError, match="capacity was 50"):
+            per.train(other, tmp_path / "run")
