@@ -12,7 +12,7 @@ SOURCES := $(VENV)/.created setup.py $(wildcard locks/*.txt)
 LOCK := uv pip compile setup.py --all-extras --no-header --no-annotate --quiet
 PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.version.split()[0])
 
-.PHONY: train test lint bench dev lock stack
+.PHONY: train test lint bench dev lock notebook stack
 
 train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
@@ -35,6 +35,9 @@ dev: $(VENV)/.installed-dev
 lock:
 	$(LOCK) --python-version 3.10 --output-file locks/tensorflow-2.15.txt
 	$(LOCK) --python-version 3.12 --output-file locks/tensorflow-2.22.txt
+
+notebook: dev
+	$(BIN)/jupytext --to notebook --update docs/tutorial.md
 
 stack: $(VENV)/.created
 	@have=$$($(BIN)/python -c '$(PRINT_VERSION)'); \

@@ -2,6 +2,8 @@
 
 import tempfile
 
+import per_tfagents as per
+
 import tensorflow as tf
 from absl import app, flags
 from tf_agents.agents import SacAgent
@@ -11,8 +13,6 @@ from tf_agents.networks.actor_distribution_network import ActorDistributionNetwo
 from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
 from tf_agents.train import actor, triggers
 from tf_agents.train.utils import spec_utils, train_utils
-
-import per_tfagents as per
 
 ITERATIONS = flags.DEFINE_integer("iterations", 400, "Rounds of 20 steps and 20 updates.")
 ROOT_DIR = flags.DEFINE_string("root_dir", None, "For checkpoints and summaries.")

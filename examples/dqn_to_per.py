@@ -1,5 +1,7 @@
 """A plain TF-Agents DQN script, moved to prioritized replay. The five changes are marked."""
 
+import per_tfagents as per
+
 import tensorflow as tf
 from absl import app, flags
 from tf_agents.agents.dqn.dqn_agent import DdqnAgent
@@ -8,8 +10,6 @@ from tf_agents.metrics.py_metrics import AverageReturnMetric
 from tf_agents.networks.q_network import QNetwork
 from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
 from tf_agents.utils import common
-
-import per_tfagents as per
 
 ITERATIONS = flags.DEFINE_integer("iterations", 5000, "Gradient steps.")
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import per_tfagents as per
+
 import tensorflow as tf
 from absl import app, flags
 from tf_agents.agents.dqn.dqn_agent import DdqnAgent
@@ -12,8 +14,6 @@ from tf_agents.environments.tf_py_environment import TFPyEnvironment
 from tf_agents.metrics.tf_metrics import AverageReturnMetric
 from tf_agents.networks.q_network import QNetwork
 from tf_agents.utils import common
-
-import per_tfagents as per
 
 ITERATIONS = flags.DEFINE_integer("iterations", 1000, "Rounds of 32 steps and 8 updates.")
 IN_GRAPH = flags.DEFINE_bool("in_graph", False, "Use the in-graph buffer instead of Reverb.")

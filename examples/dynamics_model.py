@@ -1,10 +1,10 @@
 """Prioritized replay for supervised learning: a model of CartPole's next state."""
 
+import per_tfagents as per
+
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
-
-import per_tfagents as per
 
 ITERATIONS = flags.DEFINE_integer("iterations", 3000, "Gradient steps.")
 

@@ -1,5 +1,7 @@
 """Adopts an existing `ReverbReplayBuffer`. Its server, table and observer stay as they are."""
 
+import per_tfagents as per
+
 import reverb
 import tensorflow as tf
 from absl import app, flags
@@ -8,8 +10,6 @@ from tf_agents.drivers.py_driver import PyDriver
 from tf_agents.networks.q_network import QNetwork
 from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
 from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils
-
-import per_tfagents as per
 
 ITERATIONS = flags.DEFINE_integer("iterations", 500, "Rounds of 32 steps and 8 updates.")
 

@@ -1,16 +1,32 @@
 """Launches each example, and runs the Python in the README and the docs."""
 
+import json
 import re
 
 import pytest
 
+from tests.conftest import CAN_HAVE_REVERB
 from tests.support.processes import ROOT, Process
 
-EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
+
+def blocks(path):
+    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+
+
+def case(value, needs_reverb):
+    name = getattr(value, "name", value)
+    return pytest.param(value, id=name, marks=[pytest.mark.reverb] * needs_reverb)
+
+
+EXAMPLES = [
+    case(path.name, "ReverbReplayBuffer" in path.read_text())
+    for path in sorted(ROOT.glob("examples/*.py"))
+    if path.name != "tune_with_optuna.py"
+]
 PAGES = [
-    p
-    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in p.read_text() and p.name != "extending.md"  # It has tests of its own.
+    case(path, path.name == "migration.md")  # It uses the stock Reverb buffer.
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if blocks(path) and path.stem not in ("extending", "runs", "tutorial")  # Tested on their own.
 ]
 
 
@@ -28,16 +44,64 @@ def test_example(arguments, tmp_path):
         assert float(re.findall(r"insert priority ([\d.]+)", example.output)[0]) > 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    """A page's blocks run in order, after the set-up that docs/migration.md opens with."""
+def test_the_optuna_example():
+    with Process("examples/tune_with_optuna.py", "--trials=2", "--steps=64") as example:
+        assert example.wait() == 0, example.output
+    assert "Trial 1 finished with value" in example.output
+    assert re.search(r"best return [\d.]+ with {'learning_rate'", example.output)
+
+
+@pytest.fixture
+def execute(tmp_path, monkeypatch):
+    """Runs blocks of code in order, in an empty folder, and returns their variables."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
-    def blocks(path):
-        return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+    def run(code):
+        scope = {"__name__": "__main__"}
+        for block in code:
+            exec(block, scope)
+        return scope
 
-    scope = {}
-    for block in blocks(ROOT / "docs/migration.md")[:1] + blocks(page):
-        exec(re.sub(r"range\([\d_]{5,}\)", "range(20)", block), scope)
-    assert scope["replay"].stats()["inserts"] > 0
-    scope["replay"].close()
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_of_a_page_runs(page, execute):
+    """A page's blocks run in order, after the set-up that docs/migration.md opens with."""
+    code = blocks(ROOT / "docs/migration.md")[:1] + blocks(page)
+    code = [re.sub(r"range\([\d_]{5,}\)", "range(20)", block) for block in code]
+    if not CAN_HAVE_REVERB:
+        code = [re.sub(r"Reverb(?=Replay)|, uniform_view=True", in_graph, block) for block in code]
+    replay = execute(code)["replay"]
+    assert replay.stats()["inserts"] > 0
+    replay.close()
+
+
+def in_graph(match):
+    return "TF" if match[0] == "Reverb" else ""
+
+
+def test_the_page_on_runs(execute):
+    scope = execute(blocks(ROOT / "docs/runs.md"))
+    assert scope["run"].metrics[-1]["items"] > 2400
+    assert scope["action"] in (0, 1)
+
+
+def test_the_tutorial_solves_its_maze_compares_and_deploys(execute, tmp_path, capsys):
+    code = blocks(ROOT / "docs/tutorial.md")
+    scope = execute(block.replace("SEEDS = 3", "SEEDS = 1") for block in code)
+    assert scope["env"].steps == 7
+    assert scope["first_move"] == scope["lite_move"] == 1
+    assert re.search(r"n_step=1 .*\nn_step=3 ", capsys.readouterr().out)
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_notebook_is_the_tutorial():
+    """`make notebook` writes it."""
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
+    parts = [
+        "".join(cell["source"]).join(["```python\n", "\n```"] if "outputs" in cell else ["", ""])
+        for cell in cells
+    ]
+    assert "\n\n".join(parts) + "\n" == (ROOT / "docs/tutorial.md").read_text()

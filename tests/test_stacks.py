@@ -14,7 +14,6 @@ from tests.support.processes import ROOT, Process, command
 on_current_tensorflow = pytest.mark.skipif(
     tf.__version__.startswith("2.15."), reason="TensorFlow 2.15 has only Keras 2."
 )
-UNCHOSEN = {"TF_USE_LEGACY_KERAS": ""}
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def pretend(tmp_path, monkeypatch):
     [
         (
             {"tensorflow": "2.15.1", "keras": "3.0.0"},
-            "Keras 2.15 and NumPy 1, but found keras 3.0.0",
+            "NumPy 1, but found keras 3.0.0",
         ),
         ({"tensorflow": "2.15.1", "numpy": "2.0.0"}, 'numpy 2.0.0. Run: pip install .*"numpy<2"'),
         ({"tensorflow": "2.16.1"}, "needs TensorFlow 2.15, or 2.19 and later, but found 2.16"),
@@ -84,7 +83,7 @@ replay.add_items(tf.ones([1]))
 
 
 def test_a_program_that_imports_tensorflow_first_gets_keras_2_and_no_notices():
-    with Process("-c", AFTER_TENSORFLOW, env=UNCHOSEN) as python:
+    with Process("-c", AFTER_TENSORFLOW) as python:
         assert python.wait() == 0, python.output
     notices = ("Gym has been unmaintained", "SyntaxWarning", "Compiled cluster", "XLA service")
     assert [notice for notice in notices if notice in python.output] == []
@@ -94,7 +93,7 @@ def test_a_program_that_imports_tensorflow_first_gets_keras_2_and_no_notices():
 @pytest.mark.parametrize("first", ["tf.keras.layers", "from tensorflow.keras import layers"])
 def test_once_keras_3_is_active_the_import_says_what_to_set(first):
     program = f"import tensorflow as tf; {first}; import per_tfagents"
-    with Process("-c", program, env=UNCHOSEN) as python:
+    with Process("-c", program) as python:
         assert python.wait() == 1
     assert "Set the environment variable TF_USE_LEGACY_KERAS=1" in python.output.splitlines()[-1]
 

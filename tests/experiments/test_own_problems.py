@@ -163,7 +163,7 @@ def test_the_optimizer_and_the_target_updates_can_be_chosen():
     assert agent._exploration_noise_std == pytest.approx(0.2)
     twins = (critic.variables[0] for critic in (agent._critic_network_1, agent._critic_network_2))
     assert not np.allclose(*twins)
-    with pytest.raises(ValueError, match="Unknown optimizer 'adan'. Did you mean 'adam'"):
+    with pytest.raises(ValueError, match=r"Unknown optimizer 'adan'. Did you mean 'adam'"):
         make_agent(per.dqn_agent, box, optimizer="adan")
 
 

@@ -15,6 +15,8 @@ from typing import Any
 from typing_extensions import Self
 
 ROOT = Path(__file__).parents[2]
+# A user's shell has not chosen a Keras, as this process has.
+_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT), "TF_USE_LEGACY_KERAS": ""}
 
 
 class Process:
@@ -29,7 +31,7 @@ class Process:
             stderr=subprocess.STDOUT,
             text=True,
             cwd=cwd,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT), **(env or {})},
+            env={**os.environ, **_ENVIRONMENT, **(env or {})},
         )
         self.output = ""
         self._reader = threading.Thread(target=self._read, daemon=True)
