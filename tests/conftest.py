@@ -7,6 +7,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # The tests' programs are compiled far more than they are run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests run in a process for each core.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import gin
 import hypothesis

@@ -1,10 +1,14 @@
 """Small episodes whose observations number their steps, and ways to read a buffer."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 from scipy import stats
 from tf_agents.specs import BoundedTensorSpec
 from tf_agents.trajectories import Trajectory
+
+import per_tfagents as per
 
 FIRST, MID, LAST = 0, 1, 2
 SPEC = Trajectory(
@@ -60,16 +64,25 @@ def ids_of(experience):
     return np.asarray(experience.observation)[:, 0, 0].astype(int)
 
 
+def fresh_draws(replay, *arguments):
+    """An iterator that has drawn nothing ahead. In-graph that is any, and a new one is slow."""
+    if not isinstance(replay, per.PrioritizedTFReplayBuffer):
+        return iter(replay.as_dataset(*arguments))
+    if "dataset_cache" not in vars(replay):
+        vars(replay)["dataset_cache"] = functools.cache(replay.as_dataset)
+    return iter(replay.dataset_cache(*arguments))
+
+
 def draw(replay, batches=1, batch_size=500):
     """`(experience, info)` of new prioritized draws, as arrays."""
-    iterator = iter(replay.as_dataset(batch_size))
+    iterator = fresh_draws(replay, batch_size)
     return _join([next(iterator) for _ in range(batches)])
 
 
 def contents(replay, ids=ids_of, num_steps=None):
     """Every item once, ordered by id, found by drawing until all keys are seen."""
     size, seen = int(replay.num_frames()), []
-    iterator = iter(replay.as_dataset(500, num_steps))
+    iterator = fresh_draws(replay, 500, num_steps)
     for _ in range(200):
         seen.append(next(iterator))
         sample = _join(seen)

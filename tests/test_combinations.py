@@ -146,7 +146,10 @@ def test_the_cases_cover_every_pair():
         assert pairs == set(itertools.product(choices[first], choices[second]))
 
 
-@pytest.mark.parametrize(("driver", "buffer", "training", "use_observer"), CASES)
+@pytest.mark.parametrize(
+    ("driver", "buffer", "training", "use_observer"),
+    [pytest.param(*case, marks=[pytest.mark.reverb] * (case[1] != "in_graph")) for case in CASES],
+)
 def test_collecting_and_training(request, tmp_path, driver, buffer, training, use_observer):
     """Every value is 1 and stays so, which makes an action's error its reward, or 1 less."""
     values = tf.keras.layers.Dense(2, kernel_initializer="zeros", bias_initializer="ones")

@@ -149,3 +149,8 @@ def test_an_observation_that_does_not_fit_its_space_is_named():
         env.gym.reset = lambda seed, observation=observation: (observation, {})
         with pytest.raises(ValueError, match=f"Echo returned an observation .*{cause}"):
             env.reset()
+
+
+def test_a_limit_cannot_lift_the_one_that_a_function_built_in():
+    with pytest.raises(ValueError, match="cannot lift the limit of 500"):
+        per.suite_gymnasium.load(lambda: gymnasium.make("CartPole-v1"), max_episode_steps=1000)

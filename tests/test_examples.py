@@ -2,8 +2,12 @@
 
 import json
 import re
+import runpy
+import tempfile
 
 import pytest
+from absl import app, flags
+from absl.testing import flagsaver
 
 from tests.conftest import CAN_HAVE_REVERB
 from tests.support.processes import ROOT, Process
@@ -30,18 +34,34 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("arguments", [*EXAMPLES, "dynamic_step_driver.py --in_graph"])
-def test_example(arguments, tmp_path):
-    script, *flags = arguments.split()
-    iterations = 200 if script == "dynamics_model.py" else 30
-    with Process(
-        f"examples/{script}", f"--iterations={iterations}", *flags, env={"TMPDIR": str(tmp_path)}
-    ) as example:
-        assert example.wait() == 0, example.output
-    if errors := re.search(r"error ([\d.]+) before, ([\d.]+) after", example.output):
+@pytest.fixture
+def launch(capsys, monkeypatch, tmp_path):
+    """Runs an example as the main module of this process, which saves importing TensorFlow."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def run(script, *arguments):
+        # `app.run` would also install handlers for the whole process, and exit.
+        monkeypatch.setattr(app, "run", lambda main: main(flags.FLAGS([script, *arguments])))
+        with flagsaver.flagsaver():
+            runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("script", EXAMPLES)
+def test_example(script, launch):
+    output = launch(script, f"--iterations={200 if script == 'dynamics_model.py' else 30}")
+    if errors := re.search(r"error ([\d.]+) before, ([\d.]+) after", output):
         assert float(errors[2]) < float(errors[1]) / 2
     else:  # Errors have come back as priorities.
-        assert float(re.findall(r"insert priority ([\d.]+)", example.output)[0]) > 1
+        assert float(re.findall(r"insert priority ([\d.]+)", output)[0]) > 1
+
+
+def test_an_example_in_a_process_of_its_own():
+    with Process("examples/dynamic_step_driver.py", "--iterations=30", "--in_graph") as example:
+        assert example.wait() == 0, example.output
+    assert float(re.findall(r"insert priority ([\d.]+)", example.output)[0]) > 1
 
 
 def test_the_optuna_example():

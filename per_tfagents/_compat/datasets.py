@@ -15,6 +15,8 @@ from tf_agents.typing import types
 
 from per_tfagents._compat.graphs import CancellationManager
 
+_SET_AT_START = ("_iterator_resource", "_flat_output_types", "_flat_output_shapes")
+
 
 class _Iterator(iterator_ops.OwnedIterator):
     """Calls Python for each element when used eagerly, and reads the pipeline in a graph."""
@@ -22,8 +24,22 @@ class _Iterator(iterator_ops.OwnedIterator):
     def __init__(
         self, dataset: tf.data.Dataset, next_eagerly: Callable[[], types.NestedTensor]
     ) -> None:
-        super().__init__(dataset)
         self._next_eagerly = next_eagerly
+        super().__init__(dataset)
+
+    def _create_iterator(self, dataset: tf.data.Dataset) -> None:
+        """Puts off starting the pipeline, which is slow, until a graph needs it."""
+        if tf.executing_eagerly():
+            self._unstarted, self._element_spec = dataset, dataset.element_spec
+        else:
+            super()._create_iterator(dataset)
+
+    def __getattr__(self, name: str) -> object:
+        if name not in _SET_AT_START or "_unstarted" not in vars(self):
+            raise AttributeError(name)
+        with tf.init_scope():
+            super()._create_iterator(vars(self).pop("_unstarted"))
+        return getattr(self, name)
 
     def _next_internal(self) -> types.NestedTensor:
         return self._next_eagerly() if tf.executing_eagerly() else super()._next_internal()

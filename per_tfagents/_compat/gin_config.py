@@ -119,6 +119,13 @@ def empty_config() -> contextlib.AbstractContextManager[None]:
     return gin_state.using(gin_state.State())
 
 
+def expand_macros(value: Any) -> Any:
+    """Returns the value that a macro stands for, with its references unevaluated."""
+    while isinstance(value, Reference) and value.config_key[1] == "gin.macro":
+        value = gin.query_parameter(repr(value))
+    return value
+
+
 def unbind(key: Key) -> None:
     """Removes a binding, if there is one."""
     values = config._CONFIG.get((key.scope, key.selector), {})

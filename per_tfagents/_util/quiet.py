@@ -11,6 +11,7 @@ import contextlib
 import faulthandler
 import importlib
 import io
+import logging
 import os
 import re
 import sys
@@ -18,9 +19,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
-
-from absl import logging
+from typing import TextIO
 
 _XLA_BANNER = re.compile(
     rb"XLA service 0x|StreamExecutor|MLIR crash reproducer|absl::InitializeLog|Compiled cluster "
@@ -92,14 +91,16 @@ class _MutedAtFirst(io.StringIO):
 def without_log_lines(*phrases: str) -> Iterator[None]:
     """Drops the absl log lines inside the block that contain any of `phrases`."""
 
-    def is_wanted(record: Any) -> bool:
+    def is_wanted(record: logging.LogRecord) -> bool:
         return verbose() or not any(phrase in str(record.msg) for phrase in phrases)
 
-    logging.get_absl_logger().addFilter(is_wanted)
+    # Importing absl any earlier would tie its output to the standard error that `imports` diverts.
+    logger = importlib.import_module("absl.logging").get_absl_logger()
+    logger.addFilter(is_wanted)
     try:
         yield
     finally:
-        logging.get_absl_logger().removeFilter(is_wanted)
+        logger.removeFilter(is_wanted)
 
 
 def native_log(path: Path) -> None:

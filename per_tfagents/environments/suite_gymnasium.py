@@ -82,6 +82,8 @@ def load(
     def make() -> py_environment.PyEnvironment:
         env: Any = _make(environment_name, options)
         if isinstance(env, gymnasium.Env):
+            if not isinstance(environment_name, str):
+                _require_no_shorter_limit(env, max_episode_steps)
             env = families.with_repeatable_reset(env)
             for wrapper in gym_env_wrappers:
                 env = wrapper(env)
@@ -106,6 +108,15 @@ def load(
     batch = BatchedGymnasium(envs)
     batch.seed(seed)
     return batch
+
+
+def _require_no_shorter_limit(env: gymnasium.Env[Any, Any], max_episode_steps: int | None) -> None:
+    own = env.spec and env.spec.max_episode_steps
+    if own and max_episode_steps is not None and not 0 < max_episode_steps <= own:
+        raise ValueError(
+            f"max_episode_steps={max_episode_steps} cannot lift the limit of {own} that the "
+            "environment was made with. Set it where the environment is made."
+        )
 
 
 def _innermost(env: Any) -> object:

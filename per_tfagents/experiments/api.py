@@ -116,7 +116,7 @@ def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = N
         policy = registry.adapter_for(agent).greedy_policy(agent)
         evaluator = acting.Evaluator.of(experiment, env, policy)
         metrics, resources = metrics_file.read(root), stack.pop_all()
-    return Run(experiment, root, agent, replay or why_not, metrics, evaluator, resources)
+    return Run(resolved, root, agent, replay or why_not, metrics, evaluator, resources)
 
 
 def _why_no_buffer(role: str, experiment: Experiment) -> str:

@@ -5,6 +5,7 @@ Everything here reads gin's bindings, so the experiment's own config must be act
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import gin_config
-from per_tfagents._util import gin_names
+from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import registry
 from per_tfagents.environments import suite_gymnasium
 from per_tfagents.experiments import factories, masks, python_values
@@ -26,6 +27,11 @@ from per_tfagents.prioritization import schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+
+
+def seed_globally(experiment: Experiment) -> None:
+    """Seeds the global generators of TensorFlow, NumPy and Python."""
+    tf.keras.utils.set_random_seed(experiment.seed % 2**32)
 
 
 def make_env(experiment: Experiment) -> PyEnvironment:
@@ -56,7 +62,7 @@ def make_agent(
         experiment: The run's settings.
         env: Gives the specs.
         raw_observations: Whether our factories must build the networks of the first release.
-        seeded: Whether to seed the global generators of TensorFlow, NumPy and Python first.
+        seeded: Whether to call `seed_globally` first.
     """
     factory = experiment.agent or factories.dqn_agent
     time_step_spec, action_spec = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
@@ -69,7 +75,7 @@ def make_agent(
     if experiment.normalize_observations:
         wishes |= _argument(factory, "normalize_observations", "normalize_observations", True)
     if seeded:
-        tf.keras.utils.set_random_seed(experiment.seed % 2**32)
+        seed_globally(experiment)
     agent = factory(
         time_step_spec,
         action_spec,
@@ -113,6 +119,7 @@ def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuff
     """Returns a new buffer for `agent`, of the kind that a resolved experiment names."""
     if experiment.buffer == "reverb":
         return make_reverb_replay(experiment, agent)
+    checks.one_of("A resolved Experiment.buffer", experiment.buffer, ("reverb", "in_graph"))
     arguments = _replay_arguments(experiment)
     return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=experiment.seed, **arguments)
 
@@ -121,7 +128,7 @@ def make_reverb_replay(
     experiment: Experiment, agent: TFAgent, **more: Any
 ) -> PrioritizedReverbReplayBuffer:
     """Returns a Reverb buffer for `agent`, with further arguments for its constructor."""
-    if experiment.buffer == "in_graph":
+    if experiment.buffer not in ("auto", "reverb"):
         raise ValueError("serve, collect and learn need Experiment.buffer = 'reverb' or 'auto'.")
     bound = gin.get_bindings(PrioritizedReverbReplayBuffer, resolve_references=False)
     # A learner sees no observations but those in the buffer, from which it has to normalize.
@@ -137,7 +144,8 @@ def make_reverb_replay(
 
 def _replay_arguments(experiment: Experiment) -> dict[str, Any]:
     scheme = experiment.prioritization or schemes.Proportional()
-    scheme.reset()  # An earlier run of the same experiment may have left its state there.
+    if schemes.variables_of(scheme):  # Other runs of the experiment must not share its state.
+        scheme = copy.deepcopy(scheme)
     return {
         "capacity": experiment.capacity,
         "sequence_length": experiment.n_step + 1,

@@ -22,21 +22,30 @@ def _family(env: object) -> object:
     return "ALE" if "NoFrameskip" in env else env.rpartition(":")[2].rpartition("/")[0] or env
 
 
-def leave_task_behind(env: object) -> None:
-    """Drops a bundled config's target and environment options, if `env` is not its environment."""
+def leave_task_behind(env: object) -> str:
+    """Drops a bundled config's target and environment options, if `env` is not its environment.
+
+    Returns:
+        The names of the dropped settings.
+    """
     own = [
         statement.value
         for statement in provenance.history()
         if statement.source.is_bundled and str(statement.key) == "Experiment.env"
     ]
     if not own or env == own[-1]:
-        return
+        return ""
     dropped = ["Experiment.target_return"]
     if _family(env) != _family(own[-1]):
         dropped += _ABOUT_THE_ENVIRONMENT
-    for key in provenance.bundled_keys():
-        if any(f".{name}" in f".{key.selector}.{key.parameter}" for name in dropped):
-            gin_config.unbind(key)
+    keys = [
+        key
+        for key in provenance.bundled_keys()
+        if any(f".{name}" in f".{key.selector}.{key.parameter}" for name in dropped)
+    ]
+    for key in keys:
+        gin_config.unbind(key)
+    return ", ".join(map(str, keys))
 
 
 def _full_name(key: Key) -> str:

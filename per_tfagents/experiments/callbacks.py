@@ -14,8 +14,8 @@ from per_tfagents.experiments.run import Run
 
 Callback = Callable[[Run, Record], object]
 
-# Resuming and reports rely on these.
-_FIXED = ("env_steps", "train_steps", "seconds", "replay")
+# Resuming, the best policy and reports rely on these.
+_FIXED = ("env_steps", "train_steps", "seconds", "eval_return", "replay")
 
 
 def checked(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
@@ -41,8 +41,6 @@ def call(callbacks: list[Callback], run: Run, record: Record) -> bool:
             result = callback(run, edited)
         edited = {str(key): _as_json(key, value) for key, value in edited.items()}
         spoiled = [k for k in _FIXED if json.dumps(edited.get(k)) != json.dumps(record[k])]
-        if not isinstance(edited.get("eval_return"), int | float):
-            spoiled.append("eval_return")
         if spoiled:
             raise ValueError(f"A callback must leave record[{spoiled[0]!r}] as it is.")
         record.clear()

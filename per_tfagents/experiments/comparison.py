@@ -29,7 +29,9 @@ def task(experiment: Experiment) -> dict[str, Any]:
         if name not in _NOT_PART_OF_THE_TASK
     }
     env = experiment.env
-    env = env if isinstance(env, str) else python_values.describe(env, in_full=False)
+    if not isinstance(env, str):
+        bound = gin.get_bindings(Experiment, resolve_references=False).get("env")
+        env = python_values.describe(env, in_full=False) if bound is None else _text(bound)
     return {"env": env, "gamma": experiment.gamma, **options}
 
 
@@ -126,8 +128,7 @@ def _settings_of(scope: str, selector: str, parents: tuple[str, ...] = ()) -> di
     bound = gin.get_bindings(f"{scope}/{selector}".lstrip("/"), resolve_references=False)
     found = {}
     for name, value in sorted(bound.items()):
-        while isinstance(value, gin_config.Reference) and value.config_key[1] == "gin.macro":
-            value = gin.query_parameter(repr(value))
+        value = gin_config.expand_macros(value)
         is_empty = isinstance(value, list | dict) and not value
         if not (is_empty or bindings.is_default(gin_config.Key(scope, selector, name), value)):
             found[name] = _text(value, parents=(*parents, selector))

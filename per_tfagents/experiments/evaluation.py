@@ -49,6 +49,7 @@ def evaluate(
     experiment = resolved.experiment
     seed = settings.eval_seed(experiment) if seed is None else seed
     with resolved.active():
+        building.seed_globally(experiment)
         with building.make_eval_env(experiment, episodes) as env:
             bindings.Audit().refuse_ignored(all_built=False)
             returns = acting.Evaluator(env, policy, seed, experiment.eval_max_steps).returns()

@@ -98,10 +98,11 @@ class Trainer:
             own_values = interface.of_env(self._evaluator.env.envs[0])
             self._best = best_policy.BestPolicy(self.folder, self.agent, self._greedy, own_values)
             parts = self.agent, self.replay, self.metrics, self._evaluator
-            self.run = Run(experiment, root, *parts, stack.pop_all())
+            self.run = Run(self._resolved, root, *parts, stack.pop_all())
 
     def _build(self, stack: contextlib.ExitStack, root: Path, servers: Sequence[str]) -> None:
         experiment, raw = self.experiment, self._resolved.raw_observations
+        building.seed_globally(experiment)  # An environment's constructor may draw from NumPy's.
         eval_env = stack.enter_context(building.make_eval_env(experiment))
         self.agent = agent = building.make_agent(experiment, eval_env, raw)
         self._greedy = registry.adapter_for(agent).greedy_policy(agent)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import dis
+import enum
 import functools
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -75,7 +78,9 @@ def short_name(value: Any) -> str:
         value = value.func
     if isinstance(value, gymnasium.Env):
         return value.spec.id if value.spec else type(value.unwrapped).__name__
-    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, str):
+        return value
+    return getattr(value, "__name__", type(value).__name__).strip("<>")
 
 
 def describe(value: Any, *, in_full: bool = True, depth: int = 0) -> str:
@@ -83,13 +88,15 @@ def describe(value: Any, *, in_full: bool = True, depth: int = 0) -> str:
 
     Args:
         value: Any object.
-        in_full: Whether to include what may change while a program runs: the plain variables that
-            a function reads from outside, and the plain attributes of an object.
+        in_full: Whether to include what may well change while a program runs: the dicts that a
+            function reads, and an object's attributes other than its constructor's arguments.
         depth: How far inside another value this one is.
     """
     inner = functools.partial(describe, in_full=in_full, depth=depth + 1)
     if isinstance(value, np.ndarray):
         return np.array2string(value, separator=", ", threshold=_LONGEST_TEXT)
+    if isinstance(value, os.PathLike | enum.Enum):
+        return str(value)
     if (text := _literal(value)) is not None:
         return text
     if depth == _DEEPEST or inspect.isclass(value):
@@ -108,26 +115,48 @@ def _parts(value: Any, in_full: bool) -> Mapping[str, Any]:
         return value
     if isinstance(value, functools.partial):
         return {**_parts(value.func, in_full), **value.keywords}
-    if isinstance(value, gymnasium.Env) and value.spec is not None:
-        return value.spec.kwargs
+    if isinstance(value, gymnasium.Env):
+        made = (
+            _parts_of_object(value.unwrapped, in_full) if value.spec is None else value.spec.kwargs
+        )
+        return {**made, "wrappers": _wrapper_names(value)} if value is not value.unwrapped else made
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
         is_ours = str(gin_config.name_of(value)).startswith(_ALWAYS_REGISTERED)
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        return {} if is_ours else {**(_surroundings(value) if in_full else {}), **defaults}
-    if inspect.isclass(value) or not in_full:
-        return {}
+        return {} if is_ours else {**_surroundings(value, in_full), **defaults}
+    return {} if inspect.isclass(value) else _parts_of_object(value, in_full)
+
+
+def _wrapper_names(env: gymnasium.Env[Any, Any]) -> list[str]:
+    if not isinstance(env, gymnasium.Wrapper):
+        return []
+    return [*_wrapper_names(env.env), type(env).__name__]
+
+
+def _parts_of_object(value: Any, in_full: bool) -> dict[str, Any]:
+    """Returns the attributes that are named as the constructor's arguments, or all plain ones."""
     attributes = {**vars(type(value)), **getattr(value, "__dict__", {})}
-    return {key: part for key, part in _plain(attributes).items() if not key.startswith("__")}
+    attributes = {key.removeprefix("_"): part for key, part in attributes.items()}
+    try:
+        arguments = inspect.signature(type(value)).parameters.keys()
+    except ValueError:  # A built-in type may have no signature.
+        return {}
+    plain = _plain(attributes, with_dicts=True) if in_full else {}
+    kept = (arguments & attributes.keys()) | {key for key in plain if not key.startswith("_")}
+    return {key: attributes[key] for key in kept}
 
 
-def _surroundings(function: Any) -> dict[str, Any]:
-    """Returns the plain values that a function reads from outside, and a lambda's constants."""
+def _surroundings(function: Any, in_full: bool) -> dict[str, Any]:
+    """Returns the plain values that a function reads from outside, and a lambda's code."""
     try:
         outside = inspect.getclosurevars(function)
     except ValueError:  # One of its variables has no value yet.
         return {}
-    found = _plain({**outside.globals, **outside.nonlocals})
+    found = _plain({**outside.globals, **outside.nonlocals}, with_dicts=in_full)
+    for instruction in dis.get_instructions(function):
+        if instruction.opname in ("STORE_DEREF", "STORE_GLOBAL"):  # Such as a count of its calls.
+            found.pop(instruction.argval, None)
     if function.__name__ == "<lambda>":  # All lambdas have one name.
         code = function.__code__
         constants = (re.sub(r"<.*>", "", repr(each)) for each in code.co_consts if each is not None)
@@ -135,10 +164,7 @@ def _surroundings(function: Any) -> dict[str, Any]:
     return found
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    texts = {
-        key: _literal(value)
-        for key, value in values.items()
-        if isinstance(value, int | float | str | tuple | dict)
-    }
+def _plain(values: Mapping[str, Any], with_dicts: bool) -> dict[str, Any]:
+    kinds = (int, float, str, tuple, *[dict] * with_dicts)
+    texts = {key: _literal(value) for key, value in values.items() if isinstance(value, kinds)}
     return {key: values[key] for key, text in texts.items() if text and len(text) < _LONGEST_TEXT}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gin
+from absl import logging
 
 from per_tfagents._compat import gin_config, gin_state
 from per_tfagents._util import gin_names
@@ -62,16 +63,19 @@ def resolve(experiment: Experiment, root: Path | None = None, *, remote: bool = 
     if not isinstance(experiment, Experiment):
         raise TypeError(f"Expected an Experiment, such as load_config returns, got {experiment!r}.")
     stamp = folder.stamp_if_any(root) if root else {}
+    with gin_config.empty_config():
+        experiment = dataclasses.replace(experiment)  # This takes in what was assigned since.
     state = settings.gin_state_of(experiment)
     with gin_state.using(state):
-        experiment = dataclasses.replace(experiment)  # This checks what was assigned since.
         objects = _write_down(settings.given_in_python(experiment))
-        bundled.leave_task_behind(experiment.env)
+        if dropped := bundled.leave_task_behind(experiment.env):
+            logging.warning("For another environment, the config's %s is dropped.", dropped)
         if root and stamp:
             bundled.prefer_folder(root, stamp, experiment.name)
         bound = gin.get_bindings(Experiment, resolve_references=False)
         if root:
             given = {f"Experiment.{name}" for name in (*objects, *bound)}
+            given -= set(map(str, provenance.bundled_keys()))
             missing = stamp.get("python_settings", {}).keys() - given
             folder.require_complete_config(root / folder.CONFIG, missing)
         if bound.get("buffer", "auto") == "auto":
@@ -85,7 +89,8 @@ def _write_down(values: dict[str, Any]) -> dict[str, Any]:
     objects = {}
     for name, value in values.items():
         statements = python_values.statements(f"Experiment.{name}", value)
-        if statements is None:
+        # The bindings of a function that loads an environment would be shared with other callers.
+        if statements is None or (name == "env" and not isinstance(value, str)):
             objects[name] = value
             key = gin_config.Key("", f"{gin_names.EXPERIMENT}.Experiment", name)
             provenance.note(key, value, provenance.PYTHON)

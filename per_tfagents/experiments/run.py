@@ -11,7 +11,7 @@ from typing_extensions import Self
 from per_tfagents._compat import graphs
 from per_tfagents.experiments.acting import Evaluator
 from per_tfagents.experiments.metrics_file import Record
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.resolution import Resolved
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 
@@ -29,7 +29,7 @@ class Run:
 
     def __init__(
         self,
-        experiment: Experiment,
+        resolved: Resolved,
         root_dir: Path,
         agent: TFAgent,
         replay: PrioritizedReplayBuffer | str,
@@ -37,7 +37,8 @@ class Run:
         evaluator: Evaluator,
         resources: contextlib.ExitStack,
     ) -> None:
-        self.experiment = experiment
+        self.experiment = resolved.experiment
+        self._resolved = resolved
         self.root_dir = root_dir
         self.agent = agent
         self.metrics = metrics
@@ -63,7 +64,8 @@ class Run:
         Returns:
             The greedy policy's mean return.
         """
-        return float(self._evaluator.returns().mean())
+        with self._resolved.active():
+            return float(self._evaluator.returns().mean())
 
     def close(self) -> None:
         """Closes the environments and the buffer. The agent and the metrics stay usable."""

@@ -16,8 +16,9 @@ from typing_extensions import Self
 from per_tfagents._compat import gin_config, gin_state
 from per_tfagents._util import checks, gin_names, limits, names
 from per_tfagents.environments import suite_gymnasium
-from per_tfagents.experiments import bundled, folder, gin_files, provenance, python_values
+from per_tfagents.experiments import bundled, folder, gin_files, gin_text, provenance, python_values
 from per_tfagents.experiments import factories as _registers_with_gin  # noqa: F401
+from per_tfagents.experiments.carried_config import CarriedConfig
 from per_tfagents.prioritization import schedules, schemes
 
 _EVALUATION_SEED_OFFSET = 1_000_003
@@ -43,34 +44,7 @@ _RANGES = {
 }
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Bindings:
-    """The gin bindings that an experiment carries with it.
-
-    Attributes:
-        state: The gin config that its runs start from.
-        values: The experiment's settings that were not passed to it, as they then stood.
-    """
-
-    state: gin_state.State
-    values: dict[str, Any]
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # Copying a gin reference would call it.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        with gin_state.using(self.state):
-            return _unpickle_bindings, (gin.config_str(), provenance.without_values(), self.values)
-
-
-def _unpickle_bindings(text: str, history: Any, values: dict[str, Any]) -> Bindings:
-    with gin_config.empty_config():
-        gin_files.parse([], [text])
-        provenance.set_history(history)
-        return Bindings(gin_state.snapshot(), values)
-
-
-@gin.configurable(module=gin_names.EXPERIMENT, denylist=["bindings"])
+@gin.configurable(module=gin_names.EXPERIMENT, denylist=["bindings", "_carried"])
 @dataclasses.dataclass
 class Experiment:
     """The settings of one run, to be given to `train`. `load_config` makes one from gin files.
@@ -156,7 +130,9 @@ class Experiment:
     log_info: Sequence[str] = ()
     normalize_observations: bool = False
 
-    bindings: Sequence[str] | Bindings = dataclasses.field(default=(), repr=False, compare=False)
+    bindings: Sequence[str] = ()
+    # It is a field so that `dataclasses.replace` hands it on.
+    _carried: CarriedConfig | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Notes which settings the caller passed, since gin adds others before `__init__`."""
@@ -168,8 +144,14 @@ class Experiment:
         return experiment
 
     def __post_init__(self) -> None:
-        passed = vars(self).pop("_passed")
-        state = None if isinstance(self.bindings, Bindings) else self._parse(self.bindings, passed)
+        passed, carried = vars(self).pop("_passed"), self._carried
+        statements = self.bindings = tuple(_as_list(self.bindings))
+        is_new = carried is None or statements != carried.statements
+        if is_new:
+            if carried is not None:
+                passed = {*_not_carried(self, carried)} - _settings_bound_by(statements)
+            base = gin_state.snapshot() if carried is None else carried.base
+            state = self._apply(base, passed, refresh=carried is not None)
         self._check_types()
         self._check_numbers()
         if self.actor_lead is not None:
@@ -177,17 +159,17 @@ class Experiment:
             self.actor_lead = max(self.actor_lead, self.sync_every, int(two_calls))
         # The newest actions of each environment are not items yet.
         self.initial_steps = max(self.initial_steps, (self.n_step + 1) * self.num_envs)
-        if state is not None:
+        if is_new:
             values = {name: getattr(self, name) for name in _SETTINGS if name not in passed}
-            self.bindings = Bindings(state, values)
+            self._carried = CarriedConfig(base, statements, state, values)
 
-    def _parse(self, statements: Sequence[str], passed: set[str]) -> gin_state.State:
-        """Returns a copy of the present gin config with `statements` added, and applies them."""
-        state = gin_state.snapshot()
-        if statements:
+    def _apply(self, base: gin_state.State, passed: set[str], refresh: bool) -> gin_state.State:
+        """Returns `base` with the statements added, and takes the other settings from there."""
+        state = base.copy()
+        if self.bindings or refresh:
             with gin_state.using(state):
-                gin_files.parse([], _as_list(statements))
-                for name, value in gin.get_bindings(Experiment).items():
+                gin_files.parse([], self.bindings)
+                for name, value in (_DEFAULTS | gin.get_bindings(Experiment)).items():
                     if name not in passed:
                         setattr(self, name, value)
         return state
@@ -238,7 +220,8 @@ class Experiment:
             self.actor_lead = checks.integer("Experiment.actor_lead", self.actor_lead)
 
 
-_SETTINGS = [field.name for field in dataclasses.fields(Experiment) if field.name != "bindings"]
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Experiment)[:-2]}
+_SETTINGS = list(_DEFAULTS)
 
 
 def first_update_at(experiment: Experiment) -> float:
@@ -256,23 +239,28 @@ def env_name(experiment: Experiment) -> str:
     return python_values.short_name(experiment.env)
 
 
+def _carried_by(experiment: Experiment) -> CarriedConfig:
+    carried: CarriedConfig = vars(experiment)["_carried"]
+    return carried
+
+
 def gin_state_of(experiment: Experiment) -> gin_state.State:
     """Returns a gin config of its own for a run of `experiment`."""
-    assert isinstance(experiment.bindings, Bindings)
-    return experiment.bindings.state.copy()
+    return _carried_by(experiment).state.copy()
 
 
 def given_in_python(experiment: Experiment) -> dict[str, Any]:
-    """Returns the settings whose values did not come from the experiment's bindings."""
-    assert isinstance(experiment.bindings, Bindings)
-    known = experiment.bindings.values
+    """Returns the settings whose values did not come from the experiment's gin config."""
+    return _not_carried(experiment, _carried_by(experiment))
 
-    def is_known(name: str, value: Any) -> bool:
-        is_plain = isinstance(value, int | float | str | tuple)
-        return name in known and (value is known[name] or (is_plain and value == known[name]))
 
+def _not_carried(experiment: Experiment, carried: CarriedConfig) -> dict[str, Any]:
     values = {name: getattr(experiment, name) for name in _SETTINGS}
-    return {name: value for name, value in values.items() if not is_known(name, value)}
+    return {name: value for name, value in values.items() if not carried.gave(name, value)}
+
+
+def _settings_bound_by(statements: Sequence[str]) -> set[str]:
+    return {name.removeprefix("Experiment.") for name in gin_text.parse("\n".join(statements))}
 
 
 def _as_list(values: Any) -> list[str]:
@@ -315,7 +303,7 @@ def read(
         for file in map(folder.path_of, files):
             missing = set(needed) - settings.keys() - bound.keys()
             folder.require_complete_config(file, [f"Experiment.{name}" for name in missing])
-        bundled.leave_task_behind(settings.get("env", bound.get("env")))
+        bundled.leave_task_behind(settings.get("env", gin_config.expand_macros(bound.get("env"))))
         if not bound.get("name"):
             name = "+".join(Path(file).stem for file in files)
             gin_files.parse([], [f"Experiment.name = {name!r}"], provenance.DERIVED)

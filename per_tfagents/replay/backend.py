@@ -3,6 +3,19 @@
 `PrioritizedReplayBuffer` checks arguments and cuts steps into windows, and leaves the rest to a
 `Backend`. To add a kind of storage, implement this protocol in a folder of its own, beside
 `in_graph/` and `reverb_backend/`, and subclass the buffer with a constructor that builds it.
+
+That constructor makes an `ItemFormat` from the spec and the window's settings, and a
+`PriorityState` from the scheme and beta. The two do all that is the same for every backend:
+
+- An item is `item_format.rows` rows of `item_format.packer.width` bytes. A `Window` may have fewer,
+  and `item_format.padded` fills it up. Store which rows are real, or how many.
+- Draw item i with chance p_i^alpha / sum_k p_k^alpha. `item_format.unpack` turns the drawn rows
+  into experience and a mask, and `sample_info.weighted` adds the importance weights.
+- An update from errors is `usable_mask`, then ranks if the scheme has a `rerank_period`, then
+  `apply_scheme`, and then `clip_and_track_max`, all of `priority_state`. One from raw priorities
+  leaves out the two in the middle. A key of an evicted item changes nothing, and of repeated keys
+  the last wins.
+- A save includes `priority_state`. `stored_names` has functions that write, check and read it.
 """
 
 from __future__ import annotations
@@ -48,7 +61,7 @@ class ItemWriter(Protocol):
         """Stores windows, which may share rows with each other and with earlier ones."""
 
     def write_rows(self, rows: np.ndarray, priorities: np.ndarray | None) -> None:
-        """Stores independent items, packed as `[N, length, width]`."""
+        """Stores independent items, packed as `[N, rows, width]`. They have no frame stacks."""
 
     def flush(self) -> None:
         """Returns once all that was written can be sampled."""
@@ -147,10 +160,10 @@ class Backend(Protocol):
         """Returns the backend's own settings that a save depends on, as JSON values."""
 
     def write_state(self, folder: Path) -> None:
-        """Saves items and state into an empty folder, or raises `OSError`."""
+        """Saves the items and `priority_state` into an empty folder, or raises `OSError`."""
 
     def read_state(self, folder: Path, version: int) -> None:
-        """Replaces items and state with what that version of `write_state` saved."""
+        """Loads what that version of `write_state` saved. A refusal must change nothing."""
 
     def clear(self) -> None:
         """Removes all items, and resets `priority_state`."""

@@ -14,7 +14,7 @@ from per_tfagents.replay.sample_info import Sample, SampleInfo
 # These three are nests of tensors whose structure only the backend knows.
 Handle = Any  # What a traced function needs in order to read batches.
 RawBatch = Any  # A batch as it is stored.
-PriorityUpdate = Any  # New priorities, ready to be written.
+PriorityUpdate = Any  # What `commit` needs in order to set new priorities.
 
 
 class BatchSource(abc.ABC):
@@ -25,7 +25,8 @@ class BatchSource(abc.ABC):
     because they may talk to a server, which XLA cannot compile.
 
     Attributes:
-        in_graph: Whether `fetch` and `commit` compile under XLA too.
+        in_graph: Whether `fetch` and `commit` compile under XLA too. If not, a train step lets
+            them run beside the gradient steps of the rounds before and after, in any order.
         device: The device of the buffer's variables.
         eta: The share of the maximum in a sequence's error.
     """
@@ -36,11 +37,13 @@ class BatchSource(abc.ABC):
 
     @abc.abstractmethod
     def wait_until_ready(self) -> Handle:
-        """Waits until a batch can be drawn, and returns the traced function's first argument."""
+        """Waits until a batch can be drawn, and returns the handle, which may be empty."""
 
     @abc.abstractmethod
     def run(self, call: graphs.Direct, handle: Handle, *arguments: tf.Tensor) -> Any:
         """Calls a function traced on `(handle, *arguments)` once, and returns its result.
+
+        `call` takes flat tensors, so those of the handle go first, if it has any.
 
         Whatever this raises, the function is no longer running by then. Errors from inside the
         function that are not the backend's own pass through unchanged.
@@ -56,7 +59,7 @@ class BatchSource(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, batch: RawBatch) -> Sample:
-        """Returns the batch's experience, and its info with the importance weights."""
+        """Returns the batch's experience, and its info with weights. `fetch` may make them."""
 
     def item_errors(self, info: SampleInfo, td_errors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each item's absolute error, and whether it has one, from an agent's errors."""
@@ -66,11 +69,11 @@ class BatchSource(abc.ABC):
     def prioritize(
         self, batch: RawBatch, errors: tf.Tensor, has_error: tf.Tensor
     ) -> PriorityUpdate:
-        """Turns the results of `item_errors` into what `commit` writes."""
+        """Does as much of the update as compiles under XLA, or leaves that to `commit`."""
 
     @abc.abstractmethod
     def commit(self, handle: Handle, update: PriorityUpdate) -> None:
-        """Writes new priorities."""
+        """Does the rest of the update, which ends with writing the priorities."""
 
     def after_call(self) -> None:  # noqa: B027
         """Does the backend's periodic work. Call it eagerly after each `run`."""

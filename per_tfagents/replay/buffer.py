@@ -351,7 +351,6 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
     def read_state(self, folder: Path, version: int) -> None:
         """Loads what that version of `write_state` saved. The caller has compared `settings`."""
         with self._writers.paused():
-            stored_names.check_scheme_variables(folder, version, self.priority_state)
             self._backend.read_state(folder, version)
             self._writers.forget_open_episodes()
 

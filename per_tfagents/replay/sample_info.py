@@ -67,7 +67,15 @@ def weighted(
     state: PriorityState,
     least_probability: tf.Tensor | None = None,
 ) -> SampleInfo:
-    """Returns the info of a prioritized batch, and has `state` count the batch."""
+    """Returns the info of a prioritized batch, and has `state` count the batch.
+
+    Args:
+        draw: What the sampler reported.
+        mask: `[B, T]`, false on padding.
+        age: `[B]`, the number of items inserted after each one, or NaN if that is unknown.
+        state: Gives the weights, and keeps the diagnostics.
+        least_probability: The smallest chance in the buffer, if weights are normalized by that.
+    """
     weight = state.importance_weights(draw.probability, draw.table_size, least_probability)
     relative_chance = draw.probability * tf.cast(draw.table_size, tf.float64)
     state.diagnostics.record(draw.priority, relative_chance, weight, age, draw.times_sampled)

@@ -80,7 +80,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
     scratch, root = tmp_path / "tmp", tmp_path / "run"
     scratch.mkdir()
     flags = [f"--root_dir={root}", "--gin_file=cartpole_per", "--steps=10000000", *small_flags]
-    train = command("train", *flags, env={"TMPDIR": str(scratch)})
+    train = command("train", *flags, env={"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1"})
     train.expect(r"step +4\d\d")
     assert not psutil.Process(train.popen.pid).children()
     train.popen.send_signal(number)

@@ -11,6 +11,8 @@ from tests.support.cluster import Cluster
 from tests.support.processes import Process
 from tests.training import agent_zoo as zoo
 
+pytestmark = pytest.mark.reverb
+
 HOST = """
 import sys, time
 import per_tfagents as per

@@ -5,16 +5,19 @@ import copy
 import dataclasses
 import functools
 import json
+import pathlib
 import pickle
 import signal
 
 import gin
+import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.wrappers import ClipReward
 
 import per_tfagents as per
-from per_tfagents.experiments import gin_text, metrics_file, report
+from per_tfagents.experiments import comparison, gin_text, metrics_file, report, resolution
 from tests import tasks
 from tests.experiments.conftest import SMALL
 
@@ -201,3 +204,62 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
     for other in (per.load_config("other"), per.load_config("tuned", capacity=70)):
         with pytest.raises(ValueError, match="capacity was 50"):
             per.train(other, tmp_path / "run")
+
+
+def test_replacing_the_bindings_keeps_the_config_and_replaces_the_statements():
+    config = per.load_config("cartpole_per", ["GAME = 'CartPole-v1'", "Experiment.env = %GAME"])
+    assert config.target_return == 475
+    first = dataclasses.replace(config, seed=2, bindings=["Experiment.n_step = 5"])
+    second = dataclasses.replace(first, bindings=["Proportional.alpha = 0.25"])
+    assert (first.n_step, second.n_step, second.seed, second.prioritization.alpha) == (
+        5,
+        3,
+        2,
+        0.25,
+    )
+    with resolution.resolve(second).active():
+        assert gin.query_parameter("DdqnAgent.target_update_period") == 100
+
+
+def lake(slippery):
+    return lambda: gymnasium.make("FrozenLake-v1", is_slippery=slippery)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lake,
+        lambda flag: tasks.Cards(stuck_after=flag),
+        lambda flag: functools.partial(tasks.Cards, per.Proportional(float(flag))),
+        lambda flag: functools.partial(tasks.Cards, pathlib.Path(str(flag))),
+        lambda flag: ClipReward(tasks.Cards(), 0, 1) if flag else tasks.Cards(),
+        lambda flag: (lambda: tasks.Cards(1)) if flag else (lambda: tasks.Cards(2)),
+    ],
+)
+def test_environments_that_differ_are_different_tasks(make):
+    one, again, other = (comparison.task(per.Experiment(make(flag))) for flag in (1, 1, 0))
+    assert one == again != other
+
+
+class Counting(per.Scheme):
+    alpha = 1.0
+
+    def __init__(self):
+        self.calls = tf.Variable(0)
+
+    def priorities(self, errors):
+        return errors + tf.cast(self.calls.assign_add(1), tf.float64)
+
+
+def test_a_run_has_its_own_scheme_and_its_exploration_follows_its_steps(tmp_path):
+    scheme, rule = Counting(), per.EpsilonGreedy(per.LinearSchedule(1.0, 0.0, 16))
+    experiment = per.Experiment(
+        agent=functools.partial(per.bdqn_agent, exploration=rule),
+        prioritization=scheme,
+        initial_steps=32,
+        bindings=["make_train_step.jit_compile = False"],
+        **BRIEF,
+    )
+    with per.train(experiment, tmp_path) as run:
+        assert (run.replay.prioritization.calls, scheme.calls) == (8, 0)
+        assert run.agent.collect_policy._exploration._epsilon() == 0.5

@@ -151,7 +151,7 @@ def test_settings_that_are_only_spelt_differently_make_one_group(write_run, tmp_
         "MlpFeatures.fc_layer_params = [%WIDTH, 8.0]",
         "Experiment.gamma = 0.99",
         "Experiment.agent = @dqn_agent",
-        "dqn_agent.features = @MlpFeatures",
+        "dqn_agent.features = None",
         "Experiment.checkpoint_every = 7",
     )
     assert sizes(tmp_path) == {"dqn": 2}

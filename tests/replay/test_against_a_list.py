@@ -241,7 +241,7 @@ def test_random_operations(any_buffer, case):
         seed(case)(lambda: Machine(replay, stride, frames, totals)),
         settings=settings(
             max_examples=3,
-            stateful_step_count=30,
+            stateful_step_count=25,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),
         ),

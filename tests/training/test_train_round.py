@@ -219,12 +219,12 @@ def test_a_call_outlives_its_servers_restart(reverb_buffer, trainer):
     port = int(server.server_address.rpartition(":")[2])
     agent, replay = Tally(), reverb_buffer(server_address=server.server_address)
     train = trainer(agent, replay, 500)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, replay:  # Closing ends a stuck call.
         call = pool.submit(train)
         while not (call.done() or agent.train_step_counter > 0):
             time.sleep(0.05)
         server.close()
         assert not call.done()
         filled(reverb_buffer(port=port)).flush()
-        assert call.result().loss == 500
+        assert call.result(60).loss == 500
     assert (np.sum(agent.counts), agent.between) == (4 * 500, [500])

@@ -169,6 +169,7 @@ class BdqnAgent(tf_agent.TFAgent):
             summarize_grads_and_vars=summarize_grads_and_vars,
             train_step_counter=train_step_counter,
         )
+        exploration.follow(self.train_step_counter)
         self.policy.share_checkpoints_with(self.collect_policy)
         self._bellman = targets.BellmanTargets(
             online,

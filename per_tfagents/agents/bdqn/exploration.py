@@ -1,6 +1,7 @@
 """Rules that turn the posterior over action values into an action to try."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._util import checks, gin_names
+from per_tfagents.prioritization.schedules import LinearSchedule
 
 # Keeps the information ratio finite for an action whose value is certain.
 _MIN_INFORMATION_GAIN = 1e-5
@@ -60,6 +62,13 @@ class Exploration(tf.Module, abc.ABC):
             A nest of specs without a batch axis. The state is zeroed when an episode starts.
         """
         return ()
+
+    def follow(self, train_step_counter: tf.Variable) -> None:
+        """Is given the agent's counter once, for a rule that changes over training.
+
+        Args:
+            train_step_counter: The number of gradient steps so far.
+        """
 
     @abc.abstractmethod
     def scores(
@@ -173,12 +182,17 @@ class EpsilonGreedy(Exploration):
     """Takes a uniformly random allowed action with probability epsilon, else the best mean.
 
     Args:
-        epsilon: A probability, or a function without arguments that returns one, for a schedule.
+        epsilon: A probability, a `LinearSchedule` over train steps, or a function that returns one.
     """
 
     def __init__(self, epsilon: types.FloatOrReturningFloat = 0.1) -> None:
         super().__init__()
         self._epsilon = epsilon if callable(epsilon) else checks.fraction("epsilon", epsilon)
+
+    def follow(self, train_step_counter: tf.Variable) -> None:
+        """Has a schedule without a counter of its own count the train steps."""
+        if isinstance(self._epsilon, LinearSchedule) and self._epsilon.step_counter is None:
+            self._epsilon = dataclasses.replace(self._epsilon, step_counter=train_step_counter)
 
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]

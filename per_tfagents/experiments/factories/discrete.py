@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import gin
@@ -237,6 +238,9 @@ def bdqn_agent(
     observations = Observations(
         time_step_spec.observation, features, encode_observations, normalize_observations, splitter
     )
+    rule = rules.ThompsonSampling() if exploration is None else exploration
+    if isinstance(rule, rules.Exploration):  # Other runs of the experiment must not share it.
+        rule = copy.deepcopy(rule) if rule.variables else copy.copy(rule)
     return BdqnAgent(
         time_step_spec,
         action_spec,
@@ -244,7 +248,7 @@ def bdqn_agent(
         n_step_update=n_step,
         gamma=gamma,
         optimizer=options.make_optimizer(optimizer, learning_rate, adam_epsilon),
-        exploration=rules.ThompsonSampling() if exploration is None else exploration,
+        exploration=rule,
         train_step_counter=train_step_counter,
         observation_and_action_constraint_splitter=splitter,
         **options.target_updates(target_update_period, target_update_tau),

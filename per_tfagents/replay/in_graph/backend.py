@@ -185,6 +185,7 @@ class InGraphBackend:
 
     def read_state(self, folder: Path, version: int) -> None:
         """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
+        stored_names.check_scheme_variables(folder, version, self.priority_state)
         storage = self.programs.storage
         with self._guard.exclusive():
             storage.free()  # TensorFlow reads all arrays before it replaces any.

@@ -139,6 +139,7 @@ class ReverbBackend:
     def read_state(self, folder: Path, version: int) -> None:
         """Loads this client's state. An embedded server restarts with the saved items."""
         self._connection.require_usable()
+        stored_names.check_scheme_variables(folder, version, self.priority_state)
         if (server := self._connection.embedded) is not None:
             checkpoint = saves.checked_checkpoint(folder, version)
             for writer in self._table.writers:

@@ -18,7 +18,9 @@ from per_tfagents.replay.reverb_backend import library, tables
 from per_tfagents.replay.reverb_backend.tables import ServerInfo
 
 _channel_numbers = itertools.count()
-_NEVER_SEEN = (0.0, math.inf)
+_SLOWEST_CLOCK = 0.99  # The rate of a server's clock, against ours.
+_ROUNDING_SECONDS = 0.02
+_NEVER_SEEN = (-1.0, math.inf)
 
 
 class Shard:
@@ -80,19 +82,25 @@ class Shard:
             if self.is_silent():
                 return None
             self._renew()
-        uptime, seen_at = self._last_seen
-        # The margin allows for two machines' clocks, and for rounding.
-        least_uptime = uptime + 0.9 * max(time.monotonic() - seen_at, 0) - 0.05
+        least_uptime = self._least_uptime() - _ROUNDING_SECONDS
         try:
             infos: ServerInfo = self.client.server_info(timeout=1)
         except (library.load().DeadlineExceededError, RuntimeError):
             self._was_down = not self.has_answered or self.is_silent()
             return None
         self.has_answered = True
-        self._last_seen = tables.uptime(infos), time.monotonic()
-        if self._last_seen[0] < least_uptime:  # It was back before we saw that it had gone.
-            self.restarts += 1
+        uptime = tables.uptime(infos)
+        has_restarted = uptime < least_uptime  # It was back before we saw that it had gone.
+        self.restarts += has_restarted
+        # The answer to a slow call may be old, and must not lower what is known.
+        if has_restarted or uptime > self._least_uptime():
+            self._last_seen = uptime, time.monotonic()
         return infos
+
+    def _least_uptime(self) -> float:
+        """Returns the least time for which the server has now run, unless it has restarted."""
+        uptime, seen_at = self._last_seen
+        return uptime + _SLOWEST_CLOCK * max(time.monotonic() - seen_at, 0)
 
     def _renew(self) -> None:
         with self._lock:
