@@ -38,7 +38,8 @@ CAN_HAVE_REVERB = sys.version_info < (3, 12) and (sys.platform, platform.machine
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "reverb_buffer" in item.fixturenames:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "reverb_buffer" in item.fixturenames or parameters.get("any_buffer") == "reverb":
             item.add_marker(pytest.mark.reverb)
         if item.get_closest_marker("reverb") and not CAN_HAVE_REVERB:
             item.add_marker(pytest.mark.skip(reason="Reverb needs Python 3.10 or 3.11 on Linux."))
@@ -81,7 +82,7 @@ def in_graph_buffer():
     yield from _maker(per.PrioritizedTFReplayBuffer, seed=0)
 
 
-@pytest.fixture(params=[pytest.param("reverb", marks=pytest.mark.reverb), "in_graph"])
+@pytest.fixture(params=["reverb", "in_graph"])
 def any_buffer(request):
     """Makes buffers of each kind in turn, dropping the arguments that only the other takes."""
     return request.getfixturevalue(f"{request.param}_buffer")

@@ -15,6 +15,8 @@ from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.experience import make_collector
 from per_tfagents.experiments.settings import Experiment
 
+pytestmark = pytest.mark.reverb
+
 
 def test_weights_posterior_and_insert_priority_reach_an_actor():
     gin_files.parse(["cartpole_bdqn_ts"])

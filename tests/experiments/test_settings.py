@@ -6,18 +6,18 @@ import gin
 import pytest
 
 import per_tfagents as per
-from per_tfagents.experiments import bindings, building, gin_files, loop
+from per_tfagents.experiments import bindings, building, gin_files, loop, resolution
 from per_tfagents.experiments.settings import Experiment
 
 
 @pytest.mark.parametrize("config", gin_files.bundled_names().split(", "))
 def test_every_bundled_config_builds_its_agent(config):
-    gin_files.parse([config])
-    experiment = Experiment(capacity=100, num_envs=1)
-    agent = building.make_agent(experiment, building.make_env(experiment))
-    with building.make_replay(experiment, agent) as replay:
-        assert replay.sequence_length == agent.train_sequence_length
-    bindings.Audit().refuse_ignored()
+    resolved = resolution.resolve(per.load_config(config, capacity=100, num_envs=1))
+    with resolved.active():
+        agent = building.make_agent(resolved.experiment, building.make_env(resolved.experiment))
+        with building.make_replay(resolved.experiment, agent) as replay:
+            assert replay.sequence_length == agent.train_sequence_length
+        bindings.Audit().refuse_ignored()
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,11 @@ def test_every_bundled_config_builds_its_agent(config):
         (["Experiment.steps = ("], "Cannot parse"),
         (["Experiment.buffer = 'disk'"], "Experiment.buffer"),
         (["Proportional.alpha = -1"], "alpha"),
-        (["PrioritizedReverbReplayBuffer.capacity = 5"], "Set Experiment.capacity instead"),
+        pytest.param(
+            ["PrioritizedReverbReplayBuffer.capacity = 5"],
+            "Set Experiment.capacity instead",
+            marks=pytest.mark.reverb,
+        ),
         (["DdqnAgent.gamma = 0.5"], "Set Experiment.gamma instead"),
         (["Experiment.env = 5"], "Experiment.env must be an id"),
         (["Experiment.agent = 'dqn'"], "Experiment.agent must be a factory"),

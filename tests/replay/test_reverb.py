@@ -6,11 +6,11 @@ import time
 import numpy as np
 import portpicker
 import pytest
-import reverb
 import tensorflow as tf
 from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils
 
 import per_tfagents as per
+from tests.conftest import CAN_HAVE_REVERB
 from tests.episodes import (
     ITEM_SPEC,
     SPEC,
@@ -22,6 +22,11 @@ from tests.episodes import (
     priorities,
     stack,
 )
+
+if CAN_HAVE_REVERB:
+    import reverb
+
+pytestmark = pytest.mark.reverb
 
 
 def stock_buffer(tmp_path, sampler=None, actions=3):
