@@ -15,13 +15,14 @@ import tensorflow as tf
 from absl import app, flags
 
 import per_tfagents as per
-from benchmarks.speed import footprint, harness, peers, stock
+from benchmarks.speed import footprint, harness, peers, private_api, stock
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.prioritization.diagnostics import Diagnostics
+from per_tfagents.replay.reverb_backend import library
 
 _STEPS_PER_CALL = 8
 _STEPS_PER_UPDATE = 4
@@ -108,6 +109,21 @@ def train(workload: Workload) -> None:
         compare(measure, times, "in-graph", "in-graph, no diagnostics")
 
 
+def in_graph_step() -> None:
+    """Needs no Reverb, so it runs on both stacks. Each has its own baseline."""
+    for workload in (CARTPOLE, MINATAR):
+        agent = workload.agent()
+        replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
+        workload.fill(replay.observer())
+        step = per.make_train_step(agent, replay, workload.batch_size, _STEPS_PER_CALL)
+        sides = {
+            "TFUniformReplayBuffer": Side(stock.uniform_train_step(workload, workload.agent())),
+            "in-graph": Side(step, _STEPS_PER_CALL),
+        }
+        measure = f"{workload.name}: train step on TensorFlow {tf.__version__}"
+        compare(measure, race(sides), *sides)
+
+
 def _run(
     stack: contextlib.ExitStack, steps: int, files: list[str], *bindings: str, **settings: Any
 ) -> Side:
@@ -186,8 +202,11 @@ MEASURES: dict[str, Callable[[], None]] = {
     "scaling": peers.scaling,
     "memory": footprint.memory,
     "start_up": footprint.start_up,
+    "in_graph_step": in_graph_step,
+    "private_api": private_api.costs,
 }
-_ONLY = flags.DEFINE_list("only", list(MEASURES), "The measures to take.")
+_POSSIBLE = list(MEASURES) if library.is_available() else ["in_graph_step"]
+_ONLY = flags.DEFINE_list("only", _POSSIBLE, "The measures to take. Most need Reverb.")
 
 
 def main(_: list[str]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import reverb
 import tensorflow as tf
 from tf_agents.drivers.py_driver import PyDriver
 from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
@@ -13,10 +12,12 @@ from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils, tf_unif
 from tf_agents.specs import tensor_spec
 
 from benchmarks.speed.workloads import CAPACITY, Workload
+from per_tfagents.replay.reverb_backend import library
 
 
 class StockReverb:
     def __init__(self, workload: Workload, spec: Any) -> None:
+        reverb = library.load()
         table = reverb.Table(
             "table",
             reverb.selectors.Prioritized(0.6),

@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,16 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Returns each name on which two sets of settings differ, and both values. None is missing."""
+    both = ((name, first.get(name), second.get(name)) for name in sorted({*first, *second}))
+    return [(name, one, other) for name, one, other in both if one != other]
+
+
 def require_same(saved: dict[str, Any], current: dict[str, Any], source: object) -> None:
     """Raises a `ValueError` that lists each setting on which the two differ."""
     changes = [
-        f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
-        for name in sorted(saved.keys() | current.keys())
-        if saved.get(name) != current.get(name)
+        f"{name} was {old!r} and is now {new!r}" for name, old, new in differences(saved, current)
     ]
     if changes:
         raise ValueError(

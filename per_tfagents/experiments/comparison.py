@@ -102,9 +102,8 @@ def _diff(old_file: Path, new_text: str) -> list[str]:
 
 def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [
-        f"{name} = {new.get(name, 'its default')} (was {old.get(name, 'its default')})"
-        for name in sorted(old.keys() | new.keys())
-        if old.get(name) != new.get(name)
+        f"{name} = {now or 'its default'} (was {before or 'its default'})"
+        for name, before, now in archive.differences(old, new)
     ]
 
 

@@ -15,6 +15,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import graphs
+from per_tfagents._util import archive
 from per_tfagents.experiments import building, comparison
 from per_tfagents.experiments.distributed import lease
 from per_tfagents.experiments.factories import observations
@@ -68,9 +69,8 @@ def _require_same_task(experiment: Experiment, address: str, timeout: float | No
         return False
     ours = comparison.task(experiment)
     differences = [
-        f"{name} is {theirs.get(name)!r} there and {ours.get(name)!r} here"
-        for name in sorted(theirs.keys() | ours.keys())
-        if theirs.get(name) != ours.get(name)
+        f"{name} is {there!r} there and {here!r} here"
+        for name, there, here in archive.differences(theirs, ours)
     ]
     if differences:
         raise ValueError(

@@ -54,10 +54,12 @@ def _critic(
     return observations.before(head, with_action=action_spec)
 
 
-def _deterministic_actor(
+def _deterministic_networks(
     observations: Observations, action_spec: types.TensorSpec, sizes: Sequence[int] | None
-) -> network.Network:
-    return observations.before(lambda spec: ActorNetwork(spec, action_spec, fc_layer_params=sizes))
+) -> dict[str, network.Network]:
+    """Returns the actor and the critic of TD3 or DDPG, under the agents' names for them."""
+    actor = observations.before(lambda spec: ActorNetwork(spec, action_spec, fc_layer_params=sizes))
+    return {"actor_network": actor, "critic_network": _critic(observations, action_spec, sizes)}
 
 
 @gin.configurable(module=gin_names.FACTORIES, denylist=options.FROM_EXPERIMENT)
@@ -190,8 +192,7 @@ def td3_agent(
     return Td3Agent(
         time_step_spec,
         action_spec,
-        actor_network=_deterministic_actor(observations, action_spec, sizes),
-        critic_network=_critic(observations, action_spec, sizes),
+        **_deterministic_networks(observations, action_spec, sizes),
         actor_optimizer=options.make_optimizer(optimizer, learning_rate),
         critic_optimizer=options.make_optimizer(optimizer, learning_rate),
         gamma=gamma,
@@ -255,8 +256,7 @@ def ddpg_agent(
     return DdpgAgent(
         time_step_spec,
         action_spec,
-        actor_network=_deterministic_actor(observations, action_spec, sizes),
-        critic_network=_critic(observations, action_spec, sizes),
+        **_deterministic_networks(observations, action_spec, sizes),
         actor_optimizer=options.make_optimizer(optimizer, learning_rate),
         critic_optimizer=options.make_optimizer(optimizer, learning_rate),
         gamma=gamma,

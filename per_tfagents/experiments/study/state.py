@@ -44,9 +44,8 @@ def _read_shared(path: Path) -> dict[str, str]:
 
 def _require_same(before: dict[str, str], now: dict[str, str], root: Path) -> None:
     changes = [
-        f"{name} was {before.get(name, 'its default')} and is now {now.get(name, 'its default')}"
-        for name in sorted(before.keys() | now.keys())
-        if before.get(name) != now.get(name)
+        f"{name} was {old or 'its default'} and is now {new or 'its default'}"
+        for name, old, new in archive.differences(before, now)
     ]
     if changes:
         raise ValueError(
