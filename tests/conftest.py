@@ -49,7 +49,11 @@ def pytest_collection_modifyitems(items):
 def _clean_up():
     yield
     gin.clear_config()
-    # What TensorFlow keeps of earlier tests would make each later collection slower.
+
+
+def pytest_runtest_logfinish():
+    # What TensorFlow keeps of earlier tests would make each later collection slower. By now
+    # pytest has dropped the test's fixtures, so they are freed and not kept with the rest.
     gc.collect()
     gc.freeze()
 

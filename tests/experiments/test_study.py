@@ -1,6 +1,7 @@
 """`study`. One test trains; in the others a small script stands in for `train`."""
 
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -167,7 +168,7 @@ received = []
 signal.signal(signal.SIGINT, lambda *_: received.append(1))
 signal.signal(signal.SIGTERM, lambda *_: received.append(1))
 assert os.getpgrp() != os.getpgid(os.getppid()), "A terminal's Ctrl-C would reach the run too."
-os.kill(os.getppid(), {int(number)})
+os.kill({os.getpid()}, {int(number)})
 while not received:
     time.sleep(0.01)
 time.sleep(0.3)
@@ -183,10 +184,10 @@ sys.exit(143)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no such signals.")
 def test_a_second_signal_ends_the_runs_at_once(stand_in, tmp_path):
-    stand_in("""
+    stand_in(f"""
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for seconds in (0.7, 10):
-    os.kill(os.getppid(), signal.SIGINT)
+    os.kill({os.getpid()}, signal.SIGINT)
     time.sleep(seconds)
 """)
     outcome = study.run(study.Study(tmp_path, ["cartpole_in_graph"], seeds=1))
