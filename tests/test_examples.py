@@ -38,6 +38,8 @@ PAGES = [
 def launch(capsys, monkeypatch, tmp_path):
     """Runs an example as the main module of this process, which saves importing TensorFlow."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # Another test may have imported the commands, which define a flag of this name too.
+    monkeypatch.delitem(flags.FLAGS._flags(), "root_dir", raising=False)
 
     def run(script, *arguments):
         # `app.run` would also install handlers for the whole process, and exit.

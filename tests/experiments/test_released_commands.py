@@ -54,7 +54,8 @@ def test_a_run_whose_bundled_config_has_been_retuned(tmp_path, cli, monkeypatch)
         code, output = cli(*OLD_COMMAND, f"--root_dir={root}", f"--steps={steps}")
         assert (code, output[:7]) == (0, "Resumed"), output
     after = gin_text.read(root / "config.gin")
-    assert {name: after[name] for name in before} == before | {"Experiment.steps": 216}
+    # The splitter, which was None, is missing, since the factory now passes that itself.
+    assert {name: after.get(name) for name in before} == before | {"Experiment.steps": 216}
     assert not after["dqn_agent.dueling"]
     assert json.loads((root / "run.json").read_text())["version"] == 2
 
