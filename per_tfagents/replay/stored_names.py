@@ -2,7 +2,7 @@
 
 A checkpoint finds a variable by the attribute names on the path to it, so released names must stay
 whatever the classes are called. The names of the parts are here. Within a part, the attributes that
-hold variables are marked as checkpoint keys, and tests/test_released_formats.py holds them all.
+hold variables are marked as checkpoint keys, and the saves in tests/fixtures hold them.
 """
 
 from __future__ import annotations

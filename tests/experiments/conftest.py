@@ -29,11 +29,11 @@ def small_flags():
 
 @pytest.fixture
 def open_run():
-    """Opens a short run of a bundled config in this process."""
+    """Opens a short run of a bundled config in this process. Compiling it would take longer."""
 
     def open_(root, config, *bindings):
         gin.clear_config()
-        gin_files.parse([config], [*SMALL, *bindings])
+        gin_files.parse([config], [*SMALL, "make_train_step.jit_compile = False", *bindings])
         return loop.Trainer(Experiment(), root)
 
     return open_

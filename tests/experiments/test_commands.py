@@ -35,7 +35,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
         "import gymnasium\n"
         "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
     )
-    options = {"cwd": empty, "env": {"PYTHONPATH": str(site)}}
+    options = {"cwd": empty, "env": {"PYTHONPATH": str(site), "XLA_FLAGS": ""}}  # As a user's.
 
     with Process(
         site / "bin/per-tfagents",
@@ -93,7 +93,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
 def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
     def freeze_inside_a_save(victim):
         while True:
-            victim.until(lambda: kills.is_saving(tmp_path / "run"))
+            victim.until(lambda: kills.is_saving(tmp_path / "run"), period=0.002)
             victim.popen.send_signal(signal.SIGSTOP)
             victim.until(lambda: psutil.Process(victim.popen.pid).status() == psutil.STATUS_STOPPED)
             if kills.is_saving(tmp_path / "run"):
@@ -104,7 +104,8 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
 
 
 WITHOUT_EXTRAS = """
-import sys, threading
+import os, sys, threading
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
 sys.modules.update(dict.fromkeys(["reverb", "minatar", "ale_py", "bsuite"]))
 import numpy as np, tensorflow as tf, tf_agents
 from absl import flags

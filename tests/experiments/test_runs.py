@@ -35,7 +35,8 @@ def without_times(root):
 
 def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
-        train(open_run, tmp_path / name, "cartpole_in_graph", f"Experiment.seed = {seed}")
+        settings = f"Experiment.seed = {seed}", "make_train_step.jit_compile = None"
+        train(open_run, tmp_path / name, "cartpole_in_graph", *settings)
     first, again, other = (without_times(tmp_path / name) for name in "abc")
     assert first == again != other
     assert first[-1]["train_steps"] == 120

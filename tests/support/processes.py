@@ -41,7 +41,9 @@ class Process:
         for line in self.popen.stdout or ():
             self.output += line
 
-    def until(self, condition: Callable[[], Any], seconds: float = 180) -> Any:
+    def until(
+        self, condition: Callable[[], Any], seconds: float = 180, period: float = 0.03
+    ) -> Any:
         """Polls `condition` while the process lives, and returns its first true value."""
         deadline = time.monotonic() + seconds
         while True:
@@ -50,7 +52,7 @@ class Process:
                 return value
             if ended or time.monotonic() > deadline:
                 raise RuntimeError(f"{self.popen.args!r} did not get that far:\n{self.output}")
-            time.sleep(0.002)
+            time.sleep(period)
 
     def expect(self, pattern: str, seconds: float = 180) -> re.Match[str]:
         return self.until(lambda: re.search(pattern, self.output), seconds)

@@ -1,0 +1,87 @@
+"""Opens saves of format version 2, and a study of version 1. The fixtures are never regenerated.
+
+Each buffer holds `fill`'s episode. The study is the result of `STUDY`, without its logs.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.trajectories.time_step import restart
+
+import per_tfagents as per
+from per_tfagents.experiments import metrics_file, study
+from tests.episodes import SPEC, contents, episode, stack
+
+FIXTURES = Path(__file__).parent / "fixtures/version_2"
+STUDY = {
+    "gin_files": ["cartpole_in_graph"],
+    "bindings": [
+        "Experiment.capacity = 200",
+        "Experiment.initial_steps = 100",
+        "Experiment.eval_episodes = 2",
+        "Experiment.normalize_observations = True",
+        "MlpFeatures.fc_layer_params = (4,)",
+        "dqn_agent.dueling = True",
+    ],
+    "seeds": 1,
+    "steps": 200,
+}
+# Step i observes the frames i and i + 1, along the last axis. Frame i is [10 i, 10 i + 1].
+STACKS = np.float32([[[10 * i, 10 * i + 10], [10 * i + 1, 10 * i + 11]] for i in range(4)])
+
+
+class PlusTotal(per.Scheme):
+    """Adds to each error the sum of all errors so far."""
+
+    alpha = 1.0
+
+    def __init__(self):
+        self.total = tf.Variable(0.0, dtype=tf.float64)
+
+    def priorities(self, errors):
+        return errors + self.total.assign_add(tf.reduce_sum(errors))
+
+
+def make(any_buffer, **options):
+    spec = SPEC._replace(observation=tf.TensorSpec((2, 2)))
+    return any_buffer(spec, capacity=8, frame_stack=2, prioritization=PlusTotal(), **options)
+
+
+def items(replay):
+    return contents(replay, lambda experience: experience.observation[:, 0, 0, 0])
+
+
+def fill(replay):
+    replay.add_episode(stack(episode(3))._replace(observation=STACKS))
+    replay.update_from_td_errors(items(replay)[1].key, [1.0, 3.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [pytest.param("reverb", {}, marks=pytest.mark.reverb), ("in_graph", {"normalize": "buffer"})],
+)
+def test_a_buffer_with_a_schemes_state_and_square_frame_stacks(request, name, options):
+    replay = make(request.getfixturevalue(f"{name}_buffer"), **options)
+    replay.restore(FIXTURES / f"buffer_{name}")
+    experience, info = items(replay)
+    np.testing.assert_array_equal(experience.observation, np.stack([STACKS[:-1], STACKS[1:]], 1))
+    assert (info.priority.tolist(), float(replay.prioritization.total)) == ([7, 9, 8], 6)
+    np.testing.assert_allclose(info.weight, (7 / info.priority) ** 0.4, rtol=1e-5)
+
+
+def test_a_study_whose_run_normalizes_its_observations(tmp_path):
+    shutil.copytree(FIXTURES / "study", tmp_path / "study")
+    assert study.run(study.Study(tmp_path / "study", **STUDY)).finished == ["base/seed_0"]
+    root = tmp_path / "study/base/seed_0"
+    assert not root.with_suffix(".log").exists()  # Nothing was left to train.
+    (before,) = metrics_file.read(root)
+    policy, states = per.load_policy(root), np.random.default_rng(0).normal(size=(20, 4))
+    with per.load_run(root) as run:
+        assert (run.evaluate(), run.replay.stats()) == (before["eval_return"], before["replay"])
+        greedy = run.agent.policy.action(restart(np.float32(states), batch_size=20)).action
+    assert [policy.act(state) for state in states] == greedy.numpy().tolist()
+    with per.train(per.load_config(str(root / "config.gin"), steps=232), root) as run:
+        assert run.train_steps == before["train_steps"] + 8
