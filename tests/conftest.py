@@ -12,9 +12,8 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
 )
-# Tracing and compiling make many small objects. The variable takes effect in child processes.
+# Tracing and compiling make many small objects. This takes effect in pytest's workers.
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000")
-gc.set_threshold(100_000, 20, 100)
 # The tests run in a process for each core.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -27,6 +26,7 @@ import tensorflow as tf
 import per_tfagents as per
 from tests import episodes
 
+gc.set_threshold(100_000, 20, 100)
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Two devices for the strategy tests. It has to be said before TensorFlow starts.

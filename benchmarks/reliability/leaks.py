@@ -64,9 +64,10 @@ def restore_peak() -> dict[str, float]:
 
 
 def main(_: list[str]) -> None:
-    results.record("leaks", {"case": "in-graph restore"}, restore_peak())
+    # The restore comes last, since the memory that it frees later would hide a leak.
     for buffer_class in (per.PrioritizedReverbReplayBuffer, per.PrioritizedTFReplayBuffer):
         results.record("leaks", {"case": buffer_class.__name__}, left_behind(buffer_class))
+    results.record("leaks", {"case": "in-graph restore"}, restore_peak())
 
 
 if __name__ == "__main__":

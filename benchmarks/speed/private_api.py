@@ -45,7 +45,9 @@ _PUBLIC: dict[str, tuple[Any, str, Callable[..., Any]]] = {
 
 @contextlib.contextmanager
 def _using(public: str | None) -> Iterator[None]:
-    with mock.patch.object(*_PUBLIC[public]) if public else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if public:
+            stack.enter_context(mock.patch.object(*_PUBLIC[public]))
         yield
 
 

@@ -38,7 +38,7 @@ class _Iterator(iterator_ops.OwnedIterator):
         if name not in _SET_AT_START or "_unstarted" not in vars(self):
             raise AttributeError(name)
         with tf.init_scope():
-            super()._create_iterator(vars(self).pop("_unstarted"))
+            super()._create_iterator(self.__dict__.pop("_unstarted"))
         return getattr(self, name)
 
     def _next_internal(self) -> types.NestedTensor:

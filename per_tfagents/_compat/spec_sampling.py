@@ -24,12 +24,12 @@ def mend() -> None:
     @functools.wraps(original)
     def sample(spec: BoundedTensorSpec, *args: Any, **kwargs: Any) -> tf.Tensor:
         is_small = spec.dtype.size < tf.int32.size
-        bounds, shape = (spec.minimum, spec.maximum), spec.shape
+        bounds, shape = [spec.minimum, spec.maximum], spec.shape
         is_uneven = any(np.ndim(bound) and np.ptp(bound) for bound in bounds)
         if not (spec.dtype.is_integer and (is_small or is_uneven)):
             return original(spec, *args, **kwargs)
         if is_uneven:
-            bounds = tuple(np.broadcast_to(bound, shape).ravel() for bound in bounds)
+            bounds = [np.broadcast_to(bound, shape).ravel() for bound in bounds]
             shape = tf.TensorShape([shape.num_elements()])
         plain = BoundedTensorSpec(shape, tf.int32 if is_small else spec.dtype, *bounds)
         values = tf.cast(original(plain, *args, **kwargs), spec.dtype)

@@ -132,6 +132,12 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
         self.gym.close()
 
 
+def _stepper(env: py_environment.PyEnvironment) -> Callable[[types.NestedArray], PlainStep]:
+    if type(env) is GymnasiumWrapper:  # A subclass may have its own `_step`.
+        return env.plain_step
+    return functools.partial(_step, env)
+
+
 class BatchedGymnasium(py_environment.PyEnvironment):
     """Steps several environments in turn. Each resets by itself, through its boundary step.
 
@@ -141,10 +147,7 @@ class BatchedGymnasium(py_environment.PyEnvironment):
     def __init__(self, envs: Sequence[py_environment.PyEnvironment]) -> None:
         super().__init__()
         self.envs = list(envs)
-        self._steppers: list[Callable[[types.NestedArray], PlainStep]] = [
-            env.plain_step if type(env) is GymnasiumWrapper else functools.partial(_step, env)
-            for env in envs
-        ]
+        self._steppers = [_stepper(env) for env in envs]
         # A `PyEnvironment` often returns other dtypes than it declares.
         self._may_differ = any(type(env) is not GymnasiumWrapper for env in envs)
 

@@ -126,13 +126,16 @@ def test_a_save_is_one_moment_even_beside_a_traced_writer(in_graph_buffer, tmp_p
         thread.join()
 
 
-def test_closed_buffers_leave_no_threads_or_descriptors(reverb_buffer):
+@pytest.mark.parametrize("updated", [False, True])
+def test_closed_buffers_leave_no_threads_or_descriptors(reverb_buffer, updated):
     process, kept, usage = psutil.Process(), [], []
     for _ in range(6):
         replay = reverb_buffer(ITEM_SPEC, uniform_view=True)
         add_ids(replay, range(3))
         kept.append(iter(replay.as_dataset(4)))  # A reference must not keep anything running.
-        next(kept[-1])
+        _, info = next(kept[-1])
+        if updated:
+            replay.update_from_td_errors(info.key, info.weight)
         replay.snapshot(3)
         replay.close()
         gc.collect()
@@ -140,7 +143,8 @@ def test_closed_buffers_leave_no_threads_or_descriptors(reverb_buffer):
         usage.append((process.num_threads(), process.num_fds()))
     threads, descriptors = np.subtract(usage[-1], usage[1])
     assert threads <= 8  # Each buffer had about 40. gRPC's own pool varies by a few.
-    assert descriptors <= 2
+    # gRPC closes the socket that carried updates only when it next polls, which can take seconds.
+    assert descriptors <= 2 + 4 * updated
 
 
 def test_a_blocked_wait_is_cancelled_on_request_and_the_time_out_stays(reverb_buffer):

@@ -43,7 +43,7 @@ class Stack:
         """Returns the frame that is `age` steps older than the newest, under any leading axes."""
         width = self.frame_shape[self.axis]
         start = (self.count - 1 - age) * width
-        after = [slice(None)] * (len(self.field.shape) - self.axis - 1)
+        after: list[slice] = [slice(None)] * (len(self.field.shape) - self.axis - 1)
         index: tuple[Any, ...] = (..., slice(start, start + width), *after)
         return stacks[index]
 

@@ -30,7 +30,7 @@ class Shard:
     port opens again, the clients are replaced, under a target that gRPC has not seen.
 
     Attributes:
-        target: What the present clients connect to.
+        target: What the present Python client connects to.
         restarts: How often the server has been seen to start anew.
     """
 
@@ -58,8 +58,13 @@ class Shard:
         reverb = library.load()
         self.target = target
         self._client: types.ReverbClient | None = reverb.Client(target)
+        # Reverb never frees a TensorFlow client whose op has run. If that client shared the other's
+        # connection, the descriptors of both would stay open for ever.
         with tf.init_scope(), tf.device("CPU:0"):
-            self.tf_client = reverb.TFClient(target, self._name)
+            self.tf_client = reverb.TFClient(self._new_target(), self._name)
+
+    def _new_target(self) -> str:
+        return f"dns:///{self.address}?channel={next(_channel_numbers)}"
 
     @property
     def client(self) -> types.ReverbClient:
@@ -106,7 +111,7 @@ class Shard:
         with self._lock:
             if self._was_down and self._release.alive:
                 graphs.destroy_resource(reverb_internals.resource_of(self.tf_client))
-                self._connect(f"dns:///{self.address}?channel={next(_channel_numbers)}")
+                self._connect(self._new_target())
                 self._was_down, self._last_seen = False, _NEVER_SEEN
                 self.restarts += 1
 
