@@ -27,6 +27,7 @@ from per_tfagents.experiments import (
 from per_tfagents.experiments.distributed import server
 from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.settings import Experiment
+from tests.conftest import CAN_HAVE_REVERB
 from tests.episodes import contents
 
 FIXTURES = Path(__file__).parent / "fixtures/version_1"
@@ -72,6 +73,14 @@ def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
         assert run.evaluate() == before["eval_return"]
         run.train()
     assert [record["env_steps"] // 100 for record in metrics_file.read(root)] == [2, 4]
+
+
+def test_a_reverb_run_is_loaded_on_either_stack():
+    root = FIXTURES / "run_ddqn_reverb"
+    with per.load_run(root) as run:
+        assert run.evaluate() == run.metrics[0]["eval_return"]
+        assert (run.replay is not None) == CAN_HAVE_REVERB
+    assert per.load_policy(root).act(np.zeros(4)) in (0, 1)
 
 
 def test_a_sac_run_is_evaluated_greedily_and_exported_so_on_resuming(tmp_path):

@@ -1,7 +1,10 @@
 """Importing and installing, on the stack that runs the tests and on made-up others."""
 
+import concurrent.futures
+import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ import tensorflow as tf
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
 
 from per_tfagents._compat import versions
+from per_tfagents._util import quiet
 from tests.support.processes import ROOT, Process, command
 
 on_current_tensorflow = pytest.mark.skipif(
@@ -117,6 +121,18 @@ def make(*arguments):
     return subprocess.run(
         ["make", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
     )
+
+
+def test_threads_that_silence_xla_at_once_leave_standard_error_as_it_was():
+    def silence(seconds):
+        time.sleep(seconds)
+        with quiet.without_xla_banner():
+            time.sleep(0.1)
+
+    before = os.fstat(2).st_ino
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(silence, [0, 0.05]))
+    assert os.fstat(2).st_ino == before
 
 
 def test_make_says_when_there_is_no_suitable_python(tmp_path):

@@ -13,14 +13,15 @@ from pathlib import Path
 _SPECIAL = re.compile(r"[*?\[\]\\\ud800-\udfff]")
 
 
-def _is_plain(path: Path) -> bool:
+def is_plain(path: Path) -> bool:
+    """Returns whether TensorFlow and Reverb can take the path as it is."""
     return not _SPECIAL.search(path.as_posix())
 
 
 def plain_temporary_directory() -> Path:
     """Returns the system's temporary directory, or another if its name has special characters."""
     choices = [Path(tempfile.gettempdir()), Path("/tmp"), Path.home()]
-    return next((path for path in choices if _is_plain(path) and path.is_dir()), choices[0])
+    return next((path for path in choices if is_plain(path) and path.is_dir()), choices[0])
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def plain_alias(folder: Path) -> Iterator[Path]:
     are not allowed, it is a copy, and new files in the copy are moved to `folder` at the end.
     """
     folder = folder.absolute()
-    if _is_plain(folder):
+    if is_plain(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory(

@@ -16,11 +16,13 @@ import os
 import re
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+_one_filter = threading.Lock()  # A second at once would take the first one's file for the original.
 _XLA_BANNER = re.compile(
     rb"XLA service 0x|StreamExecutor|MLIR crash reproducer|absl::InitializeLog|Compiled cluster "
     rb"using XLA|SetPriority unimplemented"
@@ -113,7 +115,7 @@ def native_log(path: Path) -> None:
 @contextlib.contextmanager
 def without_xla_banner() -> Iterator[None]:
     """Drops XLA's start-up lines from a short block. All other output follows when it ends."""
-    with contextlib.ExitStack() as stack:
+    with _one_filter, contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # There is no descriptor 2, or no temporary folder.
             if not (_diverted or verbose()):
                 stack.enter_context(_filtering(_XLA_BANNER))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -22,10 +23,17 @@ class ActorCriticAdapter(AgentAdapter):
     def train(
         self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
     ) -> tuple[LossInfo, tf.Tensor]:
-        """Takes one step, in which an item that starts on an episode's boundary has no weight."""
-        weights = tf.where(_has_action(experience), weights, 0.0)
-        loss_info, calls = weighting.train(agent, experience, weights)
+        """Takes one step, and reads the errors from the calls of the critics' loss."""
+        with self.prepared(agent, experience, weights) as weights:
+            loss_info, calls = weighting.train(agent, experience, weights)
         return loss_info, _largest_error(agent, experience, calls)
+
+    @contextlib.contextmanager
+    def prepared(
+        self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
+    ) -> Iterator[tf.Tensor]:
+        """Surrounds a step, and yields its weights: 0 for an item that starts on a boundary."""
+        yield tf.where(_has_action(experience), weights, 0.0)
 
     def td_errors(self, agent: TFAgent, experience: Trajectory) -> tf.Tensor:
         """Computes the critics' errors in a forward pass."""
@@ -57,12 +65,14 @@ class SacAdapter(ActorCriticAdapter):
 class Td3Adapter(ActorCriticAdapter):
     """Adapts `Td3Agent`, which trains on one replica only."""
 
-    def train(
+    @contextlib.contextmanager
+    def prepared(
         self, agent: Td3Agent, experience: Trajectory, weights: tf.Tensor
-    ) -> tuple[LossInfo, tf.Tensor]:
-        """Takes one step, with an optimizer that a checkpoint can restore."""
+    ) -> Iterator[tf.Tensor]:
+        """Also builds the critics' optimizer so that a checkpoint can restore it."""
         stock_agents.order_critic_optimizer(agent)
-        return super().train(agent, experience, weights)
+        with super().prepared(agent, experience, weights) as weights:
+            yield weights
 
     def check(self, agent: TFAgent, replay: PrioritizedReplayBuffer) -> None:
         """Also refuses a strategy with several replicas."""
@@ -77,28 +87,34 @@ class Td3Adapter(ActorCriticAdapter):
 class DdpgAdapter(ActorCriticAdapter):
     """Adapts `DdpgAgent`, which multiplies a `[B, A]` actor loss by the weights as they come."""
 
-    def train(
+    @contextlib.contextmanager
+    def prepared(
         self, agent: DdpgAgent, experience: Trajectory, weights: tf.Tensor
-    ) -> tuple[LossInfo, tf.Tensor]:
-        """Takes one step, and gives the actor's weights an axis for each of the action's."""
-        ranks = {spec.shape.rank for spec in tf.nest.flatten(agent.action_spec)}
-        if len(ranks) > 1:
-            raise ValueError(
-                "DdpgAgent can only be weighted if all its actions have the same rank."
-            )
-        shape = [-1] + [1] * ranks.pop()
+    ) -> Iterator[tf.Tensor]:
+        """Also gives the actor's weights an axis for each of the action's."""
 
         def wrap(actor_loss: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
             def reshaped(
                 time_steps: TimeStep, weights: tf.Tensor | None = None, training: bool = False
             ) -> tf.Tensor:
-                weights = None if weights is None else tf.reshape(weights, shape)
+                if weights is not None and weights.shape.rank == 1:
+                    weights = tf.reshape(weights, [-1] + [1] * _action_rank(agent))
                 return actor_loss(time_steps, weights=weights, training=training)
 
             return reshaped
 
-        with stock_agents.overridden(agent, "actor_loss", wrap):
-            return super().train(agent, experience, weights)
+        with (
+            stock_agents.overridden(agent, "actor_loss", wrap),
+            super().prepared(agent, experience, weights) as weights,
+        ):
+            yield weights
+
+
+def _action_rank(agent: DdpgAgent) -> int:
+    ranks = {spec.shape.rank for spec in tf.nest.flatten(agent.action_spec)}
+    if len(ranks) > 1:
+        raise ValueError("DdpgAgent can only be weighted if all its actions have the same rank.")
+    return ranks.pop()
 
 
 def _has_action(experience: Trajectory) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -37,16 +38,20 @@ class _FunctionAdapter(AgentAdapter):
 
     def __init__(self, train_fn: TrainFn, parent: AgentAdapter | None) -> None:
         self._train_fn = train_fn
+        if isinstance(parent, _FunctionAdapter):
+            parent = parent.stock_parent
+        self.stock_parent: AgentAdapter | None = parent
         self._parent = parent or AgentAdapter()
-        self._has_stock_parent = parent is not None
         self.needs_uniform_view = self._parent.needs_uniform_view
 
     def train(
         self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
     ) -> tuple[LossInfo, tf.Tensor]:
-        if not self._has_stock_parent:
-            return self._train_fn(agent, experience, weights)
-        with weighting.td_loss_per_sample(agent):
+        with contextlib.ExitStack() as stack:
+            if isinstance(self._parent, actor_critic.ActorCriticAdapter):
+                weights = stack.enter_context(self._parent.prepared(agent, experience, weights))
+            if self.stock_parent is not None:
+                stack.enter_context(weighting.td_loss_per_sample(agent))
             return self._train_fn(agent, experience, weights)
 
     def greedy_policy(self, agent: TFAgent) -> TFPolicy:

@@ -38,6 +38,22 @@ def per_sample(loss_fn: types.LossFn, targets: tf.Tensor, predictions: tf.Tensor
     return tf.ensure_shape(tf.reshape(losses, tf.shape(predictions)), predictions.shape)
 
 
+def require_element_wise(loss_fn: types.LossFn) -> None:
+    """Raises `ValueError` unless a function that we cannot wrap gives a loss for each sample."""
+    with tf.init_scope():
+        targets = tf.constant(_PROBE_TARGETS)
+        if loss_fn(targets, tf.constant(_PROBE_PREDICTIONS)).shape != targets.shape:
+            raise ValueError(
+                f"{_name(loss_fn)}, which the agent passes to its own _loss, reduces over the "
+                "batch, so importance weights cannot be applied to it. Give it to the agent's "
+                "constructor as td_errors_loss_fn instead."
+            )
+
+
+def _name(loss_fn: types.LossFn) -> str:
+    return getattr(loss_fn, "__name__", type(loss_fn).__name__)
+
+
 def _fits(losses: tf.Tensor, predictions: tf.Tensor) -> bool:
     """Whether the shapes agree. An axis that `keepdims` left at 1 does not fit an unknown size."""
     return losses.shape.is_compatible_with(predictions.shape) and not any(
@@ -60,7 +76,7 @@ def _one_at_a_time(loss_fn: types.LossFn, targets: tf.Tensor, predictions: tf.Te
 
 def _require_separable(loss_fn: types.LossFn) -> None:
     """Checks on a few numbers that splitting the function by sample keeps its meaning."""
-    name = getattr(loss_fn, "__name__", type(loss_fn).__name__)
+    name = _name(loss_fn)
     problem = ValueError(
         f"td_errors_loss_fn={name} reduces over the batch, and not by a mean or a sum of each "
         "sample's own loss, so importance weights cannot be applied to it. Use a function that "

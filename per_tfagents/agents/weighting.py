@@ -46,7 +46,11 @@ def td_loss_per_sample(agent: TFAgent) -> Iterator[list[TdLoss]]:
         yield calls
     else:
         with stock_agents.overridden(agent, stock_agents.TD_LOSS_FUNCTION, wrap):
+            ours = getattr(agent, stock_agents.TD_LOSS_FUNCTION)
             yield calls
+            # A function that is passed to DQN's `_loss` takes the place of ours.
+            if (used := getattr(agent, stock_agents.TD_LOSS_FUNCTION)) is not ours:
+                sample_losses.require_element_wise(used)
 
 
 def train(

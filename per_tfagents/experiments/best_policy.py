@@ -66,16 +66,29 @@ def load(root: Path) -> Export:
     Raises:
         ValueError: If there is none, or none intact.
     """
-    if _archive(root).is_empty():
-        raise ValueError(f"{root} has no policy yet: one is saved with each checkpoint.")
-    save = _archive(root).newest()
+    save = _newest(root)
     with paths.plain_alias(save.path) as alias:
         policy = tf.saved_model.load(str(alias))
-        specs = tensor_spec.from_pbtxt_file(str(alias / policy_saver.POLICY_SPECS_PBTXT))
     if not save.meta.get("greedy"):
         _make_greedy(policy)
-    data_spec, state_spec = Trajectory(*specs["collect_data_spec"]), specs["policy_state_spec"]
-    return Export(policy, save.path, save.meta, data_spec, state_spec)
+    return Export(policy, save.path, save.meta, *_specs(save))
+
+
+def observation_spec(root: Path) -> types.NestedSpec:
+    """Returns the spec of a run's observations. It raises as `load` does, and is far quicker."""
+    return _specs(_newest(root))[0].observation
+
+
+def _newest(root: Path) -> formats.Save:
+    if _archive(root).is_empty():
+        raise ValueError(f"{root} has no policy yet: one is saved with each checkpoint.")
+    return _archive(root).newest()
+
+
+def _specs(save: formats.Save) -> tuple[Trajectory, types.NestedSpec]:
+    with paths.plain_alias(save.path) as alias:
+        specs = tensor_spec.from_pbtxt_file(str(alias / policy_saver.POLICY_SPECS_PBTXT))
+    return Trajectory(*specs["collect_data_spec"]), specs["policy_state_spec"]
 
 
 def _make_greedy(policy: SavedPolicy) -> None:

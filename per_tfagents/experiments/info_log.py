@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from per_tfagents._util import names
 
@@ -51,4 +52,6 @@ def require_keys(infos: Sequence[Info], keys: Sequence[str]) -> None:
                 f"Experiment.log_info has {key!r}, which is not in the environment's info at the "
                 f"end of an episode. {names.suggestion(key, reported)}"
             )
+    if not infos:
+        logging.warning("No evaluation episode has ended, so Experiment.log_info is not checked.")
     means("", infos, keys)

@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import hashlib
 import inspect
 import os
 import re
@@ -15,6 +16,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from absl import flags
 
 from per_tfagents._compat import gin_config
 from per_tfagents.prioritization.schedules import LinearSchedule
@@ -88,17 +90,18 @@ def describe(value: Any, *, in_full: bool = True, depth: int = 0) -> str:
 
     Args:
         value: Any object.
-        in_full: Whether to include what may well change while a program runs: the dicts that a
-            function reads, and an object's attributes other than its constructor's arguments.
+        in_full: Whether to include what may well change while a program runs: the dicts, lists
+            and arrays that a function reads, and an object's attributes other than its
+            constructor's arguments.
         depth: How far inside another value this one is.
     """
     inner = functools.partial(describe, in_full=in_full, depth=depth + 1)
     if isinstance(value, np.ndarray):
-        return np.array2string(value, separator=", ", threshold=_LONGEST_TEXT)
+        return _shortened(repr(value.tolist()))
     if isinstance(value, os.PathLike | enum.Enum):
         return str(value)
     if (text := _literal(value)) is not None:
-        return text
+        return _shortened(text)
     if depth == _DEEPEST or inspect.isclass(value):
         return short_name(value)
     if isinstance(value, list | tuple):
@@ -107,6 +110,12 @@ def describe(value: Any, *, in_full: bool = True, depth: int = 0) -> str:
     named = sorted(_parts(value, in_full).items(), key=str)
     arguments = [*map(inner, positional), *(f"{key}={inner(part)}" for key, part in named)]
     return f"{short_name(value)}({', '.join(arguments)})" if arguments else short_name(value)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:40]}... {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:12]}"
 
 
 def _parts(value: Any, in_full: bool) -> Mapping[str, Any]:
@@ -120,6 +129,8 @@ def _parts(value: Any, in_full: bool) -> Mapping[str, Any]:
             _parts_of_object(value.unwrapped, in_full) if value.spec is None else value.spec.kwargs
         )
         return {**made, "wrappers": _wrapper_names(value)} if value is not value.unwrapped else made
+    if inspect.ismethod(value):
+        return _parts(value.__self__, in_full)
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
         is_ours = str(gin_config.name_of(value)).startswith(_ALWAYS_REGISTERED)
@@ -142,7 +153,7 @@ def _parts_of_object(value: Any, in_full: bool) -> dict[str, Any]:
         arguments = inspect.signature(type(value)).parameters.keys()
     except ValueError:  # A built-in type may have no signature.
         return {}
-    plain = _plain(attributes, with_dicts=True) if in_full else {}
+    plain = _plain(attributes, with_mutable=True) if in_full else {}
     kept = (arguments & attributes.keys()) | {key for key in plain if not key.startswith("_")}
     return {key: attributes[key] for key in kept}
 
@@ -153,7 +164,14 @@ def _surroundings(function: Any, in_full: bool) -> dict[str, Any]:
         outside = inspect.getclosurevars(function)
     except ValueError:  # One of its variables has no value yet.
         return {}
-    found = _plain({**outside.globals, **outside.nonlocals}, with_dicts=in_full)
+    read = {**outside.globals, **outside.nonlocals}
+    for name, holder in list(read.items()):  # Such as `args` in `args.size`.
+        if not (inspect.ismodule(holder) or inspect.isclass(holder)):
+            held = getattr(holder, "__dict__", {})
+            if isinstance(holder, flags.FlagValues):
+                held = holder.flag_values_dict()
+            read |= {f"{name}.{k}": held[k] for k in function.__code__.co_names if k in held}
+    found = _plain(read, with_mutable=in_full)
     for instruction in dis.get_instructions(function):
         if instruction.opname in ("STORE_DEREF", "STORE_GLOBAL"):  # Such as a count of its calls.
             found.pop(instruction.argval, None)
@@ -164,7 +182,10 @@ def _surroundings(function: Any, in_full: bool) -> dict[str, Any]:
     return found
 
 
-def _plain(values: Mapping[str, Any], with_dicts: bool) -> dict[str, Any]:
-    kinds = (int, float, str, tuple, *[dict] * with_dicts)
-    texts = {key: _literal(value) for key, value in values.items() if isinstance(value, kinds)}
-    return {key: values[key] for key, text in texts.items() if text and len(text) < _LONGEST_TEXT}
+def _plain(values: Mapping[str, Any], with_mutable: bool) -> dict[str, Any]:
+    kinds = (int, float, str, tuple, *[dict, list, np.ndarray] * with_mutable)
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, kinds) and (isinstance(value, np.ndarray) or _literal(value))
+    }

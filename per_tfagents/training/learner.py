@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -14,7 +17,7 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.trajectories import Trajectory
 
 from per_tfagents._compat import graphs, stock_learner
-from per_tfagents._util import checks, limits
+from per_tfagents._util import checks, limits, paths
 from per_tfagents.agents import weighting
 from per_tfagents.replay.batch_source import Handle
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
@@ -126,9 +129,19 @@ class PrioritizedLearner(stock_learner.OpenLearner):
         )
         self._call: graphs.Direct | None = None
         with stock_learner.training_inside(agent, lambda: weighting.td_loss_per_sample(agent)):
-            super().__init__(os.fspath(root_dir), train_step, agent, **learner_options)
+            super().__init__(self._plain(root_dir), train_step, agent, **learner_options)
         # This holds beta's step and the insert priority.
         self._add_to_checkpoints("prioritization", replay.priority_state)
+
+    def _plain(self, root_dir: str | os.PathLike[str]) -> str:
+        """Returns a path to the folder that TensorFlow will not take for a pattern."""
+        name = os.fspath(root_dir)
+        if "://" in name or paths.is_plain(Path(name)):
+            return name
+        os.makedirs(name, exist_ok=True)
+        alias = contextlib.ExitStack()
+        weakref.finalize(self, alias.close)
+        return str(alias.enter_context(paths.plain_alias(Path(name))))
 
     def run(
         self, iterations: int = 1, iterator: None = None, parallel_iterations: int = 10

@@ -69,6 +69,18 @@ def test_a_subclass_that_loses_the_weights_is_refused(train_step_for, name, meth
     assert agent.train_step_counter == 0
 
 
+def test_a_loss_that_a_subclass_passes_to_dqn_must_be_element_wise(train_step_for):
+    def prepare(loss_fn):
+        def body(inherited, *args, **kwargs):
+            return inherited(*args, **{**kwargs, "td_errors_loss_fn": loss_fn})
+
+        train_step_for("ddqn", zoo.make("ddqn", subclass=overriding("_loss", body)))[0].prepare()
+
+    prepare(tf.math.squared_difference)
+    with pytest.raises(ValueError, match="Huber, which the agent passes to its own _loss, reduces"):
+        prepare(tf.keras.losses.Huber())
+
+
 def test_a_method_that_is_its_own_tf_function_is_inspected_too(train_step_for):
     def train_step(body):
         def compiled(inherited, experience, weights):

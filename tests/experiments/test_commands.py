@@ -105,7 +105,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
 
 WITHOUT_EXTRAS = """
 import os, sys, threading
-os.environ["TF_USE_LEGACY_KERAS"] = "1"
+os.environ["TF_USE_LEGACY_KERAS"] = str(sys.version_info >= (3, 12))
 sys.modules.update(dict.fromkeys(["reverb", "minatar", "ale_py", "bsuite"]))
 import numpy as np, tensorflow as tf, tf_agents
 from absl import flags

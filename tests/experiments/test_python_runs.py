@@ -1,5 +1,6 @@
 """Runs from Python: `train`, callbacks, `load_run`, and each experiment's own gin config."""
 
+import argparse
 import concurrent.futures
 import copy
 import dataclasses
@@ -17,7 +18,14 @@ import tensorflow as tf
 from gymnasium.wrappers import ClipReward
 
 import per_tfagents as per
-from per_tfagents.experiments import comparison, gin_text, metrics_file, report, resolution
+from per_tfagents.experiments import (
+    comparison,
+    gin_text,
+    metrics_file,
+    python_values,
+    report,
+    resolution,
+)
 from tests import tasks
 from tests.experiments.conftest import SMALL
 
@@ -225,10 +233,35 @@ def lake(slippery):
     return lambda: gymnasium.make("FrozenLake-v1", is_slippery=slippery)
 
 
+def sized(size):
+    args = argparse.Namespace(size=size)
+    return lambda: tasks.Cards(args.size)
+
+
+@dataclasses.dataclass
+class Builder:
+    size: int
+
+    def make(self):
+        return tasks.Cards(self.size)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_long_map_that_a_function_reads_tells_runs_apart(kind):
+    def described(last):
+        rows = kind(["SFFF"] * 300 + [last])
+        return python_values.describe(lambda: gymnasium.make("FrozenLake-v1", desc=rows))
+
+    assert described("FFFG") == described("FFFG") != described("FFHG")
+    assert len(described("FFFG")) < 200
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lake,
+        sized,
+        lambda flag: Builder(flag).make,
         lambda flag: tasks.Cards(stuck_after=flag),
         lambda flag: functools.partial(tasks.Cards, per.Proportional(float(flag))),
         lambda flag: functools.partial(tasks.Cards, pathlib.Path(str(flag))),

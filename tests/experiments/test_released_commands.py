@@ -8,7 +8,7 @@ import gymnasium
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import gin_files, gin_text, metrics_file
+from per_tfagents.experiments import gin_files, gin_text, metrics_file, report
 from tests import tasks
 from tests.test_released_formats import FIXTURES
 
@@ -23,7 +23,7 @@ OLD_COMMAND = [
 ]
 
 
-def test_a_network_that_took_a_discrete_observation_as_one_float(tmp_path, cli):
+def test_a_network_that_took_a_discrete_observation_as_one_float(tmp_path, cli, caplog):
     root = shutil.copytree(FIXTURES / "run_discrete", tmp_path / "run")
     (before,) = metrics_file.read(root)
     old_policy = per.load_policy(root)
@@ -39,6 +39,9 @@ def test_a_network_that_took_a_discrete_observation_as_one_float(tmp_path, cli):
     # The same weights have been exported again, now with a signature for observations.
     serve = tf.saved_model.load(str(root / "policy")).signatures["serving_default"]
     assert serve(observation=tf.range(16, dtype=tf.int64))["action"].numpy().tolist() == actions
+    for folder in (root, FIXTURES / "run_discrete"):  # Neither is grouped with one-hot runs.
+        assert report.load([folder])[0].runs[0].settings["dqn_agent.encode_observations"] == "False"
+    assert "midway" not in caplog.text
 
 
 def test_a_run_whose_bundled_config_has_been_retuned(tmp_path, cli, monkeypatch):

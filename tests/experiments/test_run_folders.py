@@ -124,6 +124,20 @@ def test_the_policy_link_is_mended_after_a_zip_or_a_copy(open_run, tmp_path):
     assert (tmp_path / "added/superseded/1/policy/mine.txt").read_text() == "mine"
 
 
+def test_where_links_are_not_allowed_the_policy_is_a_copy(open_run, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("As on Windows.")
+
+    monkeypatch.setattr(type(tmp_path), "symlink_to", refuse)
+    with open_run(tmp_path, CONFIG, UNTRAINED) as run:
+        run.train()
+        run._best.offer(1000.0, 600)
+        run.save()
+    copied, newest = tmp_path / "policy", tmp_path / "policies/policy-00000002"
+    assert not copied.is_symlink()
+    assert (copied / "manifest.json").read_text() == (newest / "manifest.json").read_text()
+
+
 def test_settings_that_would_mix_two_runs_are_refused_and_others_are_named(
     open_run, tmp_path, caplog
 ):

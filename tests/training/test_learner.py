@@ -59,12 +59,14 @@ def test_two_replicas_write_all_priorities_and_share_one_normalization(
 
 
 def test_weights_reach_the_loss_and_triggers_and_checkpoints_work(any_buffer, tmp_path):
+    root = tmp_path / "run[1]"  # TensorFlow would take this name for a pattern.
+
     def build(**options):
         agent = zoo.make("dqn", 0.01)
         replay = any_buffer(beta=per.LinearSchedule(0.5, 1, 10))
         replay.add_episode(zoo.data("dqn"), [1, 1, 1, 30])
         learner = per.PrioritizedLearner(
-            tmp_path, agent.train_step_counter, agent, replay, 32, checkpoint_interval=4, **options
+            root, agent.train_step_counter, agent, replay, 32, checkpoint_interval=4, **options
         )
         return agent, replay, learner
 

@@ -86,6 +86,24 @@ def test_an_item_that_starts_on_a_boundary_trains_nothing(in_graph_buffer, name)
     np.testing.assert_allclose(priorities(replay), 0.01)
 
 
+def test_a_registered_function_keeps_the_weighting_of_its_parent_class():
+    def train(agent, experience, weights):
+        return agent.train(experience, weights), tf.ones_like(weights)
+
+    def changes(agent):
+        experience = zoo.windows(zoo.data("ddpg"), range(4))
+        types = tf.constant([[LAST, FIRST]] + [[FIRST, LAST]] * 3)
+        per.adapter_for(agent).train(
+            agent, experience._replace(step_type=types), tf.constant(WEIGHTS)
+        )
+        return zoo.flat(agent.trainable_variables)
+
+    expected = changes(zoo.make("ddpg", 0.1))
+    mine = zoo.make("ddpg", 0.1, subclass=lambda parent: type("Mine", (parent,), {}))
+    per.register_agent(type(mine), train)
+    np.testing.assert_allclose(changes(mine), expected, atol=1e-7)
+
+
 def critic_step(agent, experience, train=None):
     """The change of the critics in one step under `WEIGHTS`."""
     train = train or functools.partial(per.adapter_for(agent).train, agent)

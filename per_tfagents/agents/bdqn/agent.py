@@ -12,7 +12,7 @@ from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
-from per_tfagents._util import checks, gin_names
+from per_tfagents._util import checks, gin_names, limits
 from per_tfagents.agents import sample_losses
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn import policies, posterior, q_function, randomness, refit, targets
@@ -119,7 +119,7 @@ class BdqnAgent(tf_agent.TFAgent):
         if gradient_clipping is not None:
             checks.positive("gradient_clipping", gradient_clipping)
         checks.number("optimism", optimism)
-        refit_sweeps = checks.integer("refit_sweeps", refit_sweeps)
+        refit_sweeps = checks.integer("refit_sweeps", refit_sweeps, 1, limits.REFIT_SWEEPS)
         checks.fraction("target_update_tau", target_update_tau)
         target_update_period = checks.integer("target_update_period", target_update_period)
 

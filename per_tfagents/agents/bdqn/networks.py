@@ -9,7 +9,7 @@ from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
-from per_tfagents._util import checks, gin_names
+from per_tfagents._util import checks, gin_names, limits
 from per_tfagents.agents.bdqn import randomness
 
 
@@ -41,9 +41,12 @@ class _Features(network.Network):
             tf.keras.layers.Conv2D(*params, **options(index))
             for index, params in enumerate(conv_layer_params)
         ]
+        sizes = [
+            checks.integer("A layer's size", n, 1, limits.LAYER_UNITS) for n in fc_layer_params
+        ]
         self._dense_layers = [
-            tf.keras.layers.Dense(checks.integer("A layer's size", units), **options(index))
-            for index, units in enumerate(fc_layer_params, start=len(conv_layer_params))
+            tf.keras.layers.Dense(units, **options(index))
+            for index, units in enumerate(sizes, start=len(conv_layer_params))
         ]
 
     def call(

@@ -13,10 +13,11 @@ import numpy as np
 from absl import logging
 
 from per_tfagents._util import names
-from per_tfagents.experiments import folder, gin_text, metrics_file
+from per_tfagents.experiments import best_policy, folder, gin_text, metrics_file
 
 # Gin must know `Experiment` and the factories, for their defaults.
 from per_tfagents.experiments import settings as _registers_with_gin  # noqa: F401
+from per_tfagents.experiments.factories import observations
 
 DEFAULT_METRIC = "eval_return"
 NAME = "Experiment.name"
@@ -24,8 +25,9 @@ ENV = "Experiment.env"
 ROLE = "role"
 
 _STAMP = "run.json"
+_AGENT = "Experiment.agent"
 # What a run uses when these are None.
-_FALLBACKS = {"Experiment.agent": "@dqn_agent", "Experiment.prioritization": "@Proportional()"}
+_FALLBACKS = {_AGENT: "@dqn_agent", "Experiment.prioritization": "@Proportional()"}
 _look_up = functools.cache(gin_text.look_up)
 
 
@@ -138,13 +140,14 @@ def _run_folders(path: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def _read(root: Path, stamp: dict[str, Any]) -> Run:
+    is_raw = "raw_observations" in stamp and _would_be_encoded(root)
     try:
-        settings = _read_config(root / folder.CONFIG)
+        settings = _read_config(root / folder.CONFIG, is_raw)
     except (OSError, ValueError) as error:
         logging.warning("The settings of %s cannot be read, so it is set apart: %s", root, error)
         settings = {folder.CONFIG: "unreadable"}
     else:
-        _warn_of_changes(root, settings)
+        _warn_of_changes(root, settings, is_raw)
     seed = settings.pop(gin_text.SEED, "")
     settings.update({NAME: stamp["name"], ENV: gin_text.spell(stamp["env"]), ROLE: stamp["role"]})
     settings.update({name: str(text) for name, text in stamp.get("python_settings", {}).items()})
@@ -153,7 +156,15 @@ def _read(root: Path, stamp: dict[str, Any]) -> Run:
     )
 
 
-def _read_config(path: Path) -> dict[str, str]:
+def _would_be_encoded(root: Path) -> bool:
+    """Returns whether a new run would encode the observations that this old one took as numbers."""
+    try:
+        return observations.needs_encoding(best_policy.observation_spec(root))
+    except (OSError, ValueError):
+        return False
+
+
+def _read_config(path: Path, is_raw: bool) -> dict[str, str]:
     settings = {}
     for written, value in gin_text.read(path).items():
         name = _look_up(written)[0]
@@ -161,10 +172,13 @@ def _read_config(path: Path) -> dict[str, str]:
             settings[name] = (
                 _FALLBACKS.get(name, "None") if value is None else gin_text.spell(value)
             )
+    if is_raw:  # Its config says so only once it has been resumed.
+        factory = settings.get(_AGENT, _FALLBACKS[_AGENT]).removeprefix("@")
+        settings.setdefault(f"{factory}.encode_observations", "False")
     return settings
 
 
-def _warn_of_changes(root: Path, settings: dict[str, str]) -> None:
+def _warn_of_changes(root: Path, settings: dict[str, str], is_raw: bool) -> None:
     """Warns if a part of the run was trained with other settings than its last ones."""
     restarts = [path for path in (root / folder.SUPERSEDED).glob("*") if path.name.isdecimal()]
     now, changed = without_defaults(settings), set()
@@ -172,7 +186,7 @@ def _warn_of_changes(root: Path, settings: dict[str, str]) -> None:
         if (restart / folder.TENSORBOARD).exists():
             break  # The run began again from nothing, so no earlier config has a part in it.
         try:
-            before = without_defaults(_read_config(restart / folder.CONFIG))
+            before = without_defaults(_read_config(restart / folder.CONFIG, is_raw))
         except (OSError, ValueError):
             continue  # Most restarts keep only metrics.
         changed |= {name for name, _ in before.items() ^ now.items()} - {gin_text.STEPS}
