@@ -7,6 +7,7 @@ usage: python scripts/stack.py install [EXTRAS]
 from __future__ import annotations
 
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,13 @@ TENSORFLOW = "2.22" if IS_CURRENT else "2.15"
 
 
 def _pip_install(*arguments: str) -> None:
+    """Tries uv first if it is there, since it is several times faster."""
+    uv = ["uv", "pip", "install", "--quiet", "--python", sys.executable]
+    if shutil.which("uv") and subprocess.call([*uv, *arguments]) == 0:
+        return
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if IS_CURRENT:  # The only conflicts there are with TF-Agents' old pins.
+        pip.append("--no-warn-conflicts")
     if code := subprocess.call([*pip, *arguments]):
         sys.exit(code)
 
@@ -23,9 +30,7 @@ def _pip_install(*arguments: str) -> None:
 def install(extras: str = "") -> None:
     """Installs the locked versions, with the extras that `extras` lists between commas."""
     lock = f"--constraint=locks/tensorflow-{TENSORFLOW}.txt"
-    # On the current stack, the only conflicts are with TF-Agents' old pins.
-    options = ["--no-warn-conflicts"] if IS_CURRENT else []
-    _pip_install(lock, *options, "--editable", f".[{extras}]" if extras else ".")
+    _pip_install(lock, "--editable", f".[{extras}]" if extras else ".")
     if IS_CURRENT:
         _pip_install("--no-deps", "tf-agents==0.19.0")
 

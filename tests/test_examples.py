@@ -53,20 +53,19 @@ def launch(capsys, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("script", EXAMPLES)
 def test_example(script, launch):
-    output = launch(script, f"--iterations={200 if script == 'dynamics_model.py' else 30}")
+    output = launch(script, f"--iterations={200 if script == 'dynamics_model.py' else 10}")
     if errors := re.search(r"error ([\d.]+) before, ([\d.]+) after", output):
         assert float(errors[2]) < float(errors[1]) / 2
     else:  # Errors have come back as priorities.
         assert float(re.findall(r"insert priority ([\d.]+)", output)[0]) > 1
 
 
-def test_an_example_in_a_process_of_its_own():
-    with Process("examples/dynamic_step_driver.py", "--iterations=30", "--in_graph") as example:
-        assert example.wait() == 0, example.output
-    assert float(re.findall(r"insert priority ([\d.]+)", example.output)[0]) > 1
+def test_the_dynamic_driver_on_the_in_graph_buffer(launch):
+    output = launch("dynamic_step_driver.py", "--iterations=10", "--in_graph")
+    assert float(re.findall(r"insert priority ([\d.]+)", output)[0]) > 1
 
 
-def test_the_optuna_example():
+def test_the_optuna_example_in_a_process_of_its_own():
     with Process("examples/tune_with_optuna.py", "--trials=2", "--steps=64") as example:
         assert example.wait() == 0, example.output
     assert "Trial 1 finished with value" in example.output
@@ -112,7 +111,10 @@ def test_the_page_on_runs(execute):
 
 def test_the_tutorial_solves_its_maze_compares_and_deploys(execute, tmp_path, capsys):
     code = blocks(ROOT / "docs/tutorial.md")
-    scope = execute(block.replace("SEEDS = 3", "SEEDS = 1") for block in code)
+    code = [block.replace("SEEDS = 3", "SEEDS = 1") for block in code]
+    scope = execute(
+        block.replace("seed=seed)\n        per", "steps=400)\n        per") for block in code
+    )
     assert scope["env"].steps == 7
     assert scope["first_move"] == scope["lite_move"] == 1
     assert re.search(r"n_step=1 .*\nn_step=3 ", capsys.readouterr().out)

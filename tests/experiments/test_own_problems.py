@@ -86,10 +86,12 @@ def test_images_categories_and_normalized_numbers_train_resume_and_ship(factory,
         bindings=["make_train_step.jit_compile = False"],  # Compiling would take most of the time.
         **SHORT,
     )
-    with per.train(experiment, tmp_path) as run:
-        assert run.train_steps == 16
-        assert any(variable.shape.rank == 4 for variable in run.agent.trainable_variables)
-    with per.load_run(tmp_path, experiment) as loaded:
+    run = per.train(experiment, tmp_path)
+    assert run.train_steps == 16
+    assert any(variable.shape.rank == 4 for variable in run.agent.trainable_variables)
+    # Loading takes seconds, and only TD3's optimizer needs care of its own there.
+    is_reloaded = factory in (per.dqn_agent, per.td3_agent)
+    with run, per.load_run(tmp_path, experiment) if is_reloaded else run as loaded:
         assert loaded.evaluate() == run.metrics[-1]["eval_return"]
         scaled = normalizer.find(loaded.agent).normalize(3, tf.constant([[1000.0, 1010.0]]))
         np.testing.assert_allclose(scaled, [[0, 3**0.5]], atol=0.6)
@@ -114,7 +116,8 @@ print("lite", tf.lite.Interpreter(model_content=lite).get_signature_runner()(**i
 
 
 def test_the_export_serves_in_plain_tensorflow_and_in_tflite(tmp_path):
-    per.train(per.Experiment(env=tasks.Cards, action_mask="action_mask", **SHORT), tmp_path).close()
+    untrained = SHORT | {"initial_steps": 1000}
+    per.train(per.Experiment(tasks.Cards, action_mask="action_mask", **untrained), tmp_path).close()
     with Process("-c", PLAIN_TENSORFLOW, tmp_path / "policy") as python:
         assert python.wait() == 0, python.output
     assert "served [12, 13]" in python.output

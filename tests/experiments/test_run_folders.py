@@ -74,8 +74,8 @@ def test_neither_a_failed_save_nor_a_diverged_model_replaces_a_checkpoint(
     assert best_policy.load(tmp_path).meta["eval_return"] == 1000
 
 
-@pytest.mark.parametrize("name", ["run[1] *?$\\x$ \u00e9", os.fsdecode(b"run\xff")])
-def test_any_path_trains_resumes_evaluates_and_reports(cli, small_flags, tmp_path, name):
+def test_any_path_trains_resumes_evaluates_and_reports(cli, small_flags, tmp_path):
+    name = "run[1] *?$\\x$ \u00e9" + os.fsdecode(b"\xff")
     root = tmp_path / name
     flags = f"--root_dir={root}", f"--gin_param=Experiment.name={name!r}"
     new = f"--gin_file={CONFIG}", *small_flags, f"--gin_param={UNTRAINED}"

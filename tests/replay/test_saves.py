@@ -56,6 +56,18 @@ def test_datasets_observers_and_traced_functions_outlive_a_restore(any_buffer, t
     assert info.priority[2] == 3
 
 
+def test_a_restore_discards_the_steps_that_wait_in_an_observer(any_buffer, tmp_path):
+    replay, steps = any_buffer(), episode(4)
+    replay.save(tmp_path)
+    observer = replay.observer()
+    for step in steps[:2]:
+        observer(step)
+    replay.restore(tmp_path)
+    for step in steps[2:]:
+        observer(step)
+    assert contents(replay)[0].observation[..., 0].tolist() == [[2, 3], [3, 4]]
+
+
 def test_other_settings_are_reported_and_nothing_is_lost(any_buffer, tmp_path):
     any_buffer(ITEM_SPEC).save(tmp_path)
     other = any_buffer(
