@@ -13,6 +13,7 @@ from tf_agents.specs import tensor_spec
 from tf_agents.typing import types
 
 OuterShape = tuple[int | None, ...]  # The batch and time axes before a field's own.
+_NUMPY_VALUES = (np.ndarray, np.generic)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Fields:
         """Returns the leaves of `value`, each checked to fit its field after the axes `outer`."""
         arrays = []
         for field, leaf in zip(self.all, self._leaves(value), strict=True):
-            array = leaf if type(leaf) is np.ndarray else field.array(leaf)
+            array = np.asarray(leaf) if isinstance(leaf, _NUMPY_VALUES) else field.array(leaf)
             if array.dtype != field.dtype or array.shape != outer + field.shape:
                 field.check(array.shape, array.dtype, outer)
             arrays.append(array)
