@@ -52,7 +52,8 @@ class _FunctionAdapter(AgentAdapter):
                 weights = stack.enter_context(self._parent.prepared(agent, experience, weights))
             if self.stock_parent is not None:
                 stack.enter_context(weighting.td_loss_per_sample(agent))
-            return self._train_fn(agent, experience, weights)
+            result = self._train_fn(agent, experience, weights)
+        return result
 
     def greedy_policy(self, agent: TFAgent) -> TFPolicy:
         return self._parent.greedy_policy(agent)

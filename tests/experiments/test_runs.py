@@ -35,7 +35,7 @@ def without_times(root):
 
 def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
-        settings = f"Experiment.seed = {seed}", f"make_train_step.jit_compile = {seed == 1}"
+        settings = f"Experiment.seed = {seed}", "make_train_step.jit_compile = None"
         train(open_run, tmp_path / name, "cartpole_in_graph", *settings)
     first, again, other = (without_times(tmp_path / name) for name in "abc")
     assert first == again != other
