@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 _LINK = "policy"
 # TensorFlow says these of the names that `PolicySaver` chooses, and nobody can act on them.
 _EXPORT_NOTICES = ("tf.function parameter name", "unsupported characters", "untraced functions")
+# An export turns absl's log off and on again. Two at once could leave it off for good.
+_one_export = threading.Lock()
 
 
 def _archive(root: Path) -> archive.Archive:
@@ -157,6 +160,7 @@ class BestPolicy:
         try:
             self._assign(self._waiting)
             with (
+                _one_export,
                 self._archive.write(meta) as partial,
                 checkpoints.tensorflow_writing(partial) as alias,
                 quiet.without_log_lines(*_EXPORT_NOTICES),

@@ -15,6 +15,7 @@ import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl import logging
 from gymnasium.wrappers import ClipReward
 
 import per_tfagents as per
@@ -89,7 +90,7 @@ def test_ctrl_c_saves_and_then_interrupts_the_program(tmp_path):
 def test_experiments_on_threads_see_neither_each_others_bindings_nor_the_programs(tmp_path, capfd):
     gin.bind_parameter("MlpFeatures.fc_layer_params", (99,))
     gin.finalize()
-    before = gin.config_str(), gin.operative_config_str()
+    before, verbosity = (gin.config_str(), gin.operative_config_str()), logging.get_verbosity()
 
     def check(run, record):
         assert gin.query_parameter("MlpFeatures.fc_layer_params") == (99,)
@@ -104,6 +105,7 @@ def test_experiments_on_threads_see_neither_each_others_bindings_nor_the_program
         assert list(pool.map(width, [3, 5])) == [3, 5]
     assert (gin.config_str(), gin.operative_config_str()) == before
     assert gin.config_is_locked()
+    assert logging.get_verbosity() == verbosity
     assert capfd.readouterr().out == ""
 
 
