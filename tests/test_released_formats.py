@@ -79,7 +79,11 @@ def test_a_reverb_run_is_loaded_on_either_stack():
     root = FIXTURES / "run_ddqn_reverb"
     with per.load_run(root) as run:
         assert run.evaluate() == run.metrics[0]["eval_return"]
-        assert (run.replay is not None) == CAN_HAVE_REVERB
+        if CAN_HAVE_REVERB:
+            assert run.replay.stats() == run.metrics[0]["replay"]
+        else:
+            with pytest.raises(RuntimeError, match="it needs Reverb"):
+                run.replay.stats()
     assert per.load_policy(root).act(np.zeros(4)) in (0, 1)
 
 
