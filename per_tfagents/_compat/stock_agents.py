@@ -51,6 +51,16 @@ def order_critic_optimizer(agent: Td3Agent) -> None:
             optimizer.build(list(variables.values()))
 
 
+def restore_lost_optimizers(agent: TFAgent, given: dict[str, types.Optimizer]) -> None:
+    """Gives SAC back those of the optimizers, by argument name, that its constructor has lost.
+
+    It converts each to Keras' legacy class, and is left with a mere name if there is none.
+    """
+    for name, optimizer in given.items():
+        if isinstance(getattr(agent, f"_{name}"), str):
+            setattr(agent, f"_{name}", optimizer)
+
+
 class CategoricalParts(NamedTuple):
     """What C51's loss is computed from."""
 

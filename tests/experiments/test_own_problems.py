@@ -41,7 +41,7 @@ def make_agent(factory, observation_space, action_space=None, **options):
     env.observation_space, env.action_space = observation_space, action_space or spaces.Discrete(2)
     wrapped = per.GymnasiumWrapper(env)
     specs = tensor_spec.from_spec((wrapped.time_step_spec(), wrapped.action_spec()))
-    counter = tf.Variable(0, trainable=False)
+    counter = tf.Variable(0, dtype=tf.int64, trainable=False)
     return factory(*specs, gamma=0.9, n_step=1, train_step_counter=counter, **options)
 
 
@@ -152,6 +152,16 @@ def test_a_feature_network_of_ones_own_gets_the_observation_as_it_is():
     for encode in (None, True):
         make_agent(per.dqn_agent, spaces.Discrete(5), features=features, encode_observations=encode)
     assert seen == [(tf.int64, ()), (tf.float32, (5,))]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "rmsprop"])
+def test_sac_trains_with_another_optimizer_on_a_schedule(optimizer):
+    box, rate = spaces.Box(-2, 2, (1,)), per.LinearSchedule(1e-3, 1e-4, 100)
+    agent = make_agent(per.sac_agent, box, box, optimizer=optimizer, learning_rate=rate)
+    before = [variable.numpy() for variable in agent.trainable_variables]
+    ones = lambda spec: tf.ones((4, 2, *spec.shape), spec.dtype)  # noqa: E731
+    agent.train(tf.nest.map_structure(ones, agent.collect_data_spec))
+    assert not all(map(np.array_equal, agent.trainable_variables, before))
 
 
 def test_the_optimizer_and_the_target_updates_can_be_chosen():

@@ -17,6 +17,7 @@ from tf_agents.networks.actor_distribution_network import ActorDistributionNetwo
 from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
+from per_tfagents._compat import stock_agents
 from per_tfagents._util import checks, gin_names
 from per_tfagents.experiments.factories import options
 from per_tfagents.experiments.factories.observations import Features, Observations
@@ -115,18 +116,22 @@ def sac_agent(
         fc_layer_params=sizes,
         continuous_projection_net=TanhNormalProjectionNetwork,
     )
-    return SacAgent(
+    optimizers = {
+        f"{part}_optimizer": options.make_optimizer(optimizer, learning_rate)
+        for part in ("actor", "critic", "alpha")
+    }
+    agent = SacAgent(
         time_step_spec,
         action_spec,
         critic_network=_critic(observations, action_spec, sizes),
         actor_network=observations.before(actor),
-        actor_optimizer=options.make_optimizer(optimizer, learning_rate),
-        critic_optimizer=options.make_optimizer(optimizer, learning_rate),
-        alpha_optimizer=options.make_optimizer(optimizer, learning_rate),
         gamma=gamma,
         train_step_counter=train_step_counter,
+        **optimizers,
         **options.target_updates(target_update_period, target_update_tau),
     )
+    stock_agents.restore_lost_optimizers(agent, optimizers)
+    return agent
 
 
 @gin.configurable(module=gin_names.FACTORIES, denylist=options.FROM_EXPERIMENT)
