@@ -51,14 +51,21 @@ def order_critic_optimizer(agent: Td3Agent) -> None:
             optimizer.build(list(variables.values()))
 
 
-def restore_lost_optimizers(agent: TFAgent, given: dict[str, types.Optimizer]) -> None:
-    """Gives SAC back those of the optimizers, by argument name, that its constructor has lost.
+def make_sac(make: Callable[..., TFAgent], optimizers: dict[str, types.Optimizer]) -> TFAgent:
+    """Returns `make(**optimizers)`, also for an optimizer that SAC's constructor would reject.
 
-    It converts each to Keras' legacy class, and is left with a mere name if there is none.
+    It converts each to Keras' legacy class, and AdamW has none. Such a one is put in afterwards.
     """
-    for name, optimizer in given.items():
-        if isinstance(getattr(agent, f"_{name}"), str):
-            setattr(agent, f"_{name}", optimizer)
+    without_legacy = {
+        name: optimizer
+        for name, optimizer in optimizers.items()
+        if isinstance(optimizer, tf.keras.optimizers.Optimizer)
+        and not hasattr(tf.keras.optimizers.legacy, type(optimizer).__name__)
+    }
+    agent = make(**optimizers | dict.fromkeys(without_legacy))
+    for name, optimizer in without_legacy.items():
+        setattr(agent, f"_{name}", optimizer)
+    return agent
 
 
 class CategoricalParts(NamedTuple):

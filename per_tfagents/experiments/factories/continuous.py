@@ -120,18 +120,17 @@ def sac_agent(
         f"{part}_optimizer": options.make_optimizer(optimizer, learning_rate)
         for part in ("actor", "critic", "alpha")
     }
-    agent = SacAgent(
+    make = functools.partial(
+        SacAgent,
         time_step_spec,
         action_spec,
         critic_network=_critic(observations, action_spec, sizes),
         actor_network=observations.before(actor),
         gamma=gamma,
         train_step_counter=train_step_counter,
-        **optimizers,
         **options.target_updates(target_update_period, target_update_tau),
     )
-    stock_agents.restore_lost_optimizers(agent, optimizers)
-    return agent
+    return stock_agents.make_sac(make, optimizers)
 
 
 @gin.configurable(module=gin_names.FACTORIES, denylist=options.FROM_EXPERIMENT)
