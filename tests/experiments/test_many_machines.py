@@ -91,6 +91,9 @@ def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learne
         server, learner, actor = cluster.serve(), cluster.learn(), cluster.collect(2)
         assert int(server.expect(r"Serving ([\d,]+) items")[1].replace(",", "")) >= 200
         learner.expect(r"(?s)Resumed.*step +\d")
+        learner.kill()  # Its claim on the server is left to expire.
+        learner = cluster.learn()
+        learner.expect(r"(?s)Resumed.*step +\d")
         server.kill()
         cluster.serve()
         assert learner.wait() == 0, learner.output

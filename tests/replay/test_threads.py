@@ -84,7 +84,7 @@ def test_writers_samplers_saves_clears_and_restores_on_separate_threads(any_buff
     with concurrent.futures.ThreadPoolExecutor(len(workers)) as pool:
         futures = [pool.submit(repeat, work) for work in workers]
         try:
-            for _ in range(2):
+            for _ in range(4):
                 let_all_work()
                 replay.save(tmp_path)
                 copy.restore(tmp_path)
