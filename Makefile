@@ -5,6 +5,7 @@ SEED ?= 0
 ARGS ?=
 VENV ?= .venv
 PYTHON ?=
+PEERS ?= .venv-peers
 
 BIN := $(VENV)/bin
 EXTRAS := dev,plot,video,bsuite,minatar,atari,bench
@@ -26,8 +27,8 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: stack dev
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: stack dev $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.speed --peers_python=$(PEERS)/bin/python $(ARGS)
 
 dev: $(VENV)/.installed-dev
 
@@ -55,6 +56,12 @@ $(VENV)/.created:
 		exit 1; \
 	fi; \
 	"$$python" -m venv $(VENV) && touch $@
+
+$(PEERS)/.installed: benchmarks/speed/peer_requirements.txt
+	@echo "Installing PyTorch and the peers into $(PEERS). This can take several GB."
+	$$(scripts/find-python 3.11 3.12 3.13) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	@touch $@
 
 $(VENV)/.installed: $(SOURCES)
 	@echo "Installing per_tfagents and TensorFlow into $(VENV). This takes a minute or two."

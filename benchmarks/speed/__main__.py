@@ -5,33 +5,33 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import tempfile
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import gin
 import tensorflow as tf
 from absl import app, flags
 
 import per_tfagents as per
-from benchmarks.speed import footprint, harness, peers, private_api, stock
+from benchmarks.speed import footprint, hand_written, harness, peers, private_api, runs, stock
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
-from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.prioritization.diagnostics import Diagnostics
 from per_tfagents.replay.reverb_backend import library
 
 _STEPS_PER_CALL = 8
-_STEPS_PER_UPDATE = 4
 _BUFFERS = {"Reverb": per.PrioritizedReverbReplayBuffer, "in-graph": per.PrioritizedTFReplayBuffer}
 
 
-def _writer(workload: Workload, observer: Any) -> Side:
+def _writer(workload: Workload, observer: Any, stored: Callable[[], object] = bool) -> Side:
     steps = itertools.cycle(workload.steps)
-    return Side(lambda: observer(next(steps)), finish=observer.flush)
+
+    def finish() -> None:
+        observer.flush()
+        stored()
+
+    return Side(lambda: observer(next(steps)), finish=finish)
 
 
 def write_and_read(workload: Workload) -> None:
@@ -41,10 +41,9 @@ def write_and_read(workload: Workload) -> None:
     readers = {"stock": Side(functools.partial(next, baseline.batches))}
     with contextlib.ExitStack() as stack:
         for name, buffer_class in _BUFFERS.items():
-            replay = buffer_class(
-                spec, capacity=CAPACITY, frame_stack=4 if workload is ATARI else 1
-            )
-            writers[name] = _writer(workload, workload.fill(stack.enter_context(replay).observer()))
+            replay = buffer_class(spec, capacity=CAPACITY, frame_stack=workload.frames)
+            observer = workload.fill(stack.enter_context(replay).observer())
+            writers[name] = _writer(workload, observer, replay.flush)
             batches = iter(replay.as_dataset(workload.batch_size, 2))
             readers[name] = Side(functools.partial(next, batches))
         for action, sides in (("write a step", writers), ("read a batch", readers)):
@@ -124,80 +123,33 @@ def in_graph_step() -> None:
         compare(measure, race(sides), *sides)
 
 
-def _run(
-    stack: contextlib.ExitStack, steps: int, files: list[str], *bindings: str, **settings: Any
-) -> Side:
-    """`steps` environment steps of the loop that `train` runs, without evaluation."""
-    gin.clear_config()
-    gin_files.parse(files, bindings)
-    never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
-    root = stack.enter_context(tempfile.TemporaryDirectory())
-    run = stack.enter_context(loop.Trainer(Experiment(**never, **settings), root))
-    gin.clear_config()
-    target = run.experiment.initial_steps
-
-    def advance() -> None:
-        nonlocal target
-        target += steps
-        while run.source.env_steps < target:
-            run._round()
-
-    advance()
-    return Side(advance, steps)
-
-
-def whole_run(workload: Workload) -> None:
-    agent = workload.agent()
-    baseline = stock.StockReverb(workload, agent.collect_data_spec)
-    sides = {"stock": Side(baseline.round(workload, agent, _STEPS_PER_UPDATE), _STEPS_PER_UPDATE)}
-    variants = {
-        "Reverb, 1 environment, no XLA": ("reverb", 1, False),
-        "Reverb, 1 environment": ("reverb", 1, True),
-        "Reverb": ("reverb", 8, True),
-        "in-graph": ("in_graph", 8, True),
-    }
-    with contextlib.ExitStack() as stack:
-        for name, (buffer, num_envs, jit_compile) in variants.items():
-            sides[name] = _run(
-                stack,
-                128,
-                [],
-                f"make_train_step.jit_compile = {jit_compile}",
-                env=workload.env_id,
-                agent=workload.make_agent,
-                buffer=buffer,
-                num_envs=num_envs,
-                batch_size=workload.batch_size,
-                updates_per_step=1 / _STEPS_PER_UPDATE,
+def xla() -> None:
+    """The in-graph train step with XLA and without, which is what the default rule rests on."""
+    for workload in (CARTPOLE, MINATAR, ATARI):
+        spec, sides = workload.agent().collect_data_spec, {}
+        replay = per.PrioritizedTFReplayBuffer(spec, capacity=5000, frame_stack=workload.frames)
+        workload.fill(replay.observer())
+        for name, jit_compile in {"no XLA": False, "XLA": True}.items():
+            step = per.make_train_step(
+                workload.agent(), replay, workload.batch_size, 8, jit_compile=jit_compile
             )
-        times = race(sides)
-    baseline.close()
-    for name in variants:
-        compare(f"{workload.name}: whole run, one step", times, "stock", name)
-
-
-def bdqn() -> None:
-    """Each turn is 4,096 steps, which is two refit periods."""
-    for buffer in ("reverb", "in_graph"):
-        with contextlib.ExitStack() as stack:
-            files = ["cartpole_bdqn_ts"]
-            as_ddqn = ("Experiment.agent = @dqn_agent", "DdqnAgent.target_update_period = 100")
-            sides = {
-                "BDQN": _run(stack, 4096, files, buffer=buffer),
-                "DDQN": _run(stack, 4096, files, *as_ddqn, buffer=buffer),
-            }
-            compare(f"CartPole: whole run, {buffer}", race(sides, 0), "BDQN", "DDQN")
+            sides[name] = Side(step, 8)
+        compare(f"{workload.name}: XLA on TensorFlow {tf.__version__}", race(sides), *sides)
 
 
 MEASURES: dict[str, Callable[[], None]] = {
     "cartpole_io": lambda: write_and_read(CARTPOLE),
     "cartpole_train": lambda: train(CARTPOLE),
-    "cartpole_run": lambda: whole_run(CARTPOLE),
+    "cartpole_run": lambda: runs.against_stock(CARTPOLE),
     "minatar_io": lambda: write_and_read(MINATAR),
     "minatar_train": lambda: train(MINATAR),
-    "minatar_run": lambda: whole_run(MINATAR),
+    "minatar_run": lambda: runs.against_stock(MINATAR),
     "atari_io": lambda: write_and_read(ATARI),
-    "bdqn": bdqn,
+    "bdqn": runs.bdqn,
+    "hand_written": hand_written.against_uniform,
+    "peer_runs": runs.against_peers,
+    "workers": runs.workers,
+    "xla": xla,
     "peers": peers.against_peers,
     "scaling": peers.scaling,
     "memory": footprint.memory,
@@ -205,7 +157,8 @@ MEASURES: dict[str, Callable[[], None]] = {
     "in_graph_step": in_graph_step,
     "private_api": private_api.costs,
 }
-_POSSIBLE = list(MEASURES) if library.is_available() else ["in_graph_step"]
+_WITHOUT_REVERB = ["in_graph_step", "hand_written", "peer_runs", "xla"]
+_POSSIBLE = list(MEASURES) if library.is_available() else _WITHOUT_REVERB
 _ONLY = flags.DEFINE_list("only", _POSSIBLE, "The measures to take. Most need Reverb.")
 
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import subprocess
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import flags
 
 import per_tfagents as per
+from benchmarks.speed import peer_process
 from benchmarks.speed.harness import Side, compare, race
 
-_TORCHRL = flags.DEFINE_string("torchrl_python", None, "A Python that has TorchRL installed.")
 _ROUNDS = 64
 _SHAPES = {"obs": (4,), "act": (1,), "rew": (1,), "next_obs": (4,), "done": (1,)}
 
@@ -78,19 +75,8 @@ def _cpprb(size: int) -> Callable[[int], Side]:
 
 @contextlib.contextmanager
 def _torchrl(size: int) -> Iterator[Callable[[int], Side]]:
-    command = [str(_TORCHRL.value), str(Path(__file__).with_name("torchrl_peer.py")), str(size)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-
-        def rounds(batch_size: int) -> None:
-            assert peer.stdin and peer.stdout
-            print(batch_size, _ROUNDS, file=peer.stdin, flush=True)
-            while (line := peer.stdout.readline()) != "done\n":
-                if not line:
-                    raise RuntimeError("The TorchRL process has ended.")
-
-        yield lambda batch_size: Side(lambda: rounds(batch_size), _ROUNDS)
+    with peer_process.started("torchrl_peer.py", size) as request:
+        yield lambda batch_size: Side(lambda: request(batch_size, _ROUNDS), _ROUNDS)
 
 
 def against_peers() -> None:
@@ -98,7 +84,7 @@ def against_peers() -> None:
     replay = filled(per.PrioritizedTFReplayBuffer, size)
     with contextlib.ExitStack() as stack:
         peers = {"cpprb": _cpprb(size)}
-        if _TORCHRL.value:
+        if peer_process.PYTHON.value:
             peers["TorchRL"] = stack.enter_context(_torchrl(size))
         for batch_size in (64, 512):
             ours = {

@@ -18,6 +18,7 @@ from per_tfagents.experiments import factories
 
 CAPACITY = 100_000
 GAMMA = 0.99
+STEPS_PER_UPDATE = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Workload:
     features: Callable[..., Any]
     batch_size: int
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    frames: int = 1
 
     def env(self, batch_size: int | None = None) -> Any:
         return per.suite_gymnasium.load(self.env_id, seed=0, batch_size=batch_size, **self.options)
@@ -67,4 +69,5 @@ ATARI = Workload(
     per.NatureDqnFeatures,
     32,
     {"gym_kwargs": {"frameskip": 1}, "gym_env_wrappers": [families.atari_preprocessing]},
+    frames=4,
 )

@@ -46,14 +46,26 @@ class _Iterator(iterator_ops.OwnedIterator):
 
 
 class WithEagerIterator(tf.data.Dataset):
-    """The dataset `pipeline`, except that its own iterator, used eagerly, calls `next_eagerly`."""
+    """The dataset `pipeline`, except that its own iterator, used eagerly, calls `next_eagerly`.
+
+    `on_pipeline_use` is called whenever something is built on the pipeline, or starts to read it.
+    """
 
     def __init__(
-        self, pipeline: tf.data.Dataset, next_eagerly: Callable[[], types.NestedTensor]
+        self,
+        pipeline: tf.data.Dataset,
+        next_eagerly: Callable[[], types.NestedTensor],
+        on_pipeline_use: Callable[[], object],
     ) -> None:
         self._pipeline = pipeline
+        self._on_pipeline_use = on_pipeline_use
         self._next_eagerly = next_eagerly
         super().__init__(pipeline._variant_tensor)
+
+    @property
+    def _variant_tensor(self) -> tf.Tensor:
+        self._on_pipeline_use()
+        return self._variant_tensor_attr
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._pipeline]

@@ -6,7 +6,9 @@ docs/performance.md has what each would cost through the public API.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,19 +62,22 @@ def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
 
 def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
     """Returns a fast `tf.nest.pack_sequence_as` for `structure`, in which None takes no value."""
+    positions = itertools.count()
 
-    def builder(part: Any) -> Callable[[Iterator[Any]], Any]:
+    def builder(part: Any) -> Callable[[Sequence[Any]], Any]:
         if not tf.nest.is_nested(part):
-            return lambda values: None if part is None else next(values)
+            return (lambda _: None) if part is None else operator.itemgetter(next(positions))
         children = [builder(child) for child in nest._yield_value(part)]
         if isinstance(part, tuple) and hasattr(part, "_make"):
             return lambda values: part._make([child(values) for child in children])
         if type(part) in (tuple, list):
             return lambda values: type(part)([child(values) for child in children])
+        if type(part) is dict:
+            by_key = part | dict(zip(sorted(part), children, strict=True))
+            return lambda values: {key: child(values) for key, child in by_key.items()}
         return lambda values: nest._sequence_like(part, [child(values) for child in children])
 
-    build = builder(structure)
-    return lambda values: build(iter(values))
+    return builder(structure)
 
 
 class Direct:
@@ -94,6 +99,10 @@ class Direct:
         self._pack = packer(concrete.structured_outputs)
         config = context.context().function_call_options.config_proto_serialized
         self._attrs = ("executor_type", "", "config_proto", config)
+
+    def uses_input(self, index: int) -> bool:
+        """Returns whether any op reads the flat input `index`."""
+        return bool(self._concrete.inputs[index].consumers())
 
     def flat(
         self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None
@@ -123,6 +132,21 @@ class Direct:
 def direct(function: Callable[..., Any], *example: Any) -> Direct:
     """Traces `function` on example tensors or specs, without autograph, which adds seconds."""
     return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
+
+
+def compiled(function: Callable[..., Any], examples: Sequence[Any], device: str) -> Direct:
+    """Does what `direct` does, for an XLA program whose variables are on `device`."""
+    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+        function = tf.function(function, jit_compile=True, autograph=False)
+    return Direct(function.get_concrete_function(*examples), device)
+
+
+def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Returns the dtypes and shapes of eager tensors, cheaply, or None if any value is not one."""
+    try:
+        return tuple([(value._datatype_enum(), value._shape_tuple()) for value in values])
+    except AttributeError:
+        return None
 
 
 @functools.cache

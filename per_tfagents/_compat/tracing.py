@@ -39,20 +39,31 @@ def call_on_copies(
     return concrete._call_flat(tf.nest.flatten(argument), captures)
 
 
-def _copy_if_variable(capture: tf.Tensor) -> tf.Tensor:
-    """Returns the handle of an up-to-date copy of a variable, and any other capture as it is."""
+def variable_dtype(capture: tf.Tensor) -> tf.DType | None:
+    """Returns the dtype of the variable that a function has captured, or None if it is none."""
     if capture.dtype != tf.resource:
-        return capture
+        return None
     # Of all resources, only variables record what they hold.
     data = resource_variable_ops.get_eager_safe_handle_data(capture)
     if data is None or len(data.shape_and_type) != 1:
+        return None
+    return tf.as_dtype(data.shape_and_type[0].dtype)
+
+
+def copy_of(handle: tf.Tensor) -> tf.Variable:
+    """Returns a new variable with the present value of a captured one, on the same device."""
+    dtype = variable_dtype(handle)
+    with tf.init_scope(), tf.device(handle.device):
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        return graphs.variable(value, dtype, "copy")
+
+
+def _copy_if_variable(capture: tf.Tensor) -> tf.Tensor:
+    """Returns the handle of an up-to-date copy of a variable, and any other capture as it is."""
+    if variable_dtype(capture) is None:
         return capture
-    dtype = tf.as_dtype(data.shape_and_type[0].dtype)
-    with tf.init_scope(), tf.device(capture.device):
-        copy = graphs.variable(
-            tf.raw_ops.ReadVariableOp(resource=capture, dtype=dtype), dtype, "copy"
-        )
-    copy.assign(tf.raw_ops.ReadVariableOp(resource=capture, dtype=dtype))
+    copy = copy_of(capture)
+    copy.assign(tf.raw_ops.ReadVariableOp(resource=capture, dtype=copy.dtype))
     return copy.handle
 
 

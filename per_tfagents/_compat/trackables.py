@@ -6,6 +6,8 @@ those would fail `assert_consumed`.
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class NoticesCheckpoints:
     """A mixin for a `tf.Module`, to be listed before it."""
@@ -16,3 +18,14 @@ class NoticesCheckpoints:
     def _gather_saveables_for_checkpoint(self) -> dict[str, object]:
         self._on_checkpoint()
         return {}
+
+
+class NoticesTraversals:
+    """A mixin for a `tf.Module`, to be listed before it."""
+
+    def _on_traversal(self) -> None:
+        """Runs before a checkpoint or a SavedModel reads any of this object's variables."""
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, object]:
+        self._on_traversal()
+        return super()._trackable_children(*args, **kwargs)  # type: ignore[misc]

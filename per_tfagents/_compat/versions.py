@@ -109,3 +109,8 @@ def describe(own_version: str) -> str:
             versions[name] = version or "not installed"
     versions["platform"] = f"{platform.system()} {platform.machine()}"
     return "\n".join(f"{name} {version}" for name, version in versions.items())
+
+
+def xla_convolves_slowly() -> bool:
+    """Returns whether a convolution on a CPU is slower under XLA than in TensorFlow's kernels."""
+    return tensorflow() <= WITH_REVERB

@@ -14,6 +14,7 @@ from tf_agents.environments import wrappers as stock_wrappers
 
 from per_tfagents._util import checks, limits
 from per_tfagents.environments import families
+from per_tfagents.environments.workers import START_METHODS, WorkerBatch
 from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper, seed_if_possible
 
 __all__ = ["load"]
@@ -40,6 +41,9 @@ def load(
     seed: int | None = None,
     batch_size: int | None = None,
     render_mode: str | None = None,
+    workers: int = 0,
+    worker_timeout: float = 120.0,
+    worker_start_method: str | None = None,
 ) -> py_environment.PyEnvironment:
     """Returns the named environment as a `PyEnvironment`.
 
@@ -57,6 +61,12 @@ def load(
         seed: Seeds the first reset.
         batch_size: If set, that many copies are stepped as one batch, each with its own seed.
         render_mode: "rgb_array" makes `render()` work.
+        workers: If not 0, the batch is shared among this many processes, or one for each copy if
+            those are fewer. A worker that dies, hangs or fails raises a `RuntimeError` with its
+            number. The copies get the same seeds as without workers.
+        worker_timeout: The seconds after which a worker that has not answered counts as hung.
+        worker_start_method: As in `multiprocessing`. The default is "fork" on Linux, and "spawn"
+            elsewhere. An environment that uses TensorFlow needs "spawn".
 
     Returns:
         The environment, or the batch of them.
@@ -99,13 +109,24 @@ def load(
             env = wrapper(env)
         return env
 
+    workers = checks.integer("workers", workers, 0, limits.NUM_ENVS)
     if batch_size is None:
+        if workers:
+            raise ValueError("workers share a batch of environments, so they need batch_size.")
         return make()
     batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
-    envs = [make() for _ in range(batch_size)]
-    if len({id(_innermost(env)) for env in envs}) < batch_size:
-        raise ValueError("The function must return a new environment each time that it is called.")
-    batch = BatchedGymnasium(envs)
+    if workers:
+        checks.one_of("worker_start_method", worker_start_method, (None, *START_METHODS))
+        return WorkerBatch(
+            make,
+            batch_size,
+            workers,
+            seed=seed,
+            timeout=checks.positive("worker_timeout", worker_timeout),
+            start_method=worker_start_method,
+            env_id=environment_name if isinstance(environment_name, str) else None,
+        )
+    batch = BatchedGymnasium([make() for _ in range(batch_size)])
     batch.seed(seed)
     return batch
 
@@ -117,12 +138,6 @@ def _require_no_shorter_limit(env: gymnasium.Env[Any, Any], max_episode_steps: i
             f"max_episode_steps={max_episode_steps} cannot lift the limit of {own} that the "
             "environment was made with. Set it where the environment is made."
         )
-
-
-def _innermost(env: Any) -> object:
-    while isinstance(env, stock_wrappers.PyEnvironmentBaseWrapper):
-        env = env.wrapped_env()
-    return env.gym.unwrapped if isinstance(env, GymnasiumWrapper) else env
 
 
 def _checked_wrappers(

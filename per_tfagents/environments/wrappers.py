@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 from tf_agents.environments import py_environment
+from tf_agents.environments import wrappers as stock_wrappers
 from tf_agents.trajectories import StepType, TimeStep
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
@@ -132,6 +133,12 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
         self.gym.close()
 
 
+def _innermost(env: Any) -> object:
+    while isinstance(env, stock_wrappers.PyEnvironmentBaseWrapper):
+        env = env.wrapped_env()
+    return env.gym.unwrapped if isinstance(env, GymnasiumWrapper) else env
+
+
 def _stepper(env: py_environment.PyEnvironment) -> Callable[[types.NestedArray], PlainStep]:
     if type(env) is GymnasiumWrapper:  # A subclass may have its own `_step`.
         return env.plain_step
@@ -146,7 +153,12 @@ class BatchedGymnasium(py_environment.PyEnvironment):
 
     def __init__(self, envs: Sequence[py_environment.PyEnvironment]) -> None:
         super().__init__()
+        if len({id(_innermost(env)) for env in envs}) < len(envs):
+            raise ValueError(
+                "The function must return a new environment each time that it is called."
+            )
         self.envs = list(envs)
+        self.prototype = self.envs[0]
         self._steppers = [_stepper(env) for env in envs]
         # A `PyEnvironment` often returns other dtypes than it declares.
         self._may_differ = any(type(env) is not GymnasiumWrapper for env in envs)
@@ -171,9 +183,12 @@ class BatchedGymnasium(py_environment.PyEnvironment):
 
     def seed(self, seed: int | None) -> None:
         """Gives each environment its own seed. Batches with nearby seeds share none."""
-        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()
+        self.seed_each(seeds_for(seed, len(self.envs)))
+
+    def seed_each(self, seeds: Sequence[int | None]) -> None:
+        """Gives the environments these seeds."""
         for env, own in zip(self.envs, seeds, strict=True):
-            seed_if_possible(env, None if seed is None else own)
+            seed_if_possible(env, own)
 
     def _reset(self) -> TimeStep:
         return self._stack(
@@ -211,6 +226,13 @@ class BatchedGymnasium(py_environment.PyEnvironment):
         """Closes every environment."""
         for env in self.envs:
             env.close()
+
+
+def seeds_for(seed: int | None, count: int) -> list[int | None]:
+    """Returns the seeds of a batch's environments."""
+    if seed is None:
+        return [None] * count
+    return np.random.SeedSequence(seed).generate_state(count).tolist()
 
 
 def seed_if_possible(env: py_environment.PyEnvironment, seed: int | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,13 +14,15 @@ from tf_agents.trajectories import StepType, TimeStep, Trajectory
 from tf_agents.typing import types
 from typing_extensions import Self
 
-from per_tfagents._compat import graphs
+from per_tfagents._compat import graphs, lagged_variables
 from per_tfagents.experiments import masks, settings
 from per_tfagents.experiments.info_log import Info
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.observer import Observer
 
 _LAST = int(StepType.LAST)
+
+Meanwhile = contextlib.AbstractContextManager[object]
 
 
 class Actor:
@@ -48,8 +51,22 @@ class Actor:
 
         self._shapes = [tuple(spec.shape) for spec in tf.nest.flatten(time_step_spec)]
         self._call = graphs.direct(act, time_step_spec, state_spec)
+        # Most policies read only the observation, and the other inputs can stay as they first were.
+        self._used = [index for index in range(len(self._shapes)) if self._call.uses_input(index)]
+        self._inputs: list[tf.Tensor] = []
         self._count = len(tf.nest.flatten(self._call.structure[0]))
         self._pack = graphs.packer(self._call.structure[0])
+        self._refresh: Callable[[], object] | None = None
+
+    def detach_from(self, training: graphs.Direct) -> bool:
+        """Makes it act on copies of the variables that `training` uses, if the policy allows."""
+        self._refresh = lagged_variables.detach(self._call, training)
+        return self._refresh is not None
+
+    def refresh(self) -> None:
+        """Brings those copies up to date, if there are any."""
+        if self._refresh is not None:
+            self._refresh()
 
     def reset(self) -> None:
         """Returns the policy to its initial state."""
@@ -59,13 +76,17 @@ class Actor:
         self, time_step: TimeStep, step: int = 0, of: str = "the run"
     ) -> tuple[types.NestedArray, types.NestedArray]:
         """Returns the actions and the policy's info, as arrays. The rest is for error messages."""
-        leaves = tf.nest.flatten(time_step)
+        is_flat = isinstance(time_step.observation, np.ndarray)
+        leaves = list(time_step) if is_flat else tf.nest.flatten(time_step)
         if (shapes := [leaf.shape for leaf in leaves]) != self._shapes:
             raise ValueError(
                 f"The environment returned a time step with the shapes {shapes}, but its spec has "
                 f"{self._shapes}."
             )
-        outputs = self._call.flat(*map(graphs.tensor, leaves), *self._state)
+        inputs = self._inputs
+        for index in self._used if inputs else range(len(leaves)):
+            inputs[index : index + 1] = [graphs.tensor(leaves[index])]
+        outputs = self._call.flat(*inputs, *self._state)
         self._state = outputs[self._count :]
         action, info, stuck = self._pack([output.numpy() for output in outputs[: self._count]])
         if any(stuck):
@@ -80,6 +101,7 @@ class Collector:
 
     Attributes:
         env: The environments.
+        actor: Chooses their actions.
         env_steps: The actions taken so far.
         episodes: The episodes finished so far.
         on_episode: Functions that are given the return of each finished episode.
@@ -94,19 +116,26 @@ class Collector:
         self.on_episode: list[Callable[[float], None]] = []
         self.on_info: list[Callable[[Info], None]] = []
         self.on_observations: list[Callable[[types.NestedArray], None]] = []
-        self._actor = Actor(policy, env)
+        self.actor = Actor(policy, env)
         self._observer = observer
         self._returns = np.zeros(env.batch_size)
         self._time_step: TimeStep | None = None
 
-    def collect(self, steps: int) -> None:
-        """Takes at least `steps` actions, and less than a batch more."""
+    def collect(self, steps: int, meanwhile: Meanwhile | None = None) -> None:
+        """Takes at least `steps` actions, and less than a batch more.
+
+        Args:
+            steps: The number of actions.
+            meanwhile: A block to take them in. The weights are read before it starts, and the
+                buffer and the callbacks get the steps after it ends.
+        """
         until = self.env_steps + steps
         now = self._time_step or self.env.reset()
         seen = []
-        with self._observer.batching():
+        self.actor.refresh()
+        with self._observer.batching(), meanwhile or contextlib.nullcontext():
             while self.env_steps < until:
-                action, info = self._actor(now, self.env_steps)
+                action, info = self.actor(now, self.env_steps)
                 if self.on_observations:
                     seen.append(now.observation)
                 after = self._time_step = self.env.step(action)

@@ -36,17 +36,20 @@ def seed_globally(experiment: Experiment) -> None:
 
 def make_env(experiment: Experiment) -> PyEnvironment:
     """Returns the batch of environments that training collects from."""
-    return suite_gymnasium.load(
-        experiment.env, seed=experiment.seed, batch_size=experiment.num_envs
-    )
+    return _load(experiment, experiment.seed, experiment.num_envs)
 
 
 def make_eval_env(
     experiment: Experiment, episodes: int | None = None, **more: Any
 ) -> PyEnvironment:
     """Returns a batch with one environment for each episode. The evaluator seeds it."""
-    batch_size = episodes or experiment.eval_episodes
-    return suite_gymnasium.load(experiment.env, seed=None, batch_size=batch_size, **more)
+    return _load(experiment, None, episodes or experiment.eval_episodes, **more)
+
+
+def _load(experiment: Experiment, seed: int | None, batch_size: int, **more: Any) -> PyEnvironment:
+    if experiment.env_workers:
+        more["workers"] = experiment.env_workers
+    return suite_gymnasium.load(experiment.env, seed=seed, batch_size=batch_size, **more)
 
 
 def make_agent(

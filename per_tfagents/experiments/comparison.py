@@ -18,7 +18,7 @@ from per_tfagents.experiments.resolution import Resolved
 from per_tfagents.experiments.settings import Experiment
 
 _LOAD = "per_tfagents.environments.suite_gymnasium.load"
-_NOT_PART_OF_THE_TASK = ("seed", "batch_size", "render_mode")
+_NOT_PART_OF_THE_TASK = ("seed", "batch_size", "render_mode", "worker")
 
 
 def task(experiment: Experiment) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def task(experiment: Experiment) -> dict[str, Any]:
     options = {
         f"suite_gymnasium.load.{name}": text
         for name, text in _settings_of("", _LOAD).items()
-        if name not in _NOT_PART_OF_THE_TASK
+        if not name.startswith(_NOT_PART_OF_THE_TASK)
     }
     env = experiment.env
     if not isinstance(env, str):

@@ -9,7 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 from tf_agents.agents import TFAgent
+from tf_agents.environments.py_environment import PyEnvironment
 
+from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
 from per_tfagents.experiments import acting, building, info_log
 from per_tfagents.experiments.checkpoints import Counters
@@ -18,19 +20,21 @@ from per_tfagents.experiments.metrics_file import Record
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
+# Brings in a round of at most this many steps, inside the block.
+AdvanceBeside = Callable[[int, acting.Meanwhile], None]
+
 
 def make_collector(
     experiment: Experiment,
     agent: TFAgent,
     replay: PrioritizedReplayBuffer,
-    stack: contextlib.ExitStack,
+    env: PyEnvironment,
 ) -> acting.Collector:
-    """Returns a collector that writes to `replay`. `stack` closes its environments."""
+    """Returns a collector that steps `env` and writes to `replay`."""
     td_error_fn = None
     if experiment.actor_priorities:
         td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
     observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn)
-    env = stack.enter_context(building.make_env(experiment))
     return acting.Collector(env, agent.collect_policy, observer)
 
 
@@ -48,6 +52,10 @@ class ExperienceSource(abc.ABC):
     @abc.abstractmethod
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Brings in a round of steps. A source that can stop exactly takes `at_most` that many."""
+
+    def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
+        """Returns a way to advance while `training` runs on another thread, if there is one."""
+        return None
 
     @abc.abstractmethod
     def calls_to_make(self, updates_owed: float) -> int:
@@ -80,8 +88,10 @@ class LocalExperience(ExperienceSource):
 
     def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
         self._experiment = experiment
+        # Workers that were forked after the buffer was made would keep a copy of its memory.
+        env = stack.enter_context(building.make_env(experiment))
         self.replay = stack.enter_context(building.make_replay(experiment, agent))
-        self.collector = make_collector(experiment, agent, self.replay, stack)
+        self.collector = make_collector(experiment, agent, self.replay, env)
         self._returns: list[float] = []
         self.collector.on_episode.append(self._returns.append)
         self._infos: list[info_log.Info] = []
@@ -93,8 +103,17 @@ class LocalExperience(ExperienceSource):
 
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Collects one round."""
+        self._collect(at_most)
+
+    def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
+        """Gives the collector its own copy of the weights, unless its policy writes to them."""
+        if self._experiment.overlap and self.collector.actor.detach_from(training):
+            return self._collect
+        return None
+
+    def _collect(self, at_most: int, meanwhile: acting.Meanwhile | None = None) -> None:
         try:
-            self.collector.collect(min(self._experiment.steps_per_round, at_most))
+            self.collector.collect(min(self._experiment.steps_per_round, at_most), meanwhile)
         finally:
             self.env_steps = self.collector.env_steps
 

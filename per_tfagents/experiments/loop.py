@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 from absl import logging
 from typing_extensions import Self
 
@@ -33,14 +32,14 @@ from per_tfagents.experiments.callbacks import Callback
 from per_tfagents.experiments.checkpoints import Checkpoints
 from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
-from per_tfagents.experiments.experience import ExperienceSource, LocalExperience
+from per_tfagents.experiments.experience import AdvanceBeside, ExperienceSource, LocalExperience
 from per_tfagents.experiments.metrics_file import MetricsFile, Record
 from per_tfagents.experiments.run import Run
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.tensorboard import TensorBoard
+from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.errors import ReplayTimeoutError
-from per_tfagents.training import train_step
 
 
 def _next_multiple(period: int, after: int) -> int:
@@ -74,8 +73,7 @@ class Trainer:
         )
         self.experiment = experiment = self._resolved.experiment
         self.stop = Stop()
-        self._loss: tf.Tensor | None = None
-        self._updates_owed = 0.0
+        self._advance_beside: AdvanceBeside | None = None
         self._seconds_before = 0.0
         self._training_since: float | None = None
         self._used_elsewhere = link.SERVER_SETTINGS if servers else ()
@@ -95,7 +93,7 @@ class Trainer:
             comparison.record_settings(self.folder, self._resolved, audit.config_text())
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
-            own_values = interface.of_env(self._evaluator.env.envs[0])
+            own_values = interface.of_env(self._evaluator.env.prototype)
             self._best = best_policy.BestPolicy(self.folder, self.agent, self._greedy, own_values)
             parts = self.agent, self.replay, self.metrics, self._evaluator
             self.run = Run(self._resolved, root, *parts, stack.pop_all())
@@ -118,19 +116,17 @@ class Trainer:
             else LocalExperience(experiment, agent, stack)
         )
         self.replay = self.source.replay
-        self._train_step = train_step.make_train_step(
-            agent, self.replay, experiment.batch_size, experiment.steps_per_call
-        )
-        self._train_step.around_between_steps = self.stop.at_once
         self._checkpoints = Checkpoints(root, experiment, agent, self.replay)
         self._tensorboard = TensorBoard(root / folder.TENSORBOARD, agent.train_step_counter)
         self._folder_resources.callback(self._tensorboard.close)
+        self._updates = Updates(experiment, agent, self.replay, self.stop, self._tensorboard)
+        self._folder_resources.callback(self._updates.close)
 
     def _resume(self) -> None:
         comparison.require_same_run(self.folder.root, self.folder.stamp, self.experiment)
         counters = self._checkpoints.restore()
         self._seconds_before = counters["seconds"]
-        self._updates_owed = counters.get("updates_owed", 0.0)
+        self._updates.owed = counters.get("updates_owed", 0.0)
         self.source.resume(counters)
         console.say(f"Resumed {self.folder.root} at {self.source.env_steps:,} steps.")
 
@@ -227,15 +223,9 @@ class Trainer:
     def _round(self) -> None:
         """Collects, trains, and then evaluates and saves if either is due."""
         experiment, source = self.experiment, self.source
-        before = source.env_steps
         eval_at = min(_next_multiple(experiment.eval_every, self._evaluated_at()), experiment.steps)
         save_at = _next_multiple(experiment.checkpoint_every, self._saved_at)
-        source.advance(min(eval_at, save_at) - before, self._updates_owed)
-        steps_after_warm_up = max(source.env_steps - max(before, experiment.initial_steps), 0)
-        self._updates_owed += steps_after_warm_up * experiment.updates_per_step
-        if calls := source.calls_to_make(self._updates_owed):
-            with self._tensorboard.recording():
-                self._take_updates(calls)
+        self._collect_and_train(min(eval_at, save_at) - source.env_steps, eval_at)
         if source.env_steps >= eval_at:
             self._record_evaluation()
         if source.env_steps >= save_at and not self._is_ending():
@@ -249,21 +239,27 @@ class Trainer:
                     "Saving failed; the last checkpoint stays, and so does the run: %s", error
                 )
 
-    def _take_updates(self, calls: int) -> None:
-        if self._loss is None:
-            with self.stop.at_once():
-                self.replay.flush()
-                self._train_step.prepare()
-        for _ in range(calls):
-            if self.stop.requested():
-                return
-            before, taken = self.train_steps, None
-            try:
-                self._loss = self._train_step().loss
-                taken = self.experiment.steps_per_call
-            finally:  # A call that a signal cuts short may have taken any number of its steps.
-                taken = taken or self.train_steps - before
-                self._updates_owed = max(self._updates_owed - taken, 0.0)
+    def _collect_and_train(self, at_most: int, eval_at: int) -> None:
+        """Collects a round of steps, and takes the updates that are owed.
+
+        With overlap, a round's updates are taken while the next round is collected. The first ones
+        and those before an evaluation are taken at once, as all are without it.
+        """
+        experiment, source, updates = self.experiment, self.source, self._updates
+        before = source.env_steps
+        try:
+            if self._advance_beside and (calls := source.calls_to_make(updates.owed)):
+                self._advance_beside(at_most, updates.beside(calls))
+            else:
+                source.advance(at_most, updates.owed)
+        finally:
+            steps_after_warm_up = max(source.env_steps - max(before, experiment.initial_steps), 0)
+            updates.owed += steps_after_warm_up * experiment.updates_per_step
+        if not self._advance_beside or source.env_steps >= eval_at:
+            is_first = updates.loss is None
+            updates.take(source.calls_to_make(updates.owed))
+            if is_first and updates.loss is not None:
+                self._advance_beside = source.overlap_with(updates.train_step.traced)
 
     def evaluate(self) -> float:
         """Returns the greedy policy's mean return now. Nothing is recorded."""
@@ -281,7 +277,7 @@ class Trainer:
             "eval_return_std": float(returns.std()),
             **info_log.means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
-            "loss": None if self._loss is None else float(np.mean(self._loss)),
+            "loss": None if self._updates.loss is None else float(np.mean(self._updates.loss)),
             "replay": self.replay.stats(),
         }
         try:
@@ -300,7 +296,7 @@ class Trainer:
             f"step {record['env_steps']:>9,}   return {record['eval_return']:8.1f}   "
             f"updates {record['train_steps']:>9,}   {record['seconds']:6.0f} s"
         )
-        if self._loss is not None and not self._has_checked_late_bindings:
+        if self._updates.loss is not None and not self._has_checked_late_bindings:
             self._has_checked_late_bindings = True
             bindings.Audit(self._used_elsewhere).warn_of_pending()
 
@@ -314,7 +310,7 @@ class Trainer:
         counters = {
             **self.source.counters(),
             "train_steps": self.train_steps,
-            "updates_owed": self._updates_owed,
+            "updates_owed": self._updates.owed,
             "seconds": self._seconds(),
         }
         try:

@@ -125,7 +125,7 @@ def _interface_of_version_1(root: Path, data_spec: types.NestedSpec) -> Interfac
     try:
         resolved = resolution.resolve(settings.load_config(root / folder.CONFIG), root)
         with resolved.active(), building.make_eval_env(resolved.experiment, 1) as env:
-            return interface.of_env(env.envs[0])
+            return interface.of_env(env.prototype)
     except (ValueError, ImportError) as error:
         logging.warning("Discrete values will count from 0, as the spaces are unknown: %s", error)
         return interface.of_specs(data_spec.observation, data_spec.action)

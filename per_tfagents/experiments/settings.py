@@ -41,6 +41,7 @@ _RANGES = {
     "checkpoint_every": (1, math.inf),
     "keep_checkpoints": (2, math.inf),
     "sync_every": (1, math.inf),
+    "env_workers": (0, limits.NUM_ENVS),
 }
 
 
@@ -86,6 +87,9 @@ class Experiment:
         log_info: Keys of the environment's `info`. Their means at the ends of episodes are logged.
         normalize_observations: Whether the networks scale each number by its running mean and
             standard deviation, which are saved with them.
+        overlap: Whether a round's updates are taken while the next round is collected. The
+            collecting policy then lacks that one round's updates.
+        env_workers: The number of processes that step the environments. 0 steps them in this one.
         bindings: Gin statements for anything else, such as "DdqnAgent.gradient_clipping = 10".
 
     Raises:
@@ -129,6 +133,9 @@ class Experiment:
     action_mask: str | None = None
     log_info: Sequence[str] = ()
     normalize_observations: bool = False
+
+    overlap: bool = True
+    env_workers: int = 0
 
     bindings: Sequence[str] = ()
     # It is a field so that `dataclasses.replace` hands it on.
@@ -198,7 +205,7 @@ class Experiment:
                 value = getattr(self, name)
                 raise ValueError(f"Experiment.{name} must be {expected}, got {value!r}.")
         checks.one_of("Experiment.buffer", self.buffer, ("auto", "reverb", "in_graph"))
-        for name in ("actor_priorities", "normalize_observations"):
+        for name in ("actor_priorities", "normalize_observations", "overlap"):
             setattr(self, name, checks.boolean(f"Experiment.{name}", getattr(self, name)))
 
     def _check_numbers(self) -> None:

@@ -94,7 +94,7 @@ def _frames(evaluator: Evaluator, statistics_fn: StatisticsFn | None) -> Iterato
 def record(evaluator: Evaluator, statistics_fn: StatisticsFn | None, path: Path) -> None:
     """Writes the episode of an evaluator that has one environment to `path`."""
     imageio = extras.require("imageio.v2", "video", "--video")
-    metadata = getattr(getattr(evaluator.env.envs[0], "gym", None), "metadata", {})
+    metadata = getattr(getattr(evaluator.env.prototype, "gym", None), "metadata", {})
     rate, suffix = metadata.get("render_fps", 15), path.suffix.lower()
     timing = {"duration": 1000 / rate, "loop": 0} if suffix == ".gif" else {"fps": rate}
     # Imageio and ffmpeg read a meaning into some characters of a path.

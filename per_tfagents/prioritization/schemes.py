@@ -173,6 +173,14 @@ def variables_of(scheme: Scheme) -> dict[str, tf.Variable]:
     return found
 
 
+def is_pure(scheme: Scheme) -> bool:
+    """Returns whether a scheme's priorities follow from the errors alone, whenever it is asked."""
+    traced = tf.function(scheme.priorities, autograph=False).get_concrete_function(
+        tf.TensorSpec([None], tf.float64)
+    )
+    return not (traced.captured_inputs or variables_of(scheme))
+
+
 def priority_bounds(alpha: float) -> tuple[float, float]:
     """Returns the floor and the cap on priorities, which keep p^alpha within [1e-6, 1e6]."""
     decades = _MASS_DECADES / max(alpha, _MASS_DECADES / _MAX_PRIORITY_DECADES)

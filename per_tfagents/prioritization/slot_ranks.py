@@ -19,6 +19,8 @@ _UNRANKED = -1.0  # Sorts after every absolute error.
 class SlotScores(tf.Module):
     """Gives a scheme each error as it is, which needs no state."""
 
+    updates: tf.Variable  # Only scores that rank count their updates.
+
     def scores(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
         """Takes the new errors of `slots`, and returns what the scheme makes priorities from."""
         return errors

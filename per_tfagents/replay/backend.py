@@ -20,18 +20,19 @@ That constructor makes an `ItemFormat` from the spec and the window's settings, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.typing import types
 
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay.batch_source import BatchSource
 from per_tfagents.replay.items.windows import Window
-from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 
 class Counts(NamedTuple):
@@ -41,11 +42,53 @@ class Counts(NamedTuple):
     inserts: int
 
 
+class Axes(NamedTuple):
+    """Whether a caller wants the batch axis and the time axis. One that it does not has size 1."""
+
+    batch: bool = True
+    time: bool = True
+
+    def shape(self, experience: types.NestedTensor, info: SampleInfo) -> Sample:
+        """Drops the other axes of a `[B, T, ...]` batch."""
+        if not self.time:
+            experience = tf.nest.map_structure(lambda x: tf.squeeze(x, 1), experience)
+        if not self.batch:
+            return tf.nest.map_structure(lambda x: tf.squeeze(x, 0), (experience, info))
+        return experience, info
+
+
 class Draws(NamedTuple):
-    """Two functions that each draw a `[B, T, ...]` batch: one to be traced, and one to be run."""
+    """The ways to draw batches of one size.
+
+    Attributes:
+        in_graph: Traces a draw of a `[B, T, ...]` batch.
+        eagerly: Draws a batch now.
+        announce_graph: Must be called before a graph that `in_graph` has traced can run.
+    """
 
     in_graph: Callable[[], Sample]
-    eagerly: Callable[[], Sample]
+    eagerly: Callable[[Axes], Sample]
+    announce_graph: Callable[[], object] = bool
+
+
+class Update(NamedTuple):
+    """A priority update that was asked for eagerly.
+
+    Attributes:
+        run: Applies it.
+        kind: Is equal for updates that `prepare` takes in the same dtypes and shapes.
+        is_first: Whether none like it has been run yet.
+        from_errors: Whether it is for `update_from_errors`, rather than `set_priorities`.
+        prepare: Traces the way from `arguments` to those of that method.
+        arguments: Tensors that nobody will change.
+    """
+
+    run: Callable[[], object]
+    kind: Hashable
+    is_first: bool
+    from_errors: bool
+    prepare: Callable[..., tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
+    arguments: Sequence[tf.Tensor]
 
 
 class ItemWriter(Protocol):
@@ -140,8 +183,11 @@ class Backend(Protocol):
     def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
         """Traces an update from raw priorities."""
 
-    def run_update(self, update: Callable[[], object]) -> None:
-        """Runs, or traces, a function that consists of one of the two methods above."""
+    def trace_update(self, update: Callable[[], object]) -> None:
+        """Traces, into a user's graph, a function that consists of one of the two methods above."""
+
+    def submit_update(self, update: Update) -> None:
+        """Applies an update, now or before anything can see the priorities."""
 
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""

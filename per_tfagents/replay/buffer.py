@@ -154,10 +154,11 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         del num_parallel_calls
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        shape = datasets.shaper(self._format, sample_batch_size, num_steps, sequence_preprocess_fn)
+        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
         if single_deterministic_pass:
+            shape = datasets.shaper(axes, sequence_preprocess_fn)
             return self._backend.ordered_dataset(size).map(datasets.as_written(shape))
-        return datasets.endless(self._backend.draws(size, uniform=False), shape)
+        return datasets.endless(self._backend.draws(size, uniform=False), axes, sequence_preprocess_fn)
 
     def as_uniform_dataset(
         self, sample_batch_size: int | None = None, num_steps: int | None = None
@@ -173,8 +174,8 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         self.require_uniform_view("as_uniform_dataset")
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        shape = datasets.shaper(self._format, sample_batch_size, num_steps)
-        return datasets.endless(self._backend.draws(size, uniform=True), shape)
+        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
+        return datasets.endless(self._backend.draws(size, uniform=True), axes)
 
     def snapshot(
         self, max_items: int, batch_size: int | None = None, *, min_coverage: float = 1.0

@@ -8,14 +8,14 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat.datasets import WithEagerIterator
-from per_tfagents.replay.backend import Draws
+from per_tfagents.replay.backend import Axes, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 # Marks a function that tf.data or a user traces. Autograph would spend seconds rewriting it.
 as_written = tf.autograph.experimental.do_not_convert
 
-Shaper = Callable[[types.NestedTensor, SampleInfo], Sample]
+Preprocess = Callable[[types.NestedTensor], types.NestedTensor]
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -27,38 +27,37 @@ def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def endless(draws: Draws, shape: Shaper) -> tf.data.Dataset:
+def endless(draws: Draws, axes: Axes, preprocess: Preprocess | None = None) -> tf.data.Dataset:
     """Returns a dataset of draws. If one raises, the next can still succeed.
 
     Its own iterator, used eagerly, skips the pipeline. That is faster, hears Ctrl-C, and keeps the
     types of our exceptions.
     """
+    shape = shaper(axes, preprocess)
     ticks = tf.data.Dataset.from_tensors(0).repeat()
     pipeline = plain(ticks.map(as_written(lambda _: shape(*draws.in_graph()))))
-    return WithEagerIterator(pipeline, lambda: shape(*draws.eagerly()))
+
+    def next_eagerly() -> Sample:
+        return shape(*draws.eagerly(Axes())) if preprocess else draws.eagerly(axes)
+
+    return WithEagerIterator(pipeline, next_eagerly, draws.announce_graph)
 
 
-def shaper(
-    item_format: ItemFormat,
-    batch_size: int | None,
-    num_steps: int | None,
-    preprocess: Callable[[types.NestedTensor], types.NestedTensor] | None = None,
-) -> Shaper:
-    """Returns a function that gives a `[B, T, ...]` batch the axes that stock arguments ask for."""
+def wanted_axes(item_format: ItemFormat, batch_size: int | None, num_steps: int | None) -> Axes:
+    """Returns the axes that the stock buffers' arguments ask for."""
     if num_steps not in (None, item_format.length):
         raise ValueError(
             f"num_steps={num_steps} differs from the buffer's sequence_length="
             f"{item_format.length}. An item has one priority, so it is drawn whole."
         )
+    return Axes(batch_size is not None, num_steps is not None or item_format.length > 1)
+
+
+def shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:
+    """Returns a function that preprocesses each item of a `[B, T, ...]` batch, and shapes it."""
     each = preprocess and tf.function(lambda x: tf.vectorized_map(preprocess, x, warn=False))
 
     def shape(experience: types.NestedTensor, info: SampleInfo) -> Sample:
-        if each:
-            experience = each(experience)
-        if num_steps is None:
-            experience = item_format.without_lone_time_axis(experience)
-        if batch_size is None:
-            return tf.nest.map_structure(lambda x: tf.squeeze(x, 0), (experience, info))
-        return experience, info
+        return axes.shape(each(experience) if each else experience, info)
 
     return shape

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import forks, graphs
 from per_tfagents.replay import updates
-from per_tfagents.replay.backend import Backend
+from per_tfagents.replay.backend import Backend, Update
 from per_tfagents.replay.datasets import as_written
 
 _HEALTH_CHECK_PERIOD = 500  # The number of eager updates or train calls between checks.
+_MOST_SHAPES = 1000
+
+_Flat = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Keys, values, and the mask of those that count.
 
 
 class Updater:
@@ -24,7 +27,8 @@ class Updater:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._traced: dict[tuple[object, ...], graphs.Direct] = {}
+        self._traced: dict[Hashable, graphs.Direct] = {}
+        self._checked: dict[Hashable, graphs.Direct] = {}  # The same, by exact shapes.
         self._calls = 0
 
     @as_written
@@ -32,7 +36,12 @@ class Updater:
         self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None
     ) -> None:
         """Sets priorities from signed errors."""
-        self._run(self._apply_errors, updates.as_tensors(keys, "td_errors", td_errors, mask))
+        arguments = [keys, td_errors] if mask is None else [keys, td_errors, mask]
+        kind = (True, graphs.signature(arguments))
+        if kind in self._checked and tf.executing_eagerly():
+            self._submit(kind, arguments)
+        else:
+            self._run(True, updates.as_tensors(keys, "td_errors", td_errors, mask))
 
     @as_written
     def from_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
@@ -40,30 +49,47 @@ class Updater:
         arguments = updates.as_tensors(keys, "priorities", priorities)
         if tf.executing_eagerly():
             updates.check_priorities(arguments[1].numpy().ravel())
-        self._run(self._apply_priorities, arguments)
+        self._run(False, arguments)
 
-    def _apply_errors(
+    def _errors(
         self, keys: tf.Tensor, td_errors: tf.Tensor, mask: tf.Tensor | None = None
-    ) -> None:
+    ) -> _Flat:
         keys, eta = updates.flat_keys(keys), self._backend.priority_state.eta
-        self._backend.update_from_errors(keys, *updates.item_errors(keys, td_errors, mask, eta))
+        return keys, *updates.item_errors(keys, td_errors, mask, eta)
 
-    def _apply_priorities(self, keys: tf.Tensor, priorities: tf.Tensor) -> None:
+    def _priorities(self, keys: tf.Tensor, priorities: tf.Tensor) -> _Flat:
         keys = updates.flat_keys(keys)
-        self._backend.set_priorities(keys, *updates.raw_priorities(keys, priorities))
+        return keys, *updates.raw_priorities(keys, priorities)
 
-    def _run(self, update: Callable[..., None], arguments: list[tf.Tensor]) -> None:
+    def _apply(self, from_errors: bool, *arguments: tf.Tensor) -> None:
+        if from_errors:
+            self._backend.update_from_errors(*self._errors(*arguments))
+        else:
+            self._backend.set_priorities(*self._priorities(*arguments))
+
+    def _run(self, from_errors: bool, arguments: list[tf.Tensor]) -> None:
         if not tf.executing_eagerly():
-            self._backend.run_update(functools.partial(update, *arguments))
-            return
+            self._backend.trace_update(functools.partial(self._apply, from_errors, *arguments))
+        else:
+            self._submit((from_errors, graphs.signature(arguments)), arguments)
+
+    def _submit(self, kind: tuple[bool, Hashable], arguments: list[tf.Tensor]) -> None:
         forks.refuse_forked_child()
-        kinds = [(x.dtype, tuple(x.shape.as_list()[1:])) for x in arguments]
-        key = (update.__name__, *kinds)
-        if key not in self._traced:
-            specs = [tf.TensorSpec([None, *shape], dtype) for dtype, shape in kinds]
-            self._traced[key] = graphs.direct(update, *specs)
-        self._backend.run_update(functools.partial(self._traced[key].flat, *arguments))
+        from_errors, is_first = kind[0], kind not in self._checked
+        traced = self._checked.get(kind) or self._trace(from_errors, arguments)
+        run = functools.partial(traced.flat, *arguments)
+        prepare = self._errors if from_errors else self._priorities
+        self._backend.submit_update(Update(run, kind, is_first, from_errors, prepare, arguments))
+        if is_first and len(self._checked) < _MOST_SHAPES:
+            self._checked[kind] = traced
         self.check_health()
+
+    def _trace(self, from_errors: bool, arguments: list[tf.Tensor]) -> graphs.Direct:
+        specs = tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arguments)
+        if (from_errors, specs) not in self._traced:
+            apply = functools.partial(self._apply, from_errors)
+            self._traced[from_errors, specs] = graphs.direct(apply, *specs)
+        return self._traced[from_errors, specs]
 
     def check_health(self) -> None:
         """Now and then, lets the diagnostics warn even if nobody calls `stats`."""

@@ -19,8 +19,9 @@ def as_tensors(
             f"keys must be uint64, got {keys.dtype.name}. Pass info.key as it is: a cast can "
             "change a key."
         )
+    # An array is copied, since a tensor may share its memory, and an update may be applied later.
     tensors = {
-        label: tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
+        label: tf.convert_to_tensor(value if tf.is_tensor(value) else np.array(value))
         for label, value in (("keys", keys), (name, values), ("mask", mask))
         if value is not None
     }

@@ -96,7 +96,8 @@ class Writers:
         # Only Python can find from the data along which axis frames are stacked.
         axes_known = len(item_format.stacks.writable) == 1 or graphs.in_xla()
         if graph_writer is not None and item_format.episodic and axes_known:
-            graph_writer.add_steps([*map(graphs.tensor, leaves)] if eager else leaves)
+            # An array is copied, since a tensor may share its memory, and a write may wait.
+            graph_writer.add_steps([graphs.tensor(x.copy()) for x in leaves] if eager else leaves)
         elif eager:
             self._record_batch(*leaves)
         else:

@@ -205,7 +205,9 @@ class PrioritizedLearner(stock_learner.OpenLearner):
 
     def _take_steps(self, iterations: int) -> LossInfo:
         loss_info = self._round.take_steps(self._run_loop, iterations)
-        self._round.finish_call(iterations)
+        self._round.finish_call()
+        if self._round.has_work_between_steps(iterations):
+            self._round.work_between_steps(iterations)
         return loss_info
 
     def _run_loop(self, iterations: int) -> LossInfo:

@@ -18,7 +18,6 @@ from per_tfagents.replay.sample_info import SampleInfo
 from per_tfagents.training.progress import Progress
 
 Learn = Callable[[RawBatch], tuple[LossInfo, PriorityUpdate]]
-MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class TrainRound:
@@ -70,13 +69,18 @@ class TrainRound:
         """Takes exactly `steps` steps through `call(count)`, also if a server restarts."""
         return call(steps) if self.source.in_graph else self.progress.complete(call, steps)
 
-    def finish_call(self, steps: int, around: MakeContext = contextlib.nullcontext) -> None:
-        """Does the eager work that follows `steps` steps, the agent's part inside `around()`."""
+    def finish_call(self) -> None:
+        """Does the buffer's eager work that follows a call."""
         self.source.after_call()
-        if self._adapter.has_work_between_steps(self._agent, steps):
-            with around():
-                self._adapter.between_steps(self._agent, self._replay, steps)
         self._replay.check_health()
+
+    def has_work_between_steps(self, steps: int) -> bool:
+        """Returns whether the agent has eager work to do after a call of `steps` steps."""
+        return self._adapter.has_work_between_steps(self._agent, steps)
+
+    def work_between_steps(self, steps: int) -> None:
+        """Does that work."""
+        self._adapter.between_steps(self._agent, self._replay, steps)
 
     def _train(
         self, experience: Trajectory, info: SampleInfo

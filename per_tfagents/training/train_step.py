@@ -13,12 +13,14 @@ from absl import logging
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
-from per_tfagents._compat import graphs, tracing
+from per_tfagents._compat import graphs, tracing, versions
 from per_tfagents._util import checks, limits
 from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.training import loops
-from per_tfagents.training.train_round import MakeContext, TrainRound
+from per_tfagents.training.train_round import TrainRound
+
+MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
 
 # The errors with which XLA says that it cannot compile something.
 _NOT_COMPILABLE = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -92,6 +94,15 @@ class TrainStep:
                 "The train step is already compiled, and its watchdog runs in Python. Call it "
                 "directly, not from a tf.function; steps_per_call sets the length of its loop."
             )
+        loss_info = self.take_gradient_steps()
+        if self.has_work_between_steps():
+            self.work_between_steps()
+        return loss_info
+
+    # The parts of a call, for this package's runs. These may change between releases.
+
+    def take_gradient_steps(self) -> LossInfo:
+        """Does a call up to the agent's work between steps. After the first, any thread may."""
         run = self._run_or_fall_back if self._may_fall_back else self._run
         loss_info = self._round.take_steps(run, self._steps)
         if not np.isfinite(loss_info.loss.numpy()).all():
@@ -99,8 +110,23 @@ class TrainStep:
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
             )
-        self._round.finish_call(self._steps, self.around_between_steps)
+        self._round.finish_call()
         return loss_info
+
+    def has_work_between_steps(self) -> bool:
+        """Returns whether the last gradient steps have made such work due."""
+        return self._round.has_work_between_steps(self._steps)
+
+    def work_between_steps(self) -> None:
+        """Does that work."""
+        with self.around_between_steps():
+            self._round.work_between_steps(self._steps)
+
+    @property
+    def traced(self) -> graphs.Direct:
+        """The traced loop. It exists after the first call."""
+        assert self._call is not None
+        return self._call
 
     def _run(self, steps: int) -> LossInfo:
         handle = self._source.wait_until_ready()
@@ -112,6 +138,8 @@ class TrainStep:
     def _run_or_fall_back(self, steps: int) -> LossInfo:
         """Runs under XLA, or without it if XLA refuses the agent before any step was taken."""
         self.prepare()
+        if not self._may_fall_back:
+            return self._run(steps)
         before = self._step_counts()
         try:
             loss_info = self._run(steps)
@@ -139,15 +167,17 @@ class TrainStep:
         batch = _traced(source.fetch, handle).structured_outputs
         # It is traced on its own first, because the optimizer's variables cannot be made in a loop.
         learn = _traced(self._learn, tf.nest.map_structure(_spec, batch), jit_compile=self._jit)
+        devices = {variable.device for variable in self._agent.trainable_variables}
+        convolves_on_cpu = all("CPU" in name for name in devices) and _has_convolution(learn.graph)
+        if self._may_fall_back and convolves_on_cpu and versions.xla_convolves_slowly():
+            self._may_fall_back = self._jit = False
+            return self._trace(handle)
         if not source.in_graph:
             return self._trace_with_server(handle, learn)
 
-        devices = {variable.device for variable in self._agent.trainable_variables}
         compile_round = self._jit and devices <= {source.device}
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
-        compile_loop = compile_round and not (
-            "CPU" in source.device and _has_convolution(learn.graph)
-        )
+        compile_loop = compile_round and not convolves_on_cpu
 
         def loop(handle: Handle) -> LossInfo:
             return loops.sequential(self._round, learn, handle, self._steps, compile_round)
@@ -202,7 +232,8 @@ def make_train_step(
         steps_per_call: The number of gradient steps in each call, at most 100,000. Each draws a
             new batch.
         jit_compile: Whether the agent runs under XLA, which writes no summaries, skips assertions
-            and ignores the seeds of stateful random ops. By default it does if XLA can compile it.
+            and ignores the seeds of stateful random ops. By default it does if XLA can compile it,
+            unless it has convolutions and runs on a CPU under TensorFlow 2.15, where XLA is slower.
 
     Returns:
         A `TrainStep`, whose calls return the last `LossInfo`. It raises `ReplayTimeoutError` rather

@@ -10,7 +10,7 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks, gin_names, limits
-from per_tfagents.agents.bdqn import randomness
+from per_tfagents.agents.bdqn import convolution, randomness
 
 
 class _Features(network.Network):
@@ -37,9 +37,10 @@ class _Features(network.Network):
             initializer = tf.keras.initializers.HeNormal(first_seed * 100 + index)
             return {"activation": activation_fn, "kernel_initializer": initializer}
 
+        are_small = all(size <= 3 and stride == 1 for _, size, stride in conv_layer_params)
+        layer = convolution.PatchConv2D if are_small else tf.keras.layers.Conv2D
         self._convolutions = [
-            tf.keras.layers.Conv2D(*params, **options(index))
-            for index, params in enumerate(conv_layer_params)
+            layer(*params, **options(index)) for index, params in enumerate(conv_layer_params)
         ]
         sizes = [
             checks.integer("A layer's size", n, 1, limits.LAYER_UNITS) for n in fc_layer_params
@@ -62,8 +63,8 @@ class _Features(network.Network):
         parts = []
         for tensor in tf.nest.flatten(observation):
             part = tf.cast(squash.flatten(tensor), tf.float32) * self._input_scale
-            for convolution in self._convolutions:
-                part = convolution(part)
+            for layer in self._convolutions:
+                part = layer(part)
             parts.append(tf.reshape(part, [-1, part.shape[1:].num_elements()]))
         features = tf.concat(parts, axis=-1)
         for layer in self._dense_layers:

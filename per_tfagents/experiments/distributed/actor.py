@@ -42,8 +42,9 @@ def collect(experiment: Experiment, servers: Sequence[str]) -> Stop:
     with resolved.active(), contextlib.ExitStack() as stack:
         with building.make_eval_env(experiment, 1) as env:
             agent = building.make_agent(experiment, env, has_raw_observations(env, servers[0]))
+        env = stack.enter_context(building.make_env(experiment))
         link = Link(experiment, agent, servers, stack)
-        collector = experience.make_collector(experiment, agent, link.replay, stack)
+        collector = experience.make_collector(experiment, agent, link.replay, env)
         bindings.Audit((*SERVER_SETTINGS, *LEARNER_SETTINGS)).refuse_ignored()
         console.say(f"Collecting for {', '.join(servers)} with seed {experiment.seed}.")
         with stop.listening():

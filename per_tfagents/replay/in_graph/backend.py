@@ -11,15 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents._compat import forks, graphs
+from per_tfagents._compat import graphs
+from per_tfagents.prioritization import schemes
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names
-from per_tfagents.replay.backend import Counts, Draws
+from per_tfagents.replay.backend import Axes, Counts, Draws, Update
 from per_tfagents.replay.in_graph.batch_source import InGraphBatchSource
-from per_tfagents.replay.in_graph.guard import Guard
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
 from per_tfagents.replay.in_graph.sampler import Sampler
+from per_tfagents.replay.in_graph.staging import Call, Staging
 from per_tfagents.replay.in_graph.storage import Storage
 from per_tfagents.replay.in_graph.windower import BatchedWindower
 from per_tfagents.replay.in_graph.writers import InGraphItemWriter, InGraphTensorWriter
@@ -30,10 +31,11 @@ _SMALLEST_UPDATE = 64
 
 
 class InGraphBackend:
-    """Runs the buffer's programs under its guard. `Backend` describes each method.
+    """Runs the buffer's programs, through its `Staging`. `Backend` describes each method.
 
     Attributes:
         device: Where the variables live.
+        staging: The way to the variables, with the writes and updates that are waiting.
         variables: A module with all variables, under their stored names.
     """
 
@@ -59,10 +61,10 @@ class InGraphBackend:
         )
         self._num_envs = num_envs
         self._traced_functions: list[Callable[..., object]] = []
-        self._guard = Guard(self.device)
-        self._item_writer = InGraphItemWriter(item_format, programs)
-        self._reader = KeyReader(item_format, programs, self._guard)
-        self.graph_writer = InGraphTensorWriter(item_format, programs, self._guard, num_envs)
+        self.staging = staging = Staging(programs)
+        self._item_writer = InGraphItemWriter(item_format, programs, staging)
+        self._reader = KeyReader(item_format, programs, staging)
+        self.graph_writer = InGraphTensorWriter(item_format, programs, staging, num_envs)
 
     # Writing.
 
@@ -84,10 +86,12 @@ class InGraphBackend:
             size.assign_add(0, read_value=False)
 
     def send_waiting_items(self) -> None:
-        """Does nothing, since every write is stored at once."""
+        """Applies the staged calls."""
+        self.staging.apply()
 
     def flush(self) -> None:
-        """Does nothing, since every write is stored at once."""
+        """Applies the staged calls."""
+        self.staging.apply()
 
     # Drawing.
 
@@ -103,19 +107,17 @@ class InGraphBackend:
                 return program(batch_size)
 
         @functools.cache
-        def direct() -> graphs.Direct:
-            return graphs.Direct(program.get_concrete_function(batch_size), self.device)
+        def call(axes: Axes) -> Call:
+            return Call((batch_size, uniform, axes), lambda: axes.shape(*program(batch_size)))
 
-        def eagerly() -> Sample:
-            with self._guard.shared():
-                programs.require_items()
-                return direct()()
+        def eagerly(axes: Axes) -> Sample:
+            return self.staging.draw(call(axes))
 
-        return Draws(lambda: self._guard.run(checked), eagerly)
+        return Draws(lambda: self.staging.run_in_dataset(checked), eagerly, self.staging.stop)
 
     def batch_source(self, batch_size: int) -> InGraphBatchSource:
         """Returns a source whose whole round compiles under XLA."""
-        return InGraphBatchSource(self.programs, self._guard, batch_size)
+        return InGraphBatchSource(self.programs, self.staging, batch_size)
 
     def everything(self) -> Sample:
         """Returns all items as one batch, oldest first."""
@@ -145,27 +147,63 @@ class InGraphBackend:
         with tf.device(self.device):
             self.programs.set_priorities(*_padded(keys, priorities, mask))
 
-    def run_update(self, update: Callable[[], object]) -> None:
-        """Runs or traces the update under the guard."""
-        self._guard.run(update)
+    def trace_update(self, update: Callable[[], object]) -> None:
+        """Traces the update."""
+        self.staging.run(update)
+
+    def submit_update(self, update: Update) -> None:
+        """Stages the update, unless it could then fail later, or give other priorities."""
+        programs, staging = self.programs, self.staging
+        apply = programs.update_from_errors if update.from_errors else programs.set_priorities
+
+        def program(*arguments: tf.Tensor) -> None:
+            apply(*update.prepare(*arguments))
+
+        call = Call(update.kind, program, update.arguments, update.run)
+        with staging.lock:
+            can_wait = not update.is_first and (not update.from_errors or self._scheme_can_wait())
+            staging.add(call, at_once=not can_wait)
+            if update.from_errors and not can_wait:
+                staging.mirror.pop("updates", None)
+
+    def _scheme_can_wait(self) -> bool:
+        """Returns whether one more update from errors can wait, and if so counts it."""
+        period, staging = self.priority_state.scheme.rerank_period, self.staging
+        if not (staging.is_on and self._scheme_is_pure):
+            return False
+        if period is None:
+            return True
+        staging.mirror["updates"] = staging.value("updates", self.programs.scores.updates) + 1
+        return staging.mirror["updates"] < period  # The sort is not part of a joined program.
+
+    @functools.cached_property
+    def _scheme_is_pure(self) -> bool:
+        return schemes.is_pure(self.priority_state.scheme)
 
     def rerank(self) -> None:
         """Runs or traces the sort."""
-        self._guard.run(self.programs.rerank)
+        self.staging.run(self.programs.rerank)
 
     # Counting.
 
     def counts(self) -> Counts:
         """Reads the counts."""
         storage = self.programs.storage
-        forks.refuse_forked_child()
+        self.staging.apply()
         inserts = graphs.read(storage.item_head) - graphs.read(storage.cleared_at)
         return Counts(int(graphs.read(storage.size)), int(inserts))
 
     def num_frames(self) -> tf.Tensor:
         """Returns the size as a tensor, also in a graph."""
-        forks.refuse_forked_child()
+        self.settle()
         return self.programs.storage.size.read_value()
+
+    def settle(self) -> None:
+        """Makes the variables hold all that came before, for a read now or in a graph."""
+        if tf.executing_eagerly():
+            self.staging.apply()
+        else:
+            self.staging.stop()
 
     # Life cycle.
 
@@ -180,14 +218,14 @@ class InGraphBackend:
 
     def write_state(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint."""
-        with self._guard.exclusive():
+        with self.staging.exclusive():
             stored_names.write(folder, in_graph=self.variables)
 
     def read_state(self, folder: Path, version: int) -> None:
         """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
         stored_names.check_scheme_variables(folder, version, self.priority_state)
         storage = self.programs.storage
-        with self._guard.exclusive():
+        with self.staging.exclusive():
             storage.free()  # TensorFlow reads all arrays before it replaces any.
             try:
                 stored_names.read(folder, version, in_graph=self.variables)
@@ -199,7 +237,7 @@ class InGraphBackend:
 
     def clear(self) -> None:
         """Empties the buffer. Keys are not used again."""
-        with self._guard.exclusive():
+        with self.staging.exclusive():
             self._clear()
 
     def _clear(self) -> None:
@@ -218,8 +256,7 @@ class InGraphBackend:
 
     def close(self) -> None:
         """Ends the open episodes of `add_batch`. The items stay readable."""
-        if self.programs.windower is not None and self.programs.windower.any_open():
-            self._guard.run(self.programs.end_episodes)
+        self.graph_writer.end_episodes()
 
 
 def _padded(keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> list[tf.Tensor]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents._compat import forks, graphs
+from per_tfagents._compat import graphs
 from per_tfagents.replay.batch_source import BatchSource
-from per_tfagents.replay.in_graph.guard import Guard
 from per_tfagents.replay.in_graph.programs import Programs
+from per_tfagents.replay.in_graph.staging import Staging
 from per_tfagents.replay.sample_info import Sample
 
 _Update = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Keys, errors, and the mask of real errors.
@@ -20,24 +20,22 @@ class InGraphBatchSource(BatchSource):
 
     in_graph = True
 
-    def __init__(self, programs: Programs, guard: Guard, batch_size: int) -> None:
+    def __init__(self, programs: Programs, staging: Staging, batch_size: int) -> None:
         programs.sampler.check_batch_size(batch_size)
         self._programs = programs
-        self._guard = guard
+        self._staging = staging
         self._batch_size = batch_size
         self.device = programs.storage.size.device
         self.eta = programs.state.eta
 
     def wait_until_ready(self) -> tuple[()]:
         """Raises `ValueError` if the buffer is empty, since nothing else will fill it meanwhile."""
-        forks.refuse_forked_child()
-        self._programs.require_items()
+        self._staging.require_items()
         return ()
 
     def run(self, call: graphs.Direct, handle: tuple[()], *arguments: tf.Tensor) -> Any:
         """Makes the call, during which no other thread can clear or restore the buffer."""
-        with self._guard.shared():
-            self._programs.require_items()
+        with self._staging.shared(needs_items=True):
             return call(*arguments)
 
     def fetch(self, handle: tuple[()]) -> Sample:
@@ -60,4 +58,4 @@ class InGraphBatchSource(BatchSource):
 
     def after_call(self) -> None:
         """Sorts the ranks if that is due, which would be slow inside a compiled loop."""
-        self._programs.scores.rerank_if_due(lambda: self._guard.run(self._programs.rerank))
+        self._programs.scores.rerank_if_due(lambda: self._staging.run(self._programs.rerank))

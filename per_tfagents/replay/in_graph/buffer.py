@@ -11,7 +11,7 @@ import gin
 import tensorflow as tf
 from tf_agents.typing import types
 
-from per_tfagents._compat import forks
+from per_tfagents._compat import forks, trackables
 from per_tfagents._util import archive, checks, formats, limits
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
@@ -53,7 +53,7 @@ class _Variables(tuple[tf.Variable, ...]):
 
 
 @gin.configurable
-class PrioritizedTFReplayBuffer(PrioritizedReplayBuffer):
+class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayBuffer):
     """Prioritized replay in `tf.Variable`s, in place of `TFUniformReplayBuffer`.
 
     All its memory is allocated at once.
@@ -123,8 +123,15 @@ class PrioritizedTFReplayBuffer(PrioritizedReplayBuffer):
             storage = Storage(item_format, capacity, ring, scheme.alpha, normalize == "buffer")
             self._in_graph = InGraphBackend(item_format, storage, sampler, state, num_envs)
         super().__init__(item_format, self._in_graph)
-        stamp = _Stamp(self.settings(), self._writers.forget_open_episodes)
+        stamp = _Stamp(self.settings(), self._on_restore)
         stored_names.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
+
+    def _on_restore(self) -> None:
+        self._writers.forget_open_episodes()
+        self._in_graph.staging.discard()
+
+    def _on_traversal(self) -> None:
+        self._in_graph.settle()
 
     @property
     def device(self) -> str:
@@ -134,6 +141,7 @@ class PrioritizedTFReplayBuffer(PrioritizedReplayBuffer):
     @property
     def variables(self) -> _Variables:
         """All the buffer's variables. It can also be called, as on the stock buffer."""
+        self._in_graph.staging.stop()
         return _Variables(self._in_graph.variables.variables)
 
     @datasets.as_written
@@ -157,8 +165,13 @@ class PrioritizedTFReplayBuffer(PrioritizedReplayBuffer):
             ValueError: If the buffer is empty, or `num_steps` is not its `sequence_length`.
         """
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        shape = datasets.shaper(self._format, sample_batch_size, num_steps)
-        experience, info = shape(*self._in_graph.draws(size, uniform=False).in_graph())
+        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
+        draws = self._in_graph.draws(size, uniform=False)
+        if tf.executing_eagerly():
+            experience, info = draws.eagerly(axes)
+        else:
+            draws.announce_graph()
+            experience, info = axes.shape(*draws.in_graph())
         if not time_stacked and (num_steps or self.sequence_length > 1):
             axis = int(sample_batch_size is not None)
             experience = tuple(

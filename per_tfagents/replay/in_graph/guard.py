@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from per_tfagents._compat import forks, graphs
+from per_tfagents._compat import graphs
 from per_tfagents._util.locks import SharedLock
 
 _Result = TypeVar("_Result")
@@ -30,11 +30,8 @@ class Guard:
             self._mutex = tf.raw_ops.MutexV2(shared_name=f"per_tfagents_{secrets.token_hex(8)}")
         weakref.finalize(self, graphs.destroy_resource, self._mutex).atexit = False
 
-    def run(self, programs: Callable[[], _Result]) -> _Result:
-        """Runs or traces `programs` on the buffer's device. They must not use the guard again."""
-        if tf.executing_eagerly():
-            with self.shared(), tf.device(self._device):
-                return programs()
+    def trace(self, programs: Callable[[], _Result]) -> _Result:
+        """Traces `programs` on the buffer's device. They must not use the guard again."""
         if graphs.in_xla():  # It has no mutex op.
             return programs()
         # As one op, this cannot hold the mutex while it waits for an input that needs the mutex.
@@ -51,7 +48,6 @@ class Guard:
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
         """Returns a block for an eager call of programs that were traced without the guard."""
-        forks.refuse_forked_child()
         return self._lock.shared()
 
     @contextlib.contextmanager

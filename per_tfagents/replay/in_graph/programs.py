@@ -5,6 +5,9 @@ XLA locks a program's variables while it runs, so a prefetching dataset never se
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -52,6 +55,22 @@ class Programs:
         self.state = state
         self.windower = windower
         self.scores = slot_ranks.scores_for(state.scheme, storage.capacity)
+
+    def in_order(self, programs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+        """Joins programs into one, which takes a list of arguments for each."""
+
+        def joined(*arguments: list[tf.Tensor]) -> Any:
+            result = programs[0](*arguments[0])
+            for program, own in zip(programs[1:], arguments[1:], strict=True):
+                # This is 0. It makes a program's writes depend on the reads of the one before,
+                # without which XLA would copy whole arrays to keep them readable.
+                zero = self.storage.tree.root() < 0
+                is_index = (tf.int32, tf.int64, tf.uint64)
+                own = [x + tf.cast(zero, x.dtype) if x.dtype in is_index else x for x in own]
+                result = program(*own)
+            return result
+
+        return joined
 
     # Writing. A priority that is None or NaN stands for the insert priority.
 
@@ -124,10 +143,15 @@ class Programs:
 
     # Reading.
 
+    def checked_size(self) -> int:
+        """Returns the number of items, eagerly, or raises `ValueError` if there are none."""
+        size = int(graphs.read(self.storage.size))
+        graphs.require(size > 0, _EMPTY)
+        return size
+
     def require_items(self) -> list[tf.Operation]:
         """Raises `ValueError` if the buffer is empty. In a graph, it returns the assertion."""
-        size = self.storage.size
-        return graphs.require((graphs.read(size) if tf.executing_eagerly() else size) > 0, _EMPTY)
+        return graphs.require(self.storage.size > 0, _EMPTY)
 
     def _describe(self, slots: tf.Tensor, probability: tf.Tensor) -> sample_info.Draw:
         storage = self.storage

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from per_tfagents.replay import datasets
 from per_tfagents.replay.datasets import as_written
-from per_tfagents.replay.in_graph.guard import Guard
 from per_tfagents.replay.in_graph.programs import Programs, padded_length
+from per_tfagents.replay.in_graph.staging import Staging
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
 
@@ -18,10 +18,10 @@ from per_tfagents.replay.sample_info import Sample
 class KeyReader:
     """Lists the keys that are held, and reads their items later, without those evicted since."""
 
-    def __init__(self, item_format: ItemFormat, programs: Programs, guard: Guard) -> None:
+    def __init__(self, item_format: ItemFormat, programs: Programs, staging: Staging) -> None:
         self._format = item_format
         self._programs = programs
-        self._guard = guard
+        self._staging = staging
         self._snapshot_function = functools.cache(self._trace_snapshot)
 
     def _held_keys(self) -> tf.Tensor:
@@ -30,7 +30,7 @@ class KeyReader:
     def _read(self, keys: tf.Tensor, size: int | tf.Tensor) -> Sample:
         """Reads the items that are still held. Padding `keys` to `size` saves a compilation."""
         padded = tf.pad(keys, [[0, size - tf.size(keys)]], constant_values=-1)
-        sample, held = self._guard.run(lambda: self._programs.read(padded))
+        sample, held = self._staging.run_in_dataset(lambda: self._programs.read(padded))
         kept = tf.where(held)[:, 0]
         return tf.nest.map_structure(lambda x: tf.gather(x, kept), sample)
 
@@ -41,7 +41,7 @@ class KeyReader:
 
     def everything(self) -> Sample:
         """Returns all items as one batch, oldest first."""
-        keys = self._guard.run(self._held_keys)
+        keys = self._staging.run(self._held_keys)
         size = tf.minimum(padded_length(tf.size(keys), 64), self._programs.storage.capacity)
         return self._read(keys, size)
 
@@ -49,22 +49,28 @@ class KeyReader:
         """Returns the items that are held when an iterator starts, oldest first."""
 
         def batches(_: tf.Tensor) -> tf.data.Dataset:
-            return self._batches_of(self._guard.run(self._held_keys), batch_size)
+            return self._batches_of(self._staging.run_in_dataset(self._held_keys), batch_size)
 
-        return tf.data.Dataset.range(1).flat_map(as_written(batches))
+        return self._announced(tf.data.Dataset.range(1).flat_map(as_written(batches)))
 
     def _trace_snapshot(self, batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
         finish = as_written(lambda x, info: (self._format.without_lone_time_axis(x), info))
 
         @tf.function(autograph=False)  # The dataset's functions are then traced only once.
         def snapshot(count: tf.Tensor) -> tf.data.Dataset:
-            keys = self._guard.run(lambda: self._programs.sampler.subset(self._held_keys(), count))
+            subset = self._programs.sampler.subset
+            keys = self._staging.run_in_dataset(lambda: subset(self._held_keys(), count))
             return self._batches_of(keys, batch_size).map(finish)
 
         return snapshot
 
     def snapshot(self, max_items: int, batch_size: int) -> tf.data.Dataset:
         """Returns distinct items, chosen uniformly from those held now."""
-        self._guard.run(self._programs.require_items)
+        self._staging.run(self._programs.require_items)
         count = tf.constant(min(max_items, self._programs.storage.capacity))
-        return datasets.plain(self._snapshot_function(batch_size)(count))
+        return self._announced(datasets.plain(self._snapshot_function(batch_size)(count)))
+
+    def _announced(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Lets no write wait while the dataset lives. Its iterators keep it alive."""
+        self._staging.pause_for(dataset)
+        return dataset

@@ -95,7 +95,7 @@ class SumTree(_Tree):
         order = tf.range(FANOUT)[None]
         nodes = tf.zeros_like(targets, tf.int32)
         for level in reversed(self._levels):
-            masses = self._children(level, nodes)
+            masses = level[None] if level is self._levels[-1] else self._children(level, nodes)
             starts = tf.matmul(masses, before)
             reached = (masses > 0) & (starts <= targets[:, None])
             nodes = nodes * FANOUT + tf.reduce_max(tf.where(reached, order, 0), 1)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names
-from per_tfagents.replay.backend import Counts, Draws
+from per_tfagents.replay.backend import Counts, Draws, Update
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import priorities, sampling, saves, tables
 from per_tfagents.replay.reverb_backend.batch_source import ReverbBatchSource
@@ -96,14 +96,15 @@ class ReverbBackend:
         """Traces the update."""
         self.priorities.set_priorities(keys, priorities, mask)
 
-    def run_update(self, update: Callable[[], object]) -> None:
-        """Traces the update, or runs it once within the time-out. It outlives a restart itself."""
-        if not tf.executing_eagerly():
-            update()
-            return
+    def trace_update(self, update: Callable[[], object]) -> None:
+        """Traces the update, which outlives a restart by itself."""
+        update()
+
+    def submit_update(self, update: Update) -> None:
+        """Runs the update once, within the time-out."""
         self.send_waiting_items()
         # A progress that stands still allows a long sort, but not an endless one.
-        self._connection.run(update, "updating priorities in", progress=lambda: 0)
+        self._connection.run(update.run, "updating priorities in", progress=lambda: 0)
 
     def rerank(self) -> None:
         """Sorts the ranks, once the servers have every item."""

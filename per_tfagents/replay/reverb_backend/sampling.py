@@ -74,7 +74,7 @@ class Sampler:
 
         return Draws(
             lambda: decode(*readers.from_python(table.connection, read, spec)),
-            lambda: call(*map(graphs.tensor, read())),
+            lambda axes: axes.shape(*call(*map(graphs.tensor, read()))),
         )
 
 

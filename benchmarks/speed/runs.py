@@ -1,0 +1,143 @@
+"""Whole runs: against the stock loop, against peers, and with our own options on and off."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+import time
+from typing import Any
+
+import gin
+import gymnasium
+import numpy as np
+import tensorflow as tf
+
+import per_tfagents as per
+from benchmarks.speed import peer_process, stock
+from benchmarks.speed.harness import Side, compare, race
+from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE, Workload
+from per_tfagents.experiments import acting, gin_files, loop
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.replay.reverb_backend import library
+
+_BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
+_TURN_STEPS = 1024
+_SLOW_STEP_SECONDS = 0.004
+
+
+def _run(
+    stack: contextlib.ExitStack, steps: int, files: list[str], *bindings: str, **settings: Any
+) -> Side:
+    """`steps` environment steps of the loop that `train` runs, without evaluation."""
+    gin.clear_config()
+    gin_files.parse(files, bindings)
+    never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
+    root = stack.enter_context(tempfile.TemporaryDirectory())
+    run = stack.enter_context(loop.Trainer(Experiment(**never, **settings), root))
+    gin.clear_config()
+    target = run.experiment.initial_steps
+
+    def advance() -> None:
+        nonlocal target
+        target += steps
+        while run.source.env_steps < target:
+            run._round()
+
+    advance()
+    return Side(advance, steps)
+
+
+def against_stock(workload: Workload) -> None:
+    agent = workload.agent()
+    baseline = stock.StockReverb(workload, agent.collect_data_spec)
+    sides = {"stock": Side(baseline.round(workload, agent, STEPS_PER_UPDATE), STEPS_PER_UPDATE)}
+    variants = {
+        "Reverb, 1 environment, no XLA": ("reverb", 1, False),
+        "Reverb, 1 environment": ("reverb", 1, True),
+        "Reverb": ("reverb", 8, True),
+        "in-graph": ("in_graph", 8, True),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, (buffer, num_envs, jit_compile) in variants.items():
+            sides[name] = _run(
+                stack,
+                128,
+                [],
+                f"make_train_step.jit_compile = {jit_compile}",
+                env=workload.env_id,
+                agent=workload.make_agent,
+                buffer=buffer,
+                num_envs=num_envs,
+                batch_size=workload.batch_size,
+                updates_per_step=1 / STEPS_PER_UPDATE,
+            )
+        times = race(sides)
+    baseline.close()
+    for name in variants:
+        compare(f"{workload.name}: whole run, one step", times, "stock", name)
+
+
+def bdqn() -> None:
+    """Each turn is 4,096 steps, which is two refit periods."""
+    for buffer in ("reverb", "in_graph"):
+        with contextlib.ExitStack() as stack:
+            files = ["cartpole_bdqn_ts"]
+            as_ddqn = ("Experiment.agent = @dqn_agent", "DdqnAgent.target_update_period = 100")
+            sides = {
+                "BDQN": _run(stack, 4096, files, buffer=buffer),
+                "DDQN": _run(stack, 4096, files, *as_ddqn, buffer=buffer),
+            }
+            compare(f"CartPole: whole run, {buffer}", race(sides, 0), "BDQN", "DDQN")
+
+
+def against_peers() -> None:
+    """Each peer runs with every number of threads, and is compared at its best."""
+    with contextlib.ExitStack() as stack:
+        ours = {
+            name + suffix: _run(
+                stack, _TURN_STEPS, ["cartpole_per"], buffer=buffer, overlap=not suffix
+            )
+            for name, buffer in _BUFFERS.items()
+            for suffix in ("", ", no overlap")
+        }
+        libraries = ("Stable-Baselines3", "Tianshou") if peer_process.PYTHON.value else ()
+        theirs = {}
+        for name in libraries:
+            for threads in {1, 2, os.cpu_count() or 1}:
+                request = stack.enter_context(peer_process.started("run_peer.py", name, threads))
+                side = Side(functools.partial(request, _TURN_STEPS), _TURN_STEPS)
+                theirs[f"{name}, threads={threads}"] = side
+        times = race(ours | theirs, 2)
+    measure = f"cartpole_per: whole run on TensorFlow {tf.__version__}"
+    for name in libraries:
+        best = min((s for s in theirs if s.startswith(name)), key=lambda s: np.median(times[s]))
+        print(f"The best of {name} is {best}.")
+        for own in _BUFFERS:
+            compare(measure, times | {name: times[best]}, name, own)
+    for own in _BUFFERS:
+        compare(measure, times, f"{own}, no overlap", own)
+
+
+class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        until = time.process_time() + _SLOW_STEP_SECONDS
+        while time.process_time() < until:
+            sum(range(200))
+        return self.env.step(action)
+
+
+def workers() -> None:
+    """Collects from CartPole with 4 ms of computation added to each step."""
+    agent, sides = CARTPOLE.agent(), {}
+    with contextlib.ExitStack() as stack:
+        for name, count in {"no workers": 0, "2 workers": 2}.items():
+            env = per.suite_gymnasium.load(
+                CARTPOLE.env_id, gym_env_wrappers=[_Slow], seed=0, batch_size=8, workers=count
+            )
+            replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
+            observer = replay.observer(8)
+            collector = acting.Collector(stack.enter_context(env), agent.collect_policy, observer)
+            sides[name] = Side(functools.partial(collector.collect, 128), 128)
+        compare("Collecting at 4 ms a step", race(sides, 2), *sides)

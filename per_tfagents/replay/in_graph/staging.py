@@ -1,0 +1,269 @@
+"""Holds back the writes and updates that come from Python, until something could see them.
+
+A call into TensorFlow costs more than the work in it. So a loop's writes and its priority update
+wait here, and run inside its next draw. Whatever else uses the variables applies them first.
+
+A user's graph can use the variables at any time, without passing through Python. So once one has
+been traced on the buffer, nothing waits any longer.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import tensorflow as tf
+
+from per_tfagents._compat import forks, graphs
+from per_tfagents.replay.in_graph.guard import Guard
+from per_tfagents.replay.in_graph.programs import Programs
+
+_Result = TypeVar("_Result")
+
+_MOST_WAITING = 10
+# Compiling takes about a second, so calls are joined only once their sequence has repeated.
+_JOIN_AT_REPEAT = 3
+_MOST_JOINED = 16
+
+
+class Call(NamedTuple):
+    """One call of one of the buffer's programs.
+
+    Attributes:
+        kind: Is equal for calls that run the same program on the same dtypes and shapes.
+        program: Can be traced under XLA.
+        arguments: Tensors that nobody will change.
+        alone: Runs the call at once. By default that is `program`, compiled.
+    """
+
+    kind: Hashable
+    program: Callable[..., Any]
+    arguments: Sequence[tf.Tensor] = ()
+    alone: Callable[[], object] | None = None
+
+
+class Batch(Protocol):
+    """Writes that are still being gathered into one call."""
+
+    def close(self) -> Call:
+        """Returns the call, and starts to gather anew."""
+
+
+class _FailureCount:
+    """A context that counts the errors that leave it, and empties the mirror at each."""
+
+    def __init__(self, mirror: dict[str, int]) -> None:
+        self.count = 0
+        self._mirror = mirror
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.count += 1
+            self._mirror.clear()
+
+
+class Staging:
+    """The way to the buffer's variables, with the calls that are waiting.
+
+    Attributes:
+        lock: Held by whoever adds a call, or uses `mirror`.
+        mirror: Values that the waiting calls will leave, by name, for those who can predict them.
+            It is emptied whenever other code may have changed the variables.
+    """
+
+    def __init__(self, programs: Programs) -> None:
+        self.lock = threading.RLock()
+        self.mirror: dict[str, int] = {}
+        self._counting_failures = _FailureCount(self.mirror)
+        self._programs = programs
+        self._device = programs.storage.size.device
+        self._guard = Guard(self._device)
+        self._waiting: list[Call] = []
+        self._batch: Batch | None = None
+        self._is_stopped = False
+        self._readers: set[weakref.ref[Any]] = set()
+        self._repeats: collections.Counter[Hashable] = collections.Counter()
+        self._alone: dict[Hashable, graphs.Direct] = {}
+        self._joined: dict[Hashable, graphs.Direct] = {}
+
+    @property
+    def failures(self) -> int:
+        """The number of times that waiting calls may have been lost to an error."""
+        return self._counting_failures.count
+
+    @property
+    def is_on(self) -> bool:
+        """Whether calls may wait."""
+        return not (self._is_stopped or self._readers)
+
+    def stop(self) -> None:
+        """Ends the staging for good, because other code can now use the variables unannounced."""
+        with self.lock:
+            self._is_stopped = True
+            self.apply()
+
+    def pause_for(self, reader: object) -> None:
+        """Does what `stop` does, for as long as `reader` lives."""
+        with self.lock:
+            self._readers.add(weakref.ref(reader, self._readers.discard))
+            self.apply()
+
+    # Adding calls.
+
+    def add(self, call: Call, writes: int = 0, *, at_once: bool = False) -> None:
+        """Adds a call that writes at most this many rows and items."""
+        forks.refuse_forked_child()
+        with self.lock:
+            self._close_batch()
+            self._waiting.append(call)
+            if writes:
+                self.mirror.pop("row_head", None)
+                self._note_writes(writes)
+            if at_once or not self.is_on or len(self._waiting) > _MOST_WAITING:
+                self.apply()
+
+    def gather(self, batch: Batch, writes: int) -> None:
+        """Notes that `batch` has grown, and will follow the waiting calls. It needs the lock."""
+        self._batch = batch
+        self._note_writes(writes)
+
+    def _note_writes(self, count: int) -> None:
+        if "least_size" in self.mirror:  # A row or an item evicts at most one item.
+            self.mirror["least_size"] -= count
+
+    def _close_batch(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            with self._counting_failures:
+                self._waiting.append(batch.close())
+
+    def value(self, name: str, variable: tf.Variable) -> int:
+        """Returns `mirror[name]`, which is read from `variable` if need be. It needs the lock."""
+        if name not in self.mirror or not self.is_on:
+            self.apply()
+            self.mirror[name] = int(graphs.read(variable))
+        return self.mirror[name]
+
+    # Running them.
+
+    def apply(self) -> list[tf.Tensor]:
+        """Runs the waiting calls, and returns the outputs of the last."""
+        forks.refuse_forked_child()
+        outputs: list[tf.Tensor] = []
+        with self.lock:
+            if self._waiting or self._batch is not None:
+                with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+                    self._close_batch()
+                    while self._waiting:
+                        outputs = self._run_first()
+        return outputs
+
+    def _run_first(self) -> list[tf.Tensor]:
+        call = self._waiting[0]
+        compiled = None if call.alone else self._compiled(call)
+        del self._waiting[0]
+        with self._counting_failures:
+            if compiled is not None:
+                return compiled.flat(*call.arguments)
+            assert call.alone is not None
+            with tf.device(self._device):
+                call.alone()
+        return []
+
+    def _compiled(self, call: Call) -> graphs.Direct:
+        if call.kind not in self._alone:
+            self._alone[call.kind] = graphs.compiled(call.program, call.arguments, self._device)
+        return self._alone[call.kind]
+
+    def require_items(self) -> None:
+        """Raises `ValueError` if the waiting calls leave the buffer empty."""
+        forks.refuse_forked_child()
+        with self.lock:
+            if self.mirror.get("least_size", 0) <= 0 or not self.is_on:
+                self.apply()
+                self.mirror["least_size"] = self._programs.checked_size()
+
+    def draw(self, draw: Call) -> Any:
+        """Runs the waiting calls and then `draw`, as one program if they have come that way before.
+
+        Raises:
+            ValueError: If the buffer is empty.
+        """
+        with self.lock:
+            self.require_items()
+            self._close_batch()
+            joined = self._join(draw) if self._waiting else None
+            if joined is None:
+                self.apply()
+                return self._compiled(draw)()
+            arguments = [tensor for call in self._waiting for tensor in call.arguments]
+            self._waiting.clear()
+            with self._counting_failures:
+                return joined(*arguments)
+
+    def _join(self, draw: Call) -> graphs.Direct | None:
+        kinds = (*[call.kind for call in self._waiting], draw.kind)
+        if kinds not in self._joined and len(self._joined) < _MOST_JOINED:
+            if len(self._repeats) > 100 * _MOST_JOINED:
+                self._repeats.clear()
+            self._repeats[kinds] += 1
+            if self._repeats[kinds] >= _JOIN_AT_REPEAT:
+                calls = [*self._waiting, draw]
+                program = self._programs.in_order([call.program for call in calls])
+                examples = [list(call.arguments) for call in calls]
+                self._joined[kinds] = graphs.compiled(program, examples, self._device)
+        return self._joined.get(kinds)
+
+    # All other uses of the variables.
+
+    def run(self, programs: Callable[[], _Result]) -> _Result:
+        """Runs or traces `programs` after the waiting calls. They must not come back here."""
+        if tf.executing_eagerly():
+            with self.shared(), tf.device(self._device):
+                return programs()
+        self.stop()
+        return self._guard.trace(programs)
+
+    def run_in_dataset(self, programs: Callable[[], _Result]) -> _Result:
+        """Does what `run` does, for a dataset that will call `stop` or `pause_for` by itself."""
+        return self.run(programs) if tf.executing_eagerly() else self._guard.trace(programs)
+
+    @contextlib.contextmanager
+    def shared(self, *, needs_items: bool = False) -> Iterator[None]:
+        """Applies the waiting calls, for a block that calls programs but writes no rows."""
+        try:
+            with contextlib.ExitStack() as stack:
+                with self.lock:
+                    self.apply()
+                    if needs_items:
+                        self.require_items()
+                    stack.enter_context(self._guard.shared())
+                yield
+        finally:
+            with self.lock:
+                self.mirror.pop("updates", None)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Applies the waiting calls, for a block that has the variables to itself."""
+        with self.lock:
+            self.apply()
+            try:
+                with self._guard.exclusive():
+                    yield
+            finally:
+                self.mirror.clear()
+
+    def discard(self) -> None:
+        """Drops the waiting calls, because the variables are being replaced."""
+        with self.lock:
+            self._close_batch()
+            self._waiting.clear()
+            self.mirror.clear()
