@@ -57,6 +57,12 @@ def test_a_buffer_in_a_tf_checkpoint(in_graph_buffer):
     check_buffer(replay)
 
 
+def assert_same_stats(found, saved):
+    """The last digit of a power or a logarithm depends on the processor."""
+    tf.nest.assert_same_structure(found, saved)
+    assert tf.nest.flatten(found) == pytest.approx(tf.nest.flatten(saved), rel=1e-12)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param("run_ddqn_reverb", marks=pytest.mark.reverb), "run_bdqn_in_graph"]
 )
@@ -69,7 +75,7 @@ def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
         loop.Trainer(Experiment(seed=1), root)
     with loop.Trainer(Experiment(steps=400), root) as run:
-        assert run.replay.stats() == before["replay"]
+        assert_same_stats(run.replay.stats(), before["replay"])
         assert run.evaluate() == before["eval_return"]
         run.train()
     assert [record["env_steps"] // 100 for record in metrics_file.read(root)] == [2, 4]
@@ -80,7 +86,7 @@ def test_a_reverb_run_is_loaded_on_either_stack():
     with per.load_run(root) as run:
         assert run.evaluate() == run.metrics[0]["eval_return"]
         if CAN_HAVE_REVERB:
-            assert run.replay.stats() == run.metrics[0]["replay"]
+            assert_same_stats(run.replay.stats(), run.metrics[0]["replay"])
         else:
             with pytest.raises(RuntimeError, match="it needs Reverb"):
                 run.replay.stats()

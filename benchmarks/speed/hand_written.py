@@ -56,7 +56,10 @@ def _prioritized(prefetch: bool) -> Side:
     replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
     observer = CARTPOLE.fill(replay.observer())
     dataset = replay.as_dataset(CARTPOLE.batch_size, 2)
-    train, batches = common.function(agent.train), iter(dataset.prefetch(3) if prefetch else dataset)
+    train, batches = (
+        common.function(agent.train),
+        iter(dataset.prefetch(3) if prefetch else dataset),
+    )
 
     def learn() -> None:
         experience, info = next(batches)

@@ -109,6 +109,8 @@ def against_peers() -> None:
                 request = stack.enter_context(peer_process.started("run_peer.py", name, threads))
                 side = Side(functools.partial(request, _TURN_STEPS), _TURN_STEPS)
                 theirs[f"{name}, threads={threads}"] = side
+        for side in [*ours.values(), *theirs.values()] * 4:  # Reverb draws ahead from 4,096 items.
+            side.call()
         times = race(ours | theirs, 2)
     measure = f"cartpole_per: whole run on TensorFlow {tf.__version__}"
     for name in libraries:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -42,6 +43,12 @@ def destroy_resource(handle: tf.Tensor) -> None:
 def read(source: tf.Variable) -> np.ndarray:
     """Returns `source.numpy()`, at a third of the cost."""
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
+
+
+def is_finite(value: tf.Tensor) -> bool:
+    """Returns whether all entries of an eager tensor are finite."""
+    array = value._numpy()
+    return bool(np.isfinite(array).all()) if array.ndim else math.isfinite(array)
 
 
 def tensor(value: Any) -> tf.Tensor:

@@ -12,20 +12,20 @@ class SharedLock:
 
     def __init__(self) -> None:
         self._entry = threading.RLock()
-        self._left = threading.Condition(threading.Lock())
+        self._count_lock = threading.Lock()
+        self._left = threading.Condition(self._count_lock)
         self._sharers = 0
 
-    @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
-        """Holds the lock together with any other sharers. It must not be nested."""
-        with self._entry, self._left:
+    def acquire_shared(self) -> None:
+        """Takes the lock together with any other sharers. A thread must not take it twice."""
+        with self._entry, self._count_lock:
             self._sharers += 1
-        try:
-            yield
-        finally:
-            with self._left:
-                self._sharers -= 1
-                self._left.notify()
+
+    def release_shared(self) -> None:
+        """Gives it back."""
+        with self._count_lock:
+            self._sharers -= 1
+            self._left.notify()
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -16,8 +16,9 @@ from per_tfagents._compat import gin_config
 
 STEPS = "Experiment.steps"
 SEED = "Experiment.seed"
-# These say when a run is saved, and cannot change its results.
-SAVING_SETTINGS = (
+# These say when a run is saved and where its environments are stepped, not what it learns.
+OPERATIONAL_SETTINGS = (
+    "Experiment.env_workers",
     "Experiment.checkpoint_every",
     "Experiment.keep_checkpoints",
     "Experiment.server_checkpoint_seconds",

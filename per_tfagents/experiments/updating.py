@@ -68,6 +68,7 @@ class Updates:
         run on this thread, where signals arrive and where the run's gin config is active.
         """
         self._calls_left = calls
+        self.train_step.allow_lag()
         background = self._thread.submit(self._train_until_other_work)
         try:
             yield

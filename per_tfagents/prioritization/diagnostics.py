@@ -21,7 +21,7 @@ class Diagnostics(tf.Module):
 
     def __init__(self) -> None:
         super().__init__(name="diagnostics")
-        # These two names are checkpoint keys.
+        # These two names are checkpoint keys. `_recent` is a ring, whose order does not matter.
         self._recent = graphs.variable(np.zeros([WINDOW, len(_COLUMNS)]), tf.float32, "recent")
         self._draws = graphs.variable(0, tf.int64, "draws")
         self._warned = False
@@ -41,7 +41,8 @@ class Diagnostics(tf.Module):
         count = rows.shape[0]
         if count > WINDOW:  # A stratified batch is ordered, so thin it evenly.
             rows = tf.gather(rows, np.linspace(0, count - 1, WINDOW).astype(np.int32))
-        self._recent.assign(tf.concat([rows, self._recent[: WINDOW - rows.shape[0]]], 0))
+        places = (self._draws + np.arange(rows.shape[0])) % WINDOW
+        self._recent.scatter_nd_update(places[:, None], rows)
         self._draws.assign_add(count)
 
     def reset(self) -> None:

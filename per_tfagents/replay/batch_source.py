@@ -75,5 +75,15 @@ class BatchSource(abc.ABC):
     def commit(self, handle: Handle, update: PriorityUpdate) -> None:
         """Does the rest of the update, which ends with writing the priorities."""
 
+    def allow_lag(self) -> None:  # noqa: B027
+        """Lets batches be drawn well before they are used, if that is faster."""
+
+    def block_size(self) -> int:
+        """Returns how many batches may now be drawn together, with their updates joined into one.
+
+        The parts of such an update are concatenated, and are 0 for a batch that was not used.
+        """
+        return 1
+
     def after_call(self) -> None:  # noqa: B027
         """Does the backend's periodic work. Call it eagerly after each `run`."""

@@ -158,7 +158,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         if single_deterministic_pass:
             shape = datasets.shaper(axes, sequence_preprocess_fn)
             return self._backend.ordered_dataset(size).map(datasets.as_written(shape))
-        return datasets.endless(self._backend.draws(size, uniform=False), axes, sequence_preprocess_fn)
+        return datasets.endless(
+            self._backend.draws(size, uniform=False), axes, sequence_preprocess_fn
+        )
 
     def as_uniform_dataset(
         self, sample_batch_size: int | None = None, num_steps: int | None = None

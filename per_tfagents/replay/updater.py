@@ -31,17 +31,23 @@ class Updater:
         self._checked: dict[Hashable, graphs.Direct] = {}  # The same, by exact shapes.
         self._calls = 0
 
-    @as_written
     def from_td_errors(
         self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None
     ) -> None:
         """Sets priorities from signed errors."""
-        arguments = [keys, td_errors] if mask is None else [keys, td_errors, mask]
-        kind = (True, graphs.signature(arguments))
-        if kind in self._checked and tf.executing_eagerly():
-            self._submit(kind, arguments)
-        else:
-            self._run(True, updates.as_tensors(keys, "td_errors", td_errors, mask))
+        if tf.executing_eagerly():
+            arguments = [keys, td_errors] if mask is None else [keys, td_errors, mask]
+            kind = (True, graphs.signature(arguments))
+            if kind in self._checked:
+                self._submit(kind, arguments)
+                return
+        self._from_unchecked_errors(keys, td_errors, mask)
+
+    @as_written
+    def _from_unchecked_errors(
+        self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None
+    ) -> None:
+        self._run(True, updates.as_tensors(keys, "td_errors", td_errors, mask))
 
     @as_written
     def from_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:

@@ -25,8 +25,8 @@ class Progress:
         """Returns the number of steps recorded so far."""
         return int(graphs.read(self._steps))
 
-    def record(self, loss_info: LossInfo) -> None:
-        """Adds ops to the graph that count one step, once its loss exists."""
+    def record(self, loss_info: LossInfo, steps: tf.Tensor | int = 1) -> None:
+        """Adds ops to the graph that count steps, once the loss of the last exists."""
         with tf.device("CPU:0"):
             loss_info = tf.nest.map_structure(_unless_none(tf.convert_to_tensor), loss_info)
             if self._last_loss is None:
@@ -36,7 +36,7 @@ class Progress:
             pairs = zip(tf.nest.flatten(self._last_loss), tf.nest.flatten(loss_info), strict=True)
             stored = [v.assign(x, read_value=False) for v, x in pairs if v is not None]
             with tf.control_dependencies(stored):
-                self._steps.assign_add(1, read_value=False)
+                self._steps.assign_add(tf.cast(steps, tf.int64), read_value=False)
 
     def complete(self, take_steps: Callable[[int], LossInfo], steps: int) -> LossInfo:
         """Calls `take_steps(steps)`, and after each restart of a server asks only for the rest.

@@ -54,10 +54,10 @@ class TrainRound:
         return loss_info
 
     def step(self, batch: RawBatch, learn: Learn | None = None) -> tuple[LossInfo, PriorityUpdate]:
-        """Learns from a batch, and counts the step."""
-        loss_info, update = (learn or self.learn)(batch)
+        """Learns from a batch, and counts the step, or as many as `learn` says that it took."""
+        loss_info, update, *taken = (learn or self.learn)(batch)
         if not self.source.in_graph:
-            self.progress.record(self._as_reported(loss_info))
+            self.progress.record(self._as_reported(loss_info), *taken)
         return loss_info, update
 
     def learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:

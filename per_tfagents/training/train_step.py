@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,10 @@ class TrainStep:
         self._source = self._round.source
         self._call: graphs.Direct | None = None
         self._traces = 0
+        # With a server: the traced gradient step, and the loops over it by the size of a block.
+        self._learn_one: loops.ConcreteFunction = None
+        self._loops: dict[int, graphs.Direct] = {}
+        self._can_take_blocks = False
         self.around_between_steps: MakeContext = contextlib.nullcontext
 
     @property
@@ -105,7 +110,7 @@ class TrainStep:
         """Does a call up to the agent's work between steps. After the first, any thread may."""
         run = self._run_or_fall_back if self._may_fall_back else self._run
         loss_info = self._round.take_steps(run, self._steps)
-        if not np.isfinite(loss_info.loss.numpy()).all():
+        if not graphs.is_finite(loss_info.loss):
             raise FloatingPointError(
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
@@ -122,6 +127,10 @@ class TrainStep:
         with self.around_between_steps():
             self._round.work_between_steps(self._steps)
 
+    def allow_lag(self) -> None:
+        """Lets the buffer draw a call's batches during the call before, if that is faster."""
+        self._source.allow_lag()
+
     @property
     def traced(self) -> graphs.Direct:
         """The traced loop. It exists after the first call."""
@@ -129,11 +138,20 @@ class TrainStep:
         return self._call
 
     def _run(self, steps: int) -> LossInfo:
+        if self._source.in_graph:  # Its handle is empty, and its `run` checks that it is ready.
+            self.prepare()
+            return self._source.run(self.traced, ())
         handle = self._source.wait_until_ready()
         self._call = self._call or self._trace(handle)
-        if self._source.in_graph:
-            return self._source.run(self._call, handle)
-        return self._source.run(self._call, handle, graphs.tensor(np.int32(steps)))
+        call = self._loop_for(handle, steps)
+        return self._source.run(call, handle, graphs.tensor(np.int32(steps)))
+
+    def _loop_for(self, handle: Handle, steps: int) -> graphs.Direct:
+        """Returns the loop that takes as many steps in a block as the server's table now allows."""
+        block = math.gcd(steps, self._source.block_size()) if self._can_take_blocks else 1
+        if block not in self._loops:
+            self._loops[block] = self._trace_with_server(handle, block)
+        return self._loops[block]
 
     def _run_or_fall_back(self, steps: int) -> LossInfo:
         """Runs under XLA, or without it if XLA refuses the agent before any step was taken."""
@@ -173,7 +191,9 @@ class TrainStep:
             self._may_fall_back = self._jit = False
             return self._trace(handle)
         if not source.in_graph:
-            return self._trace_with_server(handle, learn)
+            self._learn_one, self._loops = learn, {}
+            self._can_take_blocks = self._jit and not convolves_on_cpu
+            return self._loop_for(handle, self._steps)
 
         compile_round = self._jit and devices <= {source.device}
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
@@ -185,13 +205,17 @@ class TrainStep:
         concrete = _traced(loop, handle, jit_compile=compile_loop)
         return graphs.Direct(concrete, source.device if compile_round else None)
 
-    def _trace_with_server(self, handle: Handle, learn: loops.ConcreteFunction) -> graphs.Direct:
+    def _trace_with_server(self, handle: Handle, block: int) -> graphs.Direct:
         """Traces a loop whose length is an argument, since a restart can cut a call short."""
+        learn = self._learn_one
+        if block > 1:
+            batches = [learn.structured_input_signature[0][0]] * block
+            learn = _traced(loops.in_blocks(learn, block), batches, jit_compile=True)
 
         def loop(handle: Handle, steps: tf.Tensor) -> LossInfo:
             if self._steps == 1:
                 return self._round(handle, learn)
-            return loops.overlapped(self._round, learn, handle, steps)
+            return loops.overlapped(self._round, learn, handle, steps, block)
 
         return graphs.Direct(_traced(loop, handle, tf.TensorSpec([], tf.int32)))
 

@@ -34,8 +34,9 @@ def without_times(root):
 
 
 def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
-    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+    for name, seed, workers in (("a", 1, 0), ("b", 1, 2), ("c", 2, 0)):
         settings = f"Experiment.seed = {seed}", "make_train_step.jit_compile = None"
+        settings += (f"Experiment.env_workers = {workers}",)
         train(open_run, tmp_path / name, "cartpole_in_graph", *settings)
     first, again, other = (without_times(tmp_path / name) for name in "abc")
     assert first == again != other

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tf_agents.networks.encoding_network import EncodingNetwork
+from tf_agents.trajectories.time_step import time_step_spec
 
 import per_tfagents as per
-from tests.episodes import episode, priorities, stack
+from tests.episodes import SPEC, episode, priorities, stack
 from tests.training import agent_zoo as zoo
 
 
@@ -63,6 +65,37 @@ def test_an_agent_that_xla_cannot_compile_runs_without_it(any_buffer, caplog):
     train_step()
     assert (train_step.jit_compile, int(agent.train_step_counter)) == (False, 2)
     assert "without XLA" in caplog.text
+
+
+def convolutional_dqn(features):
+    spec = SPEC._replace(observation=tf.TensorSpec([10, 9, 2]))
+    options = {"gamma": 0.9, "n_step": 1, "train_step_counter": tf.Variable(0, dtype=tf.int64)}
+    specs = time_step_spec(spec.observation), spec.action
+    return per.dqn_agent(*specs, features=features, optimizer="sgd", **options)
+
+
+def test_xla_is_chosen_by_the_kind_of_convolution_and_gives_the_same_step(
+    in_graph_buffer, tmp_path
+):
+    def steps(features, jit_compile):
+        tf.keras.utils.set_random_seed(0)
+        agent = convolutional_dqn(features)
+        replay.restore(tmp_path)
+        train_step = per.make_train_step(agent, replay, 8, 2, jit_compile=jit_compile)
+        train_step()
+        return train_step.jit_compile, agent.trainable_variables[0].numpy()
+
+    def stock_convolution(spec):
+        return EncodingNetwork(spec, conv_layer_params=[(2, 3, 1)])
+
+    images = np.random.default_rng(0).random((5, 10, 9, 2), np.float32)
+    replay = in_graph_buffer(convolutional_dqn(per.MinAtarFeatures).collect_data_spec)
+    replay.add_episode(stack(episode(4))._replace(observation=images))
+    replay.save(tmp_path)
+    compiled, kernel = steps(per.MinAtarFeatures, None)
+    assert compiled
+    np.testing.assert_allclose(kernel, steps(per.MinAtarFeatures, False)[1], atol=1e-6)
+    assert steps(stock_convolution, None)[0] == (not tf.__version__.startswith("2.15"))
 
 
 def test_a_buffer_on_another_device(in_graph_buffer):

@@ -168,7 +168,7 @@ def _read_config(path: Path, is_raw: bool) -> dict[str, str]:
     settings = {}
     for written, value in gin_text.read(path).items():
         name = _look_up(written)[0]
-        if name not in (NAME, *gin_text.SAVING_SETTINGS):
+        if name not in (NAME, *gin_text.OPERATIONAL_SETTINGS):
             settings[name] = (
                 _FALLBACKS.get(name, "None") if value is None else gin_text.spell(value)
             )

@@ -167,7 +167,7 @@ def _steps(bound: dict[str, Any]) -> int:
 
 def _shared(study: Study, bound: dict[str, Any], varied: dict[str, list[Any]]) -> dict[str, str]:
     """Returns the settings in effect, and not the flags, so that an edited file is noticed."""
-    free = {*varied, gin_text.STEPS, gin_text.SEED, *gin_text.SAVING_SETTINGS}
+    free = {*varied, gin_text.STEPS, gin_text.SEED, *gin_text.OPERATIONAL_SETTINGS}
     named = {"Experiment.name": "+".join(Path(file).stem for file in study.gin_files), **bound}
     texts = {name: gin_text.spell(value) for name, value in named.items() if name not in free}
     shared = {name: text for name, text in texts.items() if text != gin_text.look_up(name)[1]}

@@ -154,9 +154,9 @@ class InGraphBackend:
     def submit_update(self, update: Update) -> None:
         """Stages the update, unless it could then fail later, or give other priorities."""
         programs, staging = self.programs, self.staging
-        apply = programs.update_from_errors if update.from_errors else programs.set_priorities
 
         def program(*arguments: tf.Tensor) -> None:
+            apply = programs.update_from_errors if update.from_errors else programs.set_priorities
             apply(*update.prepare(*arguments))
 
         call = Call(update.kind, program, update.arguments, update.run)

@@ -21,11 +21,14 @@ class Guard:
 
     XLA locks a program's variables while it runs, so programs are safe beside each other. A save,
     restore or clear takes many ops, and so needs the variables to itself.
+
+    Attributes:
+        lock: Is shared for an eager call of programs that were not traced through `trace`.
     """
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._lock = SharedLock()
+        self.lock = SharedLock()
         with tf.device("CPU:0"):
             self._mutex = tf.raw_ops.MutexV2(shared_name=f"per_tfagents_{secrets.token_hex(8)}")
         weakref.finalize(self, graphs.destroy_resource, self._mutex).atexit = False
@@ -46,14 +49,10 @@ class Guard:
             tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         return result
 
-    def shared(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a block for an eager call of programs that were traced without the guard."""
-        return self._lock.shared()
-
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Waits for the running programs, and keeps all others waiting until the block ends."""
-        with self._lock.exclusive():
+        with self.lock.exclusive():
             with tf.device("CPU:0"):
                 held = [tf.raw_ops.MutexLock(mutex=self._mutex)]
             try:

@@ -64,7 +64,8 @@ class Programs:
             for program, own in zip(programs[1:], arguments[1:], strict=True):
                 # This is 0. It makes a program's writes depend on the reads of the one before,
                 # without which XLA would copy whole arrays to keep them readable.
-                zero = self.storage.tree.root() < 0
+                trees = filter(None, [self.storage.tree, self.storage.min_tree])
+                zero = tf.add_n([tree.root() for tree in trees]) < 0
                 is_index = (tf.int32, tf.int64, tf.uint64)
                 own = [x + tf.cast(zero, x.dtype) if x.dtype in is_index else x for x in own]
                 result = program(*own)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,6 +29,7 @@ _MOST_WAITING = 10
 # Compiling takes about a second, so calls are joined only once their sequence has repeated.
 _JOIN_AT_REPEAT = 3
 _MOST_JOINED = 16
+_LARGE_CAPACITY = 10_000
 
 
 class Call(NamedTuple):
@@ -91,7 +93,7 @@ class Staging:
         self._readers: set[weakref.ref[Any]] = set()
         self._repeats: collections.Counter[Hashable] = collections.Counter()
         self._alone: dict[Hashable, graphs.Direct] = {}
-        self._joined: dict[Hashable, graphs.Direct] = {}
+        self._joined: dict[Hashable, graphs.Direct | None] = {}
 
     @property
     def failures(self) -> int:
@@ -215,19 +217,29 @@ class Staging:
                 self._repeats.clear()
             self._repeats[kinds] += 1
             if self._repeats[kinds] >= _JOIN_AT_REPEAT:
-                calls = [*self._waiting, draw]
-                program = self._programs.in_order([call.program for call in calls])
-                examples = [list(call.arguments) for call in calls]
-                self._joined[kinds] = graphs.compiled(program, examples, self._device)
+                self._joined[kinds] = self._compile_joined([*self._waiting, draw])
         return self._joined.get(kinds)
+
+    def _compile_joined(self, calls: list[Call]) -> graphs.Direct | None:
+        """Returns None if XLA would copy the storage, which costs more than the calls saved."""
+        joined = self._programs.in_order([call.program for call in calls])
+        program = tf.function(joined, jit_compile=True, autograph=False)
+        examples = [list(call.arguments) for call in calls]
+        capacity = self._programs.storage.capacity
+        if capacity >= _LARGE_CAPACITY:
+            with tf.device(self._device):
+                text = program.experimental_get_compiler_ir(*examples)("optimized_hlo")
+            if any(int(rows) >= capacity for rows in re.findall(r"\[(\d+)\S* copy\(", text)):
+                return None
+        return graphs.compiled(program, examples, self._device)
 
     # All other uses of the variables.
 
     def run(self, programs: Callable[[], _Result]) -> _Result:
         """Runs or traces `programs` after the waiting calls. They must not come back here."""
         if tf.executing_eagerly():
-            with self.shared(), tf.device(self._device):
-                return programs()
+            with tf.device(self._device):
+                return self.call(programs)
         self.stop()
         return self._guard.trace(programs)
 
@@ -235,18 +247,17 @@ class Staging:
         """Does what `run` does, for a dataset that will call `stop` or `pause_for` by itself."""
         return self.run(programs) if tf.executing_eagerly() else self._guard.trace(programs)
 
-    @contextlib.contextmanager
-    def shared(self, *, needs_items: bool = False) -> Iterator[None]:
-        """Applies the waiting calls, for a block that calls programs but writes no rows."""
+    def call(self, function: Callable[[], _Result], *, needs_items: bool = False) -> _Result:
+        """Applies the waiting calls, and then a function that runs programs but writes no rows."""
+        with self.lock:
+            self.apply()
+            if needs_items:
+                self.require_items()
+            self._guard.lock.acquire_shared()
         try:
-            with contextlib.ExitStack() as stack:
-                with self.lock:
-                    self.apply()
-                    if needs_items:
-                        self.require_items()
-                    stack.enter_context(self._guard.shared())
-                yield
+            return function()
         finally:
+            self._guard.lock.release_shared()
             with self.lock:
                 self.mirror.pop("updates", None)
 

@@ -18,6 +18,8 @@ FANOUT = 16
 
 def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:
     """Sets `variable[indices] = values`. On a CPU, the last of repeated indices wins."""
+    if indices.shape[0] == 1:  # XLA would fuse a lone write into later reads, and copy the array.
+        indices, values = tf.concat([indices] * 2, 0), tf.concat([values] * 2, 0)
     variable.scatter_nd_update(indices[:, None], values)
 
 

@@ -66,7 +66,9 @@ class ReverbBackend:
 
     def batch_source(self, batch_size: int) -> ReverbBatchSource:
         """Returns a source whose reads and updates run beside the compiled step."""
-        return ReverbBatchSource(self._table, self.priority_state, self.priorities, batch_size)
+        return ReverbBatchSource(
+            self._table, self.priority_state, self.priorities, batch_size, self.capacity
+        )
 
     def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
         """Raises `ValueError`, since Reverb cannot list its items."""

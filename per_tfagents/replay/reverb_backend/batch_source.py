@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,10 @@ from per_tfagents.replay.sample_info import Sample
 _SCOPE = "per_tfagents_reverb"
 # How long a cancelled call is waited for if its update op may be stuck on a server that is gone.
 _STUCK_SECONDS = 5.0
+# Drawing ahead, and sending several updates as one, delays priorities by about 20 batches. That is
+# done only in a table of many more.
+_BATCHES_AHEAD = 8
+_LEAST_BATCHES = 64
 
 _Handle = tuple[Any, tf.Tensor]  # The session's handle, and the table's insert count.
 _RawBatch = tuple[readers.Batch, tf.Tensor]  # A batch, and the table's insert count.
@@ -46,25 +51,36 @@ class ReverbBatchSource(BatchSource):
     in_graph = False
 
     def __init__(
-        self, table: TableClient, state: PriorityState, priorities: PriorityWriter, batch_size: int
+        self,
+        table: TableClient,
+        state: PriorityState,
+        priorities: PriorityWriter,
+        batch_size: int,
+        capacity: int,
     ) -> None:
         self._table = table
         self._state = state
         self._priorities = priorities
         self._reader = readers.Reader(table, batch_size, state.scheme.alpha)
-        self._compiled = False
+        self._batch_size = batch_size
+        self._capacity = capacity
+        self._may_lag = False
+        self._compiled: weakref.WeakSet[graphs.Direct] = weakref.WeakSet()
         self.device = state.batches.device
         self.eta = state.eta
 
     def wait_until_ready(self) -> _Handle:
         """Waits until the table can be sampled."""
+        is_large = min(self._table.inserts, self._capacity) >= _LEAST_BATCHES * self._batch_size
         with self._reader.lock:
+            self._reader.set_prefetch(_BATCHES_AHEAD if self._may_lag and is_large else 0)
             handle = self._reader.session().handle
         return handle, graphs.tensor(np.float64(self._table.insert_count()))
 
     def run(self, call: graphs.Direct, handle: _Handle, *arguments: tf.Tensor) -> Any:
         """Makes the call on a worker thread, and cancels it if the wait for it fails."""
-        self._table.send_waiting_items()
+        if not self._reader.prefetch:  # Otherwise this call's batches are already drawn.
+            self._table.send_waiting_items()
         with self._reader.lock:
             session = self._reader.session()
             tensors = tf.nest.flatten((session.handle, handle[1]), expand_composites=True)
@@ -72,18 +88,18 @@ class ReverbBatchSource(BatchSource):
                 lambda: call(*tensors, *arguments, cancellation=session.cancellation)
             )
             try:
-                result = self._reader.finish(job, session, self._progress)
+                result = self._reader.finish(job, session, lambda: self._progress(call))
             except BaseException as error:
                 self._wait_for_end(job)
                 if _is_reverbs_failure(error):
                     raise SourceInterruptedError(str(error)) from error
                 raise
-        self._compiled = True
+        self._compiled.add(call)
         return result
 
-    def _progress(self) -> int | None:
+    def _progress(self, call: graphs.Direct) -> int | None:
         """The first call compiles, for any length of time, while it holds the variables."""
-        return int(graphs.read(self._state.batches)) if self._compiled else None
+        return int(graphs.read(self._state.batches)) if call in self._compiled else None
 
     def _wait_for_end(self, job: Job[Any]) -> None:
         """Waits for a cancelled call, which ends with the gradient step that it is taking."""
@@ -94,6 +110,15 @@ class ReverbBatchSource(BatchSource):
                 alive_at = time.monotonic()
             elif time.monotonic() - alive_at > _STUCK_SECONDS:
                 return
+
+    def allow_lag(self) -> None:
+        """Takes note, and draws ahead from the time that the table is large enough."""
+        self._may_lag = len(self._table.connection.shards) == 1
+
+    def block_size(self) -> int:
+        """Allows blocks while it draws ahead, but not for ranks, whose period counts updates."""
+        joins = self._reader.prefetch and self._state.scheme.rerank_period is None
+        return _BATCHES_AHEAD if joins else 1
 
     def fetch(self, handle: _Handle) -> _RawBatch:
         """Reads the next batch from the servers."""

@@ -70,18 +70,23 @@ class Session(abc.ABC):
         self._table = table
         self._specs = specs
 
-    def _iterator(self, shard: int, batch_size: int) -> tf.data.Iterator:
+    def _iterator(self, shard: int, batch_size: int, prefetch: int = 0) -> tf.data.Iterator:
         # The worker holds up to twice its draws in flight. More would make the priorities staler.
+        in_flight = 2 * batch_size if prefetch else max(3 * batch_size // 4, 1)
         with tf.device("CPU:0"):
-            dataset = library.load().TrajectoryDataset(
-                self._connection.shards[shard].target,
-                self._table,
-                dtypes=tuple(spec.dtype for spec in self._specs),
-                shapes=tuple(spec.shape for spec in self._specs),
-                max_in_flight_samples_per_worker=max(3 * batch_size // 4, 1),
-                num_workers_per_iterator=1,
+            dataset = (
+                library.load()
+                .TrajectoryDataset(
+                    self._connection.shards[shard].target,
+                    self._table,
+                    dtypes=tuple(spec.dtype for spec in self._specs),
+                    shapes=tuple(spec.shape for spec in self._specs),
+                    max_in_flight_samples_per_worker=in_flight,
+                    num_workers_per_iterator=1,
+                )
+                .batch(batch_size, drop_remainder=True)
             )
-            return iter(datasets.plain(dataset.batch(batch_size, drop_remainder=True)))
+            return iter(datasets.plain(dataset.prefetch(prefetch) if prefetch else dataset))
 
     def _read(self, iterator: tf.data.Iterator) -> list[tf.Tensor]:
         with reverb_ops():
@@ -95,9 +100,9 @@ class Session(abc.ABC):
 class _OneServer(Session):
     """A session on a table that one server holds."""
 
-    def __init__(self, *arguments: Any, batch_size: int) -> None:
+    def __init__(self, *arguments: Any, batch_size: int, prefetch: int = 0) -> None:
         super().__init__(*arguments)
-        self.handle = self._iterator(0, batch_size)
+        self.handle = self._iterator(0, batch_size, prefetch)
 
     def next_batch(self) -> Columns:
         return self._read(self.handle)
@@ -166,6 +171,7 @@ class Reader:
 
     Attributes:
         lock: Is held by the thread whose call uses the session.
+        prefetch: The number of batches that are drawn before they are asked for.
     """
 
     def __init__(self, table: TableClient, batch_size: int, alpha: float | None) -> None:
@@ -185,7 +191,15 @@ class Reader:
         self._session: Session | None = None
         self._read_ahead: Job[Columns] | None = None
         self.lock = threading.RLock()
+        self.prefetch = 0
         table.readers.add(self)
+
+    def set_prefetch(self, batches: int) -> None:
+        """Sets `prefetch`, for a table on one server. A change ends the session."""
+        if batches != self.prefetch:
+            self.prefetch = batches
+            self._open = functools.partial(self._open, prefetch=batches)
+            self.close()
 
     def session(self) -> Session:
         """Returns the open session, or waits until the table can be sampled and opens one."""

@@ -1,0 +1,112 @@
+"""Environments in worker processes."""
+
+import os
+import signal
+import threading
+import time
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+import per_tfagents as per
+from tests import tasks
+
+load = per.suite_gymnasium.load
+
+
+class Faulty(gymnasium.Wrapper):
+    """CartPole that does `fault` when it is given the action 1."""
+
+    def __init__(self, fault=bool):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self._fault = fault
+
+    def step(self, action):
+        if action:
+            self._fault()
+        *step, _ = self.env.step(action)
+        return *step, {"noise": np.random.rand(), "lock": threading.Lock()}
+
+
+def play(env, steps=30):
+    random, spec = np.random.default_rng(0), env.action_spec()
+    actions = random.integers(0, 2, (steps, env.batch_size)).astype(spec.dtype)
+    return [env.reset(), *map(env.step, actions)]
+
+
+@pytest.mark.parametrize("source", ["CartPole-v1", "Blackjack-v1", tasks.Walk])
+def test_workers_give_the_same_steps_as_none_and_leave_no_process(source):
+    before = psutil.Process().children()
+    with load(source, seed=3, batch_size=5, workers=2) as shared:
+        ours = play(shared)
+        shared.seed(4)
+        again = play(shared)
+    with load(source, seed=3, batch_size=5) as plain:
+        tf.nest.map_structure(np.testing.assert_array_equal, ours, play(plain))
+        plain.seed(4)
+        tf.nest.map_structure(np.testing.assert_array_equal, again, play(plain))
+    assert not [
+        p
+        for p in psutil.Process().children()
+        if p not in before and "track" not in str(p.cmdline())
+    ]
+
+
+def test_each_worker_has_its_own_global_generator_and_ignores_ctrl_c():
+    def noises():
+        with load(
+            lambda: Faulty(lambda: signal.raise_signal(signal.SIGINT)),
+            seed=0,
+            batch_size=2,
+            workers=2,
+        ) as env:
+            env.reset()
+            env.step(np.array([1, 0]))
+            return env.get_info()
+
+    first, second = noises()
+    assert first.keys() == {"noise"}
+    assert first != second
+    assert noises() == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "died of SIGKILL"),
+        (lambda: os._exit(3), "died with exit code 3"),
+        (lambda: time.sleep(600), "has not finished step in 2 s"),
+        (lambda: 1 / 0, "failed in step:\n(.|\n)*ZeroDivisionError"),
+    ],
+    ids=["killed", "exits", "hangs", "raises"],
+)
+def test_a_worker_that_fails_is_named(fault, message):
+    with load(lambda: Faulty(fault), batch_size=4, workers=2, worker_timeout=2) as env:
+        env.reset()
+        with pytest.raises(RuntimeError, match=r"worker 1 \(.* environments 2 to 3\) " + message):
+            env.step(np.array([0, 0, 0, 1]))
+        assert not any(process.is_alive() for process in env._vector.processes)
+        with pytest.raises(RuntimeError, match="have ended"):
+            env.reset()
+
+
+def test_a_spawned_worker_knows_the_registered_id():
+    gymnasium.register(
+        "Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=2
+    )
+    with load("Short-v0", batch_size=2, workers=1, worker_start_method="spawn") as env:
+        assert [step.step_type[0] for step in play(env, 3)] == [0, 1, 2, 0]
+
+
+def test_mistakes_are_refused():
+    with pytest.raises(ValueError, match="need batch_size"):
+        load("CartPole-v1", workers=2)
+    with pytest.raises(ValueError, match="worker_start_method must be one of"):
+        load("CartPole-v1", batch_size=2, workers=2, worker_start_method="thread")
+    with load("CartPole-v1", batch_size=2, workers=9) as env:
+        env.reset()
+        with pytest.raises(ValueError, match="3 actions for 2 environments"):
+            env.step(np.zeros(3, int))
