@@ -65,6 +65,9 @@ setup(
         "bsuite": ["bsuite>=0.3.5"],
         "minatar": ["minatar>=1.0.15"],
         "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
+        "minari": ["minari[hdf5]>=0.5.3,<0.6"],
+        # Its environments fail an assertion under later MuJoCos.
+        "robotics": ["gymnasium-robotics>=1.4,<1.5", "mujoco>=3.3,<3.4"],
         "bench": ["cpprb>=11; python_version < '3.12'"],  # It does not build with NumPy 2.
         "dev": [
             "wheel",

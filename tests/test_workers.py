@@ -1,5 +1,7 @@
 """Environments in worker processes."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -91,6 +93,36 @@ def test_a_worker_that_fails_is_named(fault, message):
         assert not any(process.is_alive() for process in env._vector.processes)
         with pytest.raises(RuntimeError, match="have ended"):
             env.reset()
+
+
+def test_workers_end_when_their_parent_is_killed_even_if_one_hangs():
+    hanging, started = multiprocessing.Pipe()
+
+    def parent():
+        def hang():
+            started.send(os.getpid())
+            time.sleep(600)
+
+        env = load(lambda: Faulty(hang), batch_size=2, workers=2)
+        env.reset()
+        env.step(np.array([0, 1]))
+
+    process = multiprocessing.get_context("fork").Process(target=parent)
+    process.start()
+    assert hanging.poll(60)
+    workers = psutil.Process(process.pid).children()
+    process.kill()
+    process.join(0.5)
+    deadline = time.monotonic() + 20
+    while any(map(is_working, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert len(workers) == 2
+
+
+def is_working(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_spawned_worker_knows_the_registered_id():

@@ -72,8 +72,10 @@ def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
     positions = itertools.count()
 
     def builder(part: Any) -> Callable[[Sequence[Any]], Any]:
+        if part is None:
+            return lambda _: None
         if not tf.nest.is_nested(part):
-            return (lambda _: None) if part is None else operator.itemgetter(next(positions))
+            return operator.itemgetter(next(positions))
         children = [builder(child) for child in nest._yield_value(part)]
         if isinstance(part, tuple) and hasattr(part, "_make"):
             return lambda values: part._make([child(values) for child in children])

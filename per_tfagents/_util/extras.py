@@ -10,8 +10,10 @@ from per_tfagents._compat import versions
 _PACKAGES = {
     "atari": "ale-py opencv-python-headless",
     "bsuite": "bsuite",
+    "minari": '"minari[hdf5]"',
     "minatar": "minatar",
     "plot": "matplotlib",
+    "robotics": 'gymnasium-robotics "mujoco~=3.3.0"',
     "video": 'matplotlib "imageio[ffmpeg]"',
 }
 

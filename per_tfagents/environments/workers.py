@@ -6,10 +6,13 @@ import atexit
 import contextlib
 import functools
 import gc
+import multiprocessing
+import os
 import pickle
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -19,6 +22,7 @@ from typing import Any, NamedTuple
 import gin
 import gymnasium
 import numpy as np
+import psutil
 import tensorflow as tf
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import TimeStep
@@ -41,16 +45,15 @@ class _Failure(NamedTuple):
     traceback: str
 
 
-class _Share(gymnasium.Env[int, int]):
+class _Share(gymnasium.Env[Any, Any]):
     """One worker's share of the batch.
 
     `AsyncVectorEnv` runs one environment in each process, and would give observations and resets
     its own conventions. So it is given this one, and is used only to call `serve`.
     """
 
-    observation_space = action_space = gymnasium.spaces.Discrete(1)
-
     def __init__(self, make: MakeEnvironment, indices: range) -> None:
+        self.observation_space = self.action_space = gymnasium.spaces.Discrete(1)
         self._make = make
         self._share = slice(indices.start, indices.stop)
         self._count = len(indices)
@@ -66,6 +69,7 @@ class _Share(gymnasium.Env[int, int]):
         # The parent decides when to stop, so that it can first save a checkpoint.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         gc.freeze()  # Collecting the parent's objects would call into threads that are not here.
         gymnasium.registry.update(registry)
         gin.parse_config(gin_config, skip_unknown=True)
@@ -98,6 +102,15 @@ class _Share(gymnasium.Env[int, int]):
 
     def _on_close(self) -> None:
         self._batch.close()
+
+
+def _end_with_parent() -> None:
+    """Ends this worker, even if it hangs, once its parent has been killed."""
+    parent = psutil.Process(multiprocessing.parent_process().pid)  # type: ignore[union-attr]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
 
 
 def _can_pickle(value: object) -> bool:

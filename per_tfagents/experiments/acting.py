@@ -127,36 +127,40 @@ class Collector:
         Args:
             steps: The number of actions.
             meanwhile: A block to take them in. The weights are read before it starts, and the
-                buffer and the callbacks get the steps after it ends.
+                buffer and `on_observations` get the steps after it ends.
         """
-        until = self.env_steps + steps
-        now = self._time_step or self.env.reset()
-        seen = []
+        seen: list[types.NestedArray] = []
         self.actor.refresh()
-        with self._observer.batching(), meanwhile or contextlib.nullcontext():
-            while self.env_steps < until:
-                action, info = self.actor(now, self.env_steps)
-                if self.on_observations:
-                    seen.append(now.observation)
-                after = self._time_step = self.env.step(action)
-                self._observer(
-                    Trajectory(
-                        now.step_type,
-                        now.observation,
-                        action,
-                        info,
-                        after.step_type,
-                        after.reward,
-                        after.discount,
-                    )
+        try:
+            with self._observer.batching(), meanwhile or contextlib.nullcontext():
+                self._step_until(self.env_steps + steps, seen)
+        finally:
+            for callback in self.on_observations if seen else ():
+                callback(tf.nest.map_structure(lambda *parts: np.concatenate(parts), *seen))
+
+    def _step_until(self, until: int, seen: list[types.NestedArray]) -> None:
+        now = self._time_step or self.env.reset()
+        while self.env_steps < until:
+            action, info = self.actor(now, self.env_steps)
+            if self.on_observations:
+                seen.append(now.observation)
+            after = self._time_step = self.env.step(action)
+            self._observer(
+                Trajectory(
+                    now.step_type,
+                    now.observation,
+                    action,
+                    info,
+                    after.step_type,
+                    after.reward,
+                    after.discount,
                 )
-                self.env_steps += len(self._returns) - now.step_type.tolist().count(_LAST)
-                self._returns += after.reward
-                if _LAST in after.step_type.tolist():
-                    self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
-                now = after
-        for callback in self.on_observations if seen else ():
-            callback(tf.nest.map_structure(lambda *parts: np.concatenate(parts), *seen))
+            )
+            self.env_steps += len(self._returns) - now.step_type.tolist().count(_LAST)
+            self._returns += after.reward
+            if _LAST in after.step_type.tolist():
+                self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
+            now = after
 
     def _finish_episodes(self, env_indices: np.ndarray) -> None:
         for index in env_indices:

@@ -68,7 +68,7 @@ class Draws(NamedTuple):
 
     in_graph: Callable[[], Sample]
     eagerly: Callable[[Axes], Sample]
-    announce_graph: Callable[[], object] = bool
+    announce_graph: Callable[[], object] = lambda: None
 
 
 class Update(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import tensorflow as tf
 from tf_agents.typing import types
@@ -84,7 +85,7 @@ class Updater:
         from_errors, is_first = kind[0], kind not in self._checked
         traced = self._checked.get(kind) or self._trace(from_errors, arguments)
         run = functools.partial(traced.flat, *arguments)
-        prepare = self._errors if from_errors else self._priorities
+        prepare: Any = self._errors if from_errors else self._priorities
         self._backend.submit_update(Update(run, kind, is_first, from_errors, prepare, arguments))
         if is_first and len(self._checked) < _MOST_SHAPES:
             self._checked[kind] = traced

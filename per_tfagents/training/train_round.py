@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents import TFAgent
@@ -17,7 +18,8 @@ from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.sample_info import SampleInfo
 from per_tfagents.training.progress import Progress
 
-Learn = Callable[[RawBatch], tuple[LossInfo, PriorityUpdate]]
+# Returns the loss and the update, and then the number of steps taken if that can differ from 1.
+Learn = Callable[[RawBatch], tuple[Any, ...]]
 
 
 class TrainRound:

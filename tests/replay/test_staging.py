@@ -112,14 +112,18 @@ def test_every_reader_sees_what_came_before_it(in_graph_buffer, tmp_path):
         lambda replay: tf.function(replay.num_frames),
         lambda replay: tf.function(lambda: replay.get_next()[1].table_size, jit_compile=True),
         lambda replay: iter(replay.as_dataset().map(lambda _, info: info.table_size)).get_next,
+        lambda replay: tf.function(
+            lambda: replay.as_dataset(single_deterministic_pass=True).reduce(0, lambda n, _: n + 1)
+        ),
     ],
-    ids=["count", "compiled draw", "pipeline"],
+    ids=["count", "compiled draw", "pipeline", "single pass"],
 )
 def test_a_graph_sees_writes_from_before_and_after_its_tracing(in_graph_buffer, make_reader):
     replay = in_graph_buffer(ITEM_SPEC)
     add_ids(replay, [0])
     read = make_reader(replay)
     assert read() == 1
+    gc.collect()
     add_ids(replay, [1])
     assert read() == 2
 

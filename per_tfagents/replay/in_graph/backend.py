@@ -113,7 +113,7 @@ class InGraphBackend:
         def eagerly(axes: Axes) -> Sample:
             return self.staging.draw(call(axes))
 
-        return Draws(lambda: self.staging.run_in_dataset(checked), eagerly, self.staging.stop)
+        return Draws(lambda: self.staging.run_unannounced(checked), eagerly, self.staging.stop)
 
     def batch_source(self, batch_size: int) -> InGraphBatchSource:
         """Returns a source whose whole round compiles under XLA."""
@@ -164,7 +164,7 @@ class InGraphBackend:
             can_wait = not update.is_first and (not update.from_errors or self._scheme_can_wait())
             staging.add(call, at_once=not can_wait)
             if update.from_errors and not can_wait:
-                staging.mirror.pop("updates", None)
+                staging.known.updates = None
 
     def _scheme_can_wait(self) -> bool:
         """Returns whether one more update from errors can wait, and if so counts it."""
@@ -173,8 +173,9 @@ class InGraphBackend:
             return False
         if period is None:
             return True
-        staging.mirror["updates"] = staging.value("updates", self.programs.scores.updates) + 1
-        return staging.mirror["updates"] < period  # The sort is not part of a joined program.
+        updates = staging.current(staging.known.updates, self.programs.scores.updates) + 1
+        staging.known.updates = updates
+        return updates < period  # The sort is not part of a joined program.
 
     @functools.cached_property
     def _scheme_is_pure(self) -> bool:

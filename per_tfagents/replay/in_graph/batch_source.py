@@ -35,7 +35,7 @@ class InGraphBatchSource(BatchSource):
 
     def run(self, call: graphs.Direct, handle: tuple[()], *arguments: tf.Tensor) -> Any:
         """Makes the call, during which no other thread can clear or restore the buffer."""
-        return self._staging.call(lambda: call(*arguments), needs_items=True)
+        return self._staging.run_function(lambda: call(*arguments), needs_items=True)
 
     def fetch(self, handle: tuple[()]) -> Sample:
         """Draws a batch, which is already decoded."""

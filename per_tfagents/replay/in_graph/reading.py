@@ -30,7 +30,7 @@ class KeyReader:
     def _read(self, keys: tf.Tensor, size: int | tf.Tensor) -> Sample:
         """Reads the items that are still held. Padding `keys` to `size` saves a compilation."""
         padded = tf.pad(keys, [[0, size - tf.size(keys)]], constant_values=-1)
-        sample, held = self._staging.run_in_dataset(lambda: self._programs.read(padded))
+        sample, held = self._staging.run_unannounced(lambda: self._programs.read(padded))
         kept = tf.where(held)[:, 0]
         return tf.nest.map_structure(lambda x: tf.gather(x, kept), sample)
 
@@ -49,9 +49,10 @@ class KeyReader:
         """Returns the items that are held when an iterator starts, oldest first."""
 
         def batches(_: tf.Tensor) -> tf.data.Dataset:
-            return self._batches_of(self._staging.run_in_dataset(self._held_keys), batch_size)
+            return self._batches_of(self._staging.run_unannounced(self._held_keys), batch_size)
 
-        return self._announced(tf.data.Dataset.range(1).flat_map(as_written(batches)))
+        self._staging.stop()  # Any graph may read it from now on.
+        return tf.data.Dataset.range(1).flat_map(as_written(batches))
 
     def _trace_snapshot(self, batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
         finish = as_written(lambda x, info: (self._format.without_lone_time_axis(x), info))
@@ -59,7 +60,7 @@ class KeyReader:
         @tf.function(autograph=False)  # The dataset's functions are then traced only once.
         def snapshot(count: tf.Tensor) -> tf.data.Dataset:
             subset = self._programs.sampler.subset
-            keys = self._staging.run_in_dataset(lambda: subset(self._held_keys(), count))
+            keys = self._staging.run_unannounced(lambda: subset(self._held_keys(), count))
             return self._batches_of(keys, batch_size).map(finish)
 
         return snapshot
@@ -68,9 +69,6 @@ class KeyReader:
         """Returns distinct items, chosen uniformly from those held now."""
         self._staging.run(self._programs.require_items)
         count = tf.constant(min(max_items, self._programs.storage.capacity))
-        return self._announced(datasets.plain(self._snapshot_function(batch_size)(count)))
-
-    def _announced(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """Lets no write wait while the dataset lives. Its iterators keep it alive."""
-        self._staging.pause_for(dataset)
+        dataset = datasets.plain(self._snapshot_function(batch_size)(count))
+        self._staging.pause_for(dataset)  # Its iterators keep it alive.
         return dataset

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import re
 import threading
 import weakref
@@ -55,35 +56,48 @@ class Batch(Protocol):
         """Returns the call, and starts to gather anew."""
 
 
-class _FailureCount:
-    """A context that counts the errors that leave it, and empties the mirror at each."""
+@dataclasses.dataclass
+class Known:
+    """What the variables will hold after the waiting calls, which saves applying those to look.
 
-    def __init__(self, mirror: dict[str, int]) -> None:
-        self.count = 0
-        self._mirror = mirror
+    As a context, it counts the errors that leave the block, and forgets the rest at each.
+
+    Attributes:
+        row_head: The serial of the next row, or None. Only windows from Python keep it up to date.
+        least_size: A number that the size is not below. Each write lowers it.
+        updates: The updates since the ranks were sorted, or None.
+        failures: The number of times that waiting calls may have been lost to an error.
+    """
+
+    row_head: int | None = None
+    least_size: int = 0
+    updates: int | None = None
+    failures: int = 0
+
+    def forget(self) -> None:
+        """Takes note that other code may have changed the variables."""
+        self.row_head, self.least_size, self.updates = None, 0, None
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
-            self.count += 1
-            self._mirror.clear()
+            self.failures += 1
+            self.forget()
 
 
 class Staging:
     """The way to the buffer's variables, with the calls that are waiting.
 
     Attributes:
-        lock: Held by whoever adds a call, or uses `mirror`.
-        mirror: Values that the waiting calls will leave, by name, for those who can predict them.
-            It is emptied whenever other code may have changed the variables.
+        lock: Held by whoever adds a call, or uses `known`.
+        known: What is known of the variables without reading them.
     """
 
     def __init__(self, programs: Programs) -> None:
         self.lock = threading.RLock()
-        self.mirror: dict[str, int] = {}
-        self._counting_failures = _FailureCount(self.mirror)
+        self.known = Known()
         self._programs = programs
         self._device = programs.storage.size.device
         self._guard = Guard(self._device)
@@ -94,11 +108,6 @@ class Staging:
         self._repeats: collections.Counter[Hashable] = collections.Counter()
         self._alone: dict[Hashable, graphs.Direct] = {}
         self._joined: dict[Hashable, graphs.Direct | None] = {}
-
-    @property
-    def failures(self) -> int:
-        """The number of times that waiting calls may have been lost to an error."""
-        return self._counting_failures.count
 
     @property
     def is_on(self) -> bool:
@@ -120,38 +129,34 @@ class Staging:
     # Adding calls.
 
     def add(self, call: Call, writes: int = 0, *, at_once: bool = False) -> None:
-        """Adds a call that writes at most this many rows and items."""
+        """Adds a call that writes at most this many rows and items, each of which may evict one."""
         forks.refuse_forked_child()
         with self.lock:
             self._close_batch()
             self._waiting.append(call)
             if writes:
-                self.mirror.pop("row_head", None)
-                self._note_writes(writes)
+                self.known.row_head = None
+                self.known.least_size -= writes
             if at_once or not self.is_on or len(self._waiting) > _MOST_WAITING:
                 self.apply()
 
     def gather(self, batch: Batch, writes: int) -> None:
         """Notes that `batch` has grown, and will follow the waiting calls. It needs the lock."""
         self._batch = batch
-        self._note_writes(writes)
-
-    def _note_writes(self, count: int) -> None:
-        if "least_size" in self.mirror:  # A row or an item evicts at most one item.
-            self.mirror["least_size"] -= count
+        self.known.least_size -= writes
 
     def _close_batch(self) -> None:
         batch, self._batch = self._batch, None
         if batch is not None:
-            with self._counting_failures:
+            with self.known:
                 self._waiting.append(batch.close())
 
-    def value(self, name: str, variable: tf.Variable) -> int:
-        """Returns `mirror[name]`, which is read from `variable` if need be. It needs the lock."""
-        if name not in self.mirror or not self.is_on:
-            self.apply()
-            self.mirror[name] = int(graphs.read(variable))
-        return self.mirror[name]
+    def current(self, known: int | None, variable: tf.Variable) -> int:
+        """Returns a field of `known` if it holds, and otherwise reads it. It needs the lock."""
+        if known is not None and self.is_on:
+            return known
+        self.apply()
+        return int(graphs.read(variable))
 
     # Running them.
 
@@ -171,7 +176,7 @@ class Staging:
         call = self._waiting[0]
         compiled = None if call.alone else self._compiled(call)
         del self._waiting[0]
-        with self._counting_failures:
+        with self.known:
             if compiled is not None:
                 return compiled.flat(*call.arguments)
             assert call.alone is not None
@@ -188,9 +193,9 @@ class Staging:
         """Raises `ValueError` if the waiting calls leave the buffer empty."""
         forks.refuse_forked_child()
         with self.lock:
-            if self.mirror.get("least_size", 0) <= 0 or not self.is_on:
+            if self.known.least_size <= 0 or not self.is_on:
                 self.apply()
-                self.mirror["least_size"] = self._programs.checked_size()
+                self.known.least_size = self._programs.checked_size()
 
     def draw(self, draw: Call) -> Any:
         """Runs the waiting calls and then `draw`, as one program if they have come that way before.
@@ -207,7 +212,7 @@ class Staging:
                 return self._compiled(draw)()
             arguments = [tensor for call in self._waiting for tensor in call.arguments]
             self._waiting.clear()
-            with self._counting_failures:
+            with self.known:
                 return joined(*arguments)
 
     def _join(self, draw: Call) -> graphs.Direct | None:
@@ -236,18 +241,23 @@ class Staging:
     # All other uses of the variables.
 
     def run(self, programs: Callable[[], _Result]) -> _Result:
-        """Runs or traces `programs` after the waiting calls. They must not come back here."""
+        """Runs `programs` after the waiting calls, or traces them and so ends the staging.
+
+        They must not use this object again.
+        """
         if tf.executing_eagerly():
             with tf.device(self._device):
-                return self.call(programs)
+                return self.run_function(programs)
         self.stop()
         return self._guard.trace(programs)
 
-    def run_in_dataset(self, programs: Callable[[], _Result]) -> _Result:
+    def run_unannounced(self, programs: Callable[[], _Result]) -> _Result:
         """Does what `run` does, for a dataset that will call `stop` or `pause_for` by itself."""
         return self.run(programs) if tf.executing_eagerly() else self._guard.trace(programs)
 
-    def call(self, function: Callable[[], _Result], *, needs_items: bool = False) -> _Result:
+    def run_function(
+        self, function: Callable[[], _Result], *, needs_items: bool = False
+    ) -> _Result:
         """Applies the waiting calls, and then a function that runs programs but writes no rows."""
         with self.lock:
             self.apply()
@@ -259,7 +269,7 @@ class Staging:
         finally:
             self._guard.lock.release_shared()
             with self.lock:
-                self.mirror.pop("updates", None)
+                self.known.updates = None
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -270,11 +280,11 @@ class Staging:
                 with self._guard.exclusive():
                     yield
             finally:
-                self.mirror.clear()
+                self.known.forget()
 
     def discard(self) -> None:
         """Drops the waiting calls, because the variables are being replaced."""
         with self.lock:
             self._close_batch()
             self._waiting.clear()
-            self.mirror.clear()
+            self.known.forget()

@@ -63,7 +63,7 @@ class _Windows:
 class InGraphItemWriter:
     """The `ItemWriter` of all the buffer's streams. It gathers their windows into one call.
 
-    A row's `place` is the count of `Staging.failures` when it was written, and its serial plus 1.
+    A row's `place` is the count of `Known.failures` when it was written, and its serial plus 1.
     """
 
     def __init__(self, item_format: ItemFormat, programs: Programs, staging: Staging) -> None:
@@ -79,7 +79,7 @@ class InGraphItemWriter:
         staging, gathered, storage = self._staging, self._gathered, self._programs.storage
         values = [math.nan] * len(windows) if priorities is None else priorities.tolist()
         with staging.lock:
-            head = staging.value("row_head", storage.row_head)
+            head = staging.current(staging.known.row_head, storage.row_head)
             for window, priority in zip(windows, values, strict=True):
                 if max(len(gathered.rows), len(gathered.items)) + self._format.rows > self._limit:
                     head = self._apply(head)
@@ -92,18 +92,19 @@ class InGraphItemWriter:
         staging, gathered, before = self._staging, self._gathered, head
         if not gathered.items:
             gathered.base = head
-        # A paused stream's rows may be close to being overwritten, and are stored again.
-        fresh = (staging.failures, head - self._programs.storage.ring // 2)
-        oldest = window.rows[0].place
-        again = oldest is None or oldest <= fresh
+        # Rows are stored again if an error may have lost them, or if their stream has paused for
+        # so long that they are close to being overwritten.
+        failures, oldest = staging.known.failures, window.rows[0].place
+        stale = head - self._programs.storage.ring // 2
+        again = oldest is None or oldest[0] != failures or oldest[1] <= stale
         for row in window.rows:
             if again or row.place is None:
                 head += 1
-                row.place = (staging.failures, head)
+                row.place = (failures, head)
                 gathered.rows.append(row)
         gathered.items.append(self._format.padded([row.place[1] for row in window.rows]))
         gathered.priorities.append(priority)
-        staging.mirror["row_head"] = head
+        staging.known.row_head = head
         staging.gather(gathered, head - before + 1)
         return head
 
