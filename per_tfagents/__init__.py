@@ -30,6 +30,8 @@ with _start_up.importing(__version__):
         sac_agent,
         td3_agent,
     )
+    from per_tfagents.experiments.logged.reading import add_minari_dataset
+    from per_tfagents.experiments.logged.recording import record_minari_dataset
     from per_tfagents.experiments.policy import Policy, load_policy
     from per_tfagents.experiments.run import Run
     from per_tfagents.experiments.settings import Experiment, load_config
@@ -44,7 +46,9 @@ with _start_up.importing(__version__):
     )
     from per_tfagents.replay.buffer import PrioritizedReplayBuffer
     from per_tfagents.replay.errors import ReplayTimeoutError
+    from per_tfagents.replay.hindsight import Hindsight
     from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
+    from per_tfagents.replay.mixture.mixture import ReplayMixture
     from per_tfagents.replay.observer import Observer
     from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
     from per_tfagents.replay.reverb_backend.stock import with_importance_weights
@@ -61,6 +65,7 @@ __all__ = [
     "Experiment",
     "Exploration",
     "GymnasiumWrapper",
+    "Hindsight",
     "InformationDirected",
     "LinearSchedule",
     "LossAdjusted",
@@ -76,6 +81,7 @@ __all__ = [
     "PrioritizedTFReplayBuffer",
     "Proportional",
     "RankBased",
+    "ReplayMixture",
     "ReplayTimeoutError",
     "Run",
     "SampleInfo",
@@ -85,6 +91,7 @@ __all__ = [
     "Uniform",
     "UpperConfidenceBound",
     "adapter_for",
+    "add_minari_dataset",
     "bdqn_agent",
     "c51_agent",
     "ddpg_agent",
@@ -94,6 +101,7 @@ __all__ = [
     "load_run",
     "make_train_step",
     "pal_loss",
+    "record_minari_dataset",
     "register_agent",
     "sac_agent",
     "suite_gymnasium",

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from scipy import stats
 from tf_agents.specs import BoundedTensorSpec
@@ -94,11 +95,17 @@ def contents(replay, ids=ids_of, num_steps=None):
     return tf.nest.map_structure(lambda x: x[first], sample)
 
 
-def priorities(replay):
-    return contents(replay)[1].priority
+def priorities(replay, ids=ids_of):
+    return contents(replay, ids)[1].priority
 
 
 def assert_frequencies(ids, masses):
     """Chi-square at 1e-6: one false alarm in a million runs."""
     expected = np.asarray(masses, float) / np.sum(masses) * len(ids)
     assert stats.chisquare(np.bincount(ids, minlength=len(masses)), expected).pvalue > 1e-6
+
+
+def assert_same_stats(found, saved):
+    """The last digit of a power or a logarithm depends on the processor."""
+    tf.nest.assert_same_structure(found, saved)
+    assert tf.nest.flatten(found) == pytest.approx(tf.nest.flatten(saved), rel=1e-12)

@@ -28,7 +28,7 @@ from per_tfagents.experiments.distributed import server
 from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.settings import Experiment
 from tests.conftest import CAN_HAVE_REVERB
-from tests.episodes import contents
+from tests.episodes import assert_same_stats, contents
 
 FIXTURES = Path(__file__).parent / "fixtures/version_1"
 OPTIONS = {"capacity": 8, "sequence_length": 3, "gamma": 0.5, "prioritization": per.RankBased()}
@@ -55,12 +55,6 @@ def test_a_buffer_in_a_tf_checkpoint(in_graph_buffer):
     replay = in_graph_buffer(**OPTIONS)
     tf.train.Checkpoint(replay=replay).read(str(FIXTURES / "tf_checkpoint/saved")).assert_consumed()
     check_buffer(replay)
-
-
-def assert_same_stats(found, saved):
-    """The last digit of a power or a logarithm depends on the processor."""
-    tf.nest.assert_same_structure(found, saved)
-    assert tf.nest.flatten(found) == pytest.approx(tf.nest.flatten(saved), rel=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +128,9 @@ def test_a_learners_folder_resumes_on_a_released_server(tmp_path):
         for name in ("batches", "beta", "insert_priority"):
             assert run.replay.stats()[name] == before["replay"][name]
         link = Link(experiment, actor, [host.server_address], stack)
-        experience.make_collector(experiment, actor, link.replay, stack).collect(400)
+        experience.make_collector(
+            experiment, actor, link.replay, building.make_env(experiment)
+        ).collect(400)
         link.replay.flush()
         run.train()
     first, second = metrics_file.read(root)

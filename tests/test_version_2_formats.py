@@ -13,7 +13,7 @@ from tf_agents.trajectories.time_step import restart
 
 import per_tfagents as per
 from per_tfagents.experiments import metrics_file, study
-from tests.episodes import SPEC, contents, episode, stack
+from tests.episodes import SPEC, assert_same_stats, contents, episode, stack
 
 FIXTURES = Path(__file__).parent / "fixtures/version_2"
 STUDY = {
@@ -80,7 +80,8 @@ def test_a_study_whose_run_normalizes_its_observations(tmp_path):
     (before,) = metrics_file.read(root)
     policy, states = per.load_policy(root), np.random.default_rng(0).normal(size=(20, 4))
     with per.load_run(root) as run:
-        assert (run.evaluate(), run.replay.stats()) == (before["eval_return"], before["replay"])
+        assert run.evaluate() == before["eval_return"]
+        assert_same_stats(run.replay.stats(), before["replay"])
         greedy = run.agent.policy.action(restart(np.float32(states), batch_size=20)).action
     assert [policy.act(state) for state in states] == greedy.numpy().tolist()
     with per.train(per.load_config(str(root / "config.gin"), steps=232), root) as run:

@@ -13,7 +13,16 @@ import tensorflow as tf
 from absl import app, flags
 
 import per_tfagents as per
-from benchmarks.speed import footprint, hand_written, harness, peers, private_api, runs, stock
+from benchmarks.speed import (
+    footprint,
+    hand_written,
+    harness,
+    importing,
+    peers,
+    private_api,
+    runs,
+    stock,
+)
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
@@ -26,6 +35,10 @@ _BUFFERS = {"Reverb": per.PrioritizedReverbReplayBuffer, "in-graph": per.Priorit
 
 def _writer(workload: Workload, observer: Any, stored: Callable[[], object] = bool) -> Side:
     steps = itertools.cycle(workload.steps)
+    for count in (4, 40, 400):  # The in-graph buffer compiles a write for each of these sizes.
+        for step in itertools.islice(steps, count):
+            observer(step)
+        stored()
 
     def finish() -> None:
         observer.flush()
@@ -150,6 +163,7 @@ MEASURES: dict[str, Callable[[], None]] = {
     "peer_runs": runs.against_peers,
     "workers": runs.workers,
     "xla": xla,
+    "importing": importing.transitions,
     "peers": peers.against_peers,
     "scaling": peers.scaling,
     "memory": footprint.memory,

@@ -24,6 +24,7 @@ from per_tfagents.replay.reverb_backend import library
 
 _BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
 _TURN_STEPS = 1024
+_WARM_UP_STEPS = 4500  # By then a run on Reverb has compiled the loop that draws ahead.
 _SLOW_STEP_SECONDS = 0.004
 
 
@@ -45,7 +46,8 @@ def _run(
         while run.source.env_steps < target:
             run._round()
 
-    advance()
+    while run.source.env_steps < _WARM_UP_STEPS:
+        advance()
     return Side(advance, steps)
 
 
@@ -109,8 +111,6 @@ def against_peers() -> None:
                 request = stack.enter_context(peer_process.started("run_peer.py", name, threads))
                 side = Side(functools.partial(request, _TURN_STEPS), _TURN_STEPS)
                 theirs[f"{name}, threads={threads}"] = side
-        for side in [*ours.values(), *theirs.values()] * 4:  # Reverb draws ahead from 4,096 items.
-            side.call()
         times = race(ours | theirs, 2)
     measure = f"cartpole_per: whole run on TensorFlow {tf.__version__}"
     for name in libraries:

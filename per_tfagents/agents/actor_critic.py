@@ -14,7 +14,7 @@ from tf_agents.trajectories import TimeStep, Trajectory
 from per_tfagents._compat import stock_agents
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 
 
 class ActorCriticAdapter(AgentAdapter):
@@ -44,7 +44,7 @@ class ActorCriticAdapter(AgentAdapter):
             agent.critic_loss(start, policy_step.action, end, **self._critic_options(agent))
         return _largest_error(agent, experience, calls)
 
-    def check(self, agent: TFAgent, replay: PrioritizedReplayBuffer) -> None:
+    def check(self, agent: TFAgent, replay: Replay) -> None:
         """Also refuses a recurrent agent."""
         weighting.require_feed_forward(agent)
         super().check(agent, replay)
@@ -74,7 +74,7 @@ class Td3Adapter(ActorCriticAdapter):
         with super().prepared(agent, experience, weights) as weights:
             yield weights
 
-    def check(self, agent: TFAgent, replay: PrioritizedReplayBuffer) -> None:
+    def check(self, agent: TFAgent, replay: Replay) -> None:
         """Also refuses a strategy with several replicas."""
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(

@@ -16,6 +16,7 @@ from tf_agents.typing import types
 from per_tfagents._compat import stock_agents, tracing
 from per_tfagents.agents import weighting
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
 
 ExportedFunction = Callable[[types.NestedTensor], types.NestedTensor]
 
@@ -112,9 +113,7 @@ class AgentAdapter:
         """
         return {}
 
-    def between_steps(
-        self, agent: TFAgent, replay: PrioritizedReplayBuffer, steps_taken: int
-    ) -> None:
+    def between_steps(self, agent: TFAgent, replay: Replay, steps_taken: int) -> None:
         """Does the agent's work outside its gradient steps, such as a refit. None by default.
 
         It runs eagerly, after each call of a train step and each `run` of a learner.
@@ -134,7 +133,7 @@ class AgentAdapter:
         """
         return type(self).between_steps is not AgentAdapter.between_steps
 
-    def check(self, agent: TFAgent, replay: PrioritizedReplayBuffer) -> None:
+    def check(self, agent: TFAgent, replay: Replay) -> None:
         """Refuses an agent and a buffer that do not fit together, before any training.
 
         An override should call this one too.
@@ -148,7 +147,7 @@ class AgentAdapter:
             ValueError: If the two differ in sequence length or gamma, or a uniform view is missing.
         """
         name = type(agent).__name__
-        if not isinstance(replay, PrioritizedReplayBuffer):
+        if not isinstance(replay, PrioritizedReplayBuffer | ReplayMixture):
             raise TypeError(
                 f"replay must be a prioritized buffer, got {type(replay).__name__}. A stock Reverb "
                 "buffer can be adopted with PrioritizedReverbReplayBuffer.wrap()."

@@ -18,7 +18,7 @@ from per_tfagents._compat import stock_agents
 from per_tfagents._util import gin_names
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 
 
 def loss(
@@ -89,7 +89,7 @@ class CategoricalAdapter(AgentAdapter):
             return super().td_errors(agent, experience)
         return loss(agent, experience).extra.td_error
 
-    def check(self, agent: CategoricalDqnAgent, replay: PrioritizedReplayBuffer) -> None:
+    def check(self, agent: CategoricalDqnAgent, replay: Replay) -> None:
         """Also refuses a recurrent agent, and a loss that is built on the stock, unweighted one."""
         is_ours = isinstance(agent, PrioritizedCategoricalDqnAgent)
         if not (is_ours or stock_agents.has_stock_categorical_loss(agent)):

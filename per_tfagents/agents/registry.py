@@ -18,7 +18,7 @@ from per_tfagents.agents.bdqn.adapter import BdqnAdapter
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import CategoricalAdapter
 from per_tfagents.agents.dqn import DqnAdapter
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 
 TrainFn = Callable[[TFAgent, Trajectory, tf.Tensor], tuple[LossInfo, tf.Tensor]]
 
@@ -64,9 +64,7 @@ class _FunctionAdapter(AgentAdapter):
     def has_work_between_steps(self, agent: TFAgent, steps_taken: int) -> bool:
         return self._parent.has_work_between_steps(agent, steps_taken)
 
-    def between_steps(
-        self, agent: TFAgent, replay: PrioritizedReplayBuffer, steps_taken: int
-    ) -> None:
+    def between_steps(self, agent: TFAgent, replay: Replay, steps_taken: int) -> None:
         self._parent.between_steps(agent, replay, steps_taken)
 
 

@@ -4,6 +4,7 @@ usage: per-tfagents COMMAND [flags]
 
   train    --gin_file=CONFIG [--root_dir=DIR]           train, or resume the run in DIR
   eval     --root_dir=DIR [--video=FILE]                play the run's best policy
+  record   --root_dir=DIR --dataset=ID [--episodes=N]   save its episodes as a Minari dataset
   study    --gin_file=CONFIG --root_dir=DIR --vary=...  train each combination on several seeds
   report   DIR... [--output=FILE] [--table=FILE]        plot runs and print a summary
   serve    --gin_file=CONFIG --root_dir=DIR --port=N    host the replay for many machines
@@ -22,6 +23,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from absl import app, flags, logging
 
@@ -38,6 +40,7 @@ from per_tfagents.experiments import (
     stopping,
 )
 from per_tfagents.experiments.distributed import actor, server
+from per_tfagents.experiments.logged import recording
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.study import plan, runner
 
@@ -72,7 +75,8 @@ flags.DEFINE_string("env", None, "Any id that gymnasium.make takes.")
 _define_whole_number("steps", None, "Environment steps to train for.")
 _define_whole_number("checkpoint_every", None, "Environment steps between checkpoints.")
 _define_whole_number("seed", None, "The seed. For collect, the default is random.", least=0)
-_define_whole_number("episodes", None, "eval: the number of episodes.")
+_define_whole_number("episodes", None, "eval, record: the number of episodes.")
+flags.DEFINE_string("dataset", None, "A Minari dataset to learn from. record: the new one's id.")
 flags.DEFINE_string("video", None, "eval: an .mp4 or .gif to film the first episode into.")
 flags.DEFINE_multi_string("vary", [], "study: a setting's values, as 'Experiment.n_step=[1, 3]'.")
 _define_whole_number("seeds", 5, "study: how many seeds each combination gets, from --seed on.")
@@ -95,7 +99,7 @@ def _experiment(*first_bindings: str) -> settings.Experiment:
     if not files:
         saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
         files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
-    overrides = _overrides("env", "steps", "checkpoint_every", "seed")
+    overrides = _overrides("env", "steps", "checkpoint_every", "seed", "dataset")
     return settings.load_config(files, [*first_bindings, *FLAGS.gin_bindings], **overrides)
 
 
@@ -121,11 +125,18 @@ def _eval() -> None:
     )
 
 
+def _record() -> None:
+    root, options = _required("root_dir"), _overrides("episodes", "seed")
+    dataset = recording.record_minari_dataset(root, _required("dataset"), **options)
+    mean = np.mean([episode.rewards.sum() for episode in dataset.iterate_episodes()])
+    print(f"Recorded {dataset.id}: {dataset.total_episodes} episodes, with mean return {mean:.1f}.")
+
+
 def _study() -> runner.Outcome:
     study = plan.Study(
         _required("root_dir"),
         FLAGS.gin_file or ["cartpole_per"],
-        FLAGS.gin_bindings,
+        [*FLAGS.gin_bindings, *(f"Experiment.dataset = {d!r}" for d in [FLAGS.dataset] if d)],
         vary=FLAGS.vary,
         seeds=FLAGS.seeds,
         first_seed=FLAGS.seed or 0,
@@ -152,6 +163,7 @@ def _collect() -> Stop:
 _COMMANDS: dict[str, Callable[[], Stop | runner.Outcome | None]] = {
     "train": lambda: _train([]),
     "eval": _eval,
+    "record": _record,
     "study": _study,
     "serve": lambda: server.serve(_experiment(), _required("root_dir"), FLAGS.port),
     "collect": _collect,

@@ -1,7 +1,9 @@
-"""Environment families from optional packages: MinAtar, Atari and bsuite's Deep Sea."""
+"""Environment families that are registered on demand, most of them from optional packages."""
 
 from __future__ import annotations
 
+import contextlib
+import io
 from typing import Any
 
 import gin
@@ -10,8 +12,10 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from per_tfagents._util import checks, extras, limits
+from per_tfagents.environments import bit_flip
 
 _DEEP_SEA = "bsuite/DeepSea-v0"
+_ROBOTICS = ("Fetch", "HandManipulate", "HandReach", "PointMaze", "AntMaze")
 
 
 def register(name: str) -> None:
@@ -24,6 +28,11 @@ def register(name: str) -> None:
             module.register_envs()
     elif name.startswith("ALE/") or "NoFrameskip" in name:
         extras.require("ale_py", "atari", name)
+    elif name.startswith(_ROBOTICS):
+        with contextlib.redirect_stderr(io.StringIO()):  # It prints a notice about other tasks.
+            extras.require("gymnasium_robotics", "robotics", name)
+    elif name == bit_flip.ID:
+        gymnasium.register(bit_flip.ID, entry_point=f"{bit_flip.__name__}:BitFlip")
     elif name == _DEEP_SEA:
         gymnasium.register(_DEEP_SEA, entry_point=f"{__name__}:DeepSea")
 

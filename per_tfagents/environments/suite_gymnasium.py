@@ -49,7 +49,8 @@ def load(
 
     Args:
         environment_name: Any id that `gymnasium.make` takes, `module:Id` included; also
-            `MinAtar/...`, `ALE/...` and `bsuite/DeepSea-v0`, if their packages are installed.
+            `BitFlip-v0`, and `MinAtar/...`, `ALE/...`, `Fetch...` and `bsuite/DeepSea-v0` if their
+            packages are installed.
             Or a function that returns a new Gymnasium environment or `PyEnvironment`, or such an
             environment itself, which is copied.
         discount: The discount of each step that does not terminate.

@@ -242,6 +242,16 @@ def seed_if_possible(env: py_environment.PyEnvironment, seed: int | None) -> Non
             env.seed(seed)
 
 
+def attribute_of(env: py_environment.PyEnvironment, name: str) -> Any:
+    """Returns an attribute of the outermost wrapper or environment that has it, or None."""
+    if hasattr(env, name) or not hasattr(env, "gym"):  # TF-Agents' wrappers pass both on.
+        return getattr(env, name, None)
+    try:
+        return env.gym.get_wrapper_attr(name)
+    except AttributeError:
+        return None
+
+
 def info_of(env: py_environment.PyEnvironment) -> dict[str, Any]:
     """Returns an environment's last `info`, which is empty if it has none."""
     try:

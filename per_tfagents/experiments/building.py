@@ -6,6 +6,7 @@ Everything here reads gin's bindings, so the experiment's own config must be act
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -19,12 +20,13 @@ from tf_agents.specs import tensor_spec
 from per_tfagents._compat import gin_config
 from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import registry
-from per_tfagents.environments import suite_gymnasium
+from per_tfagents.environments import suite_gymnasium, wrappers
 from per_tfagents.experiments import factories, masks, python_values
 from per_tfagents.experiments.factories import normalizer, observations, options
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.prioritization import schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 
@@ -124,7 +126,46 @@ def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuff
         return make_reverb_replay(experiment, agent)
     checks.one_of("A resolved Experiment.buffer", experiment.buffer, ("reverb", "in_graph"))
     arguments = _replay_arguments(experiment)
+    bound = gin.get_bindings(PrioritizedTFReplayBuffer, resolve_references=False)
+    if experiment.hindsight is not None and bound.get("step_capacity") is None:
+        # A relabelled item shares no steps with others.
+        arguments["step_capacity"] = (experiment.capacity + experiment.num_envs) * _rows(experiment)
     return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=experiment.seed, **arguments)
+
+
+def make_protected_replay(
+    experiment: Experiment, agent: TFAgent, items: int, steps: int
+) -> PrioritizedTFReplayBuffer:
+    """Returns a buffer that just holds a dataset's items, given its own number of steps."""
+    relabelled = items - items // items_per_step(experiment)
+    arguments = _replay_arguments(experiment) | {
+        "capacity": items,
+        "step_capacity": steps + (relabelled + 2) * _rows(experiment),
+    }
+    on_reverb = gin.get_bindings(PrioritizedReverbReplayBuffer)
+    arguments |= {n: on_reverb[n] for n in ("stride", "eta", "frame_axis") if n in on_reverb}
+    return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=experiment.seed + 1, **arguments)
+
+
+def _rows(experiment: Experiment) -> int:
+    return experiment.n_step + experiment.frame_stack
+
+
+def items_per_step(experiment: Experiment) -> int:
+    """Returns how many items an action makes."""
+    return 1 + (0 if experiment.hindsight is None else experiment.hindsight.goals)
+
+
+def make_hindsight(experiment: Experiment, env: PyEnvironment) -> Hindsight | None:
+    """Returns the experiment's `Hindsight`, with the environment's functions where it has none."""
+    if (hindsight := experiment.hindsight) is None:
+        return None
+    functions = {
+        name: getattr(hindsight, name) or wrappers.attribute_of(env.prototype, name)
+        for name in ("compute_reward", "compute_terminated")
+    }
+    with gin_config.empty_config():
+        return dataclasses.replace(hindsight, **functions)
 
 
 def make_reverb_replay(

@@ -18,6 +18,7 @@ from per_tfagents.experiments import settings
 from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.settings import SIZES
 
 Counters = dict[str, Any]
 
@@ -54,6 +55,7 @@ class Checkpoints:
         experiment: The run's settings.
         agent: The agent to save and restore.
         replay: Its buffer, or None to restore the agent alone.
+        protected: The buffer of the run's dataset, if it has one of its own.
     """
 
     def __init__(
@@ -62,10 +64,12 @@ class Checkpoints:
         experiment: Experiment,
         agent: TFAgent,
         replay: PrioritizedReplayBuffer | None,
+        protected: PrioritizedReplayBuffer | None = None,
     ) -> None:
         self._archive = _archive(root, experiment.keep_checkpoints)
         self._agent = agent
         self._replay = replay
+        self._protected = protected
         self._sequence_length = experiment.n_step + 1
         self._settings = {
             "env": settings.env_name(experiment),
@@ -91,13 +95,18 @@ class Checkpoints:
         assert self._replay is not None
         _require_finite(self._agent)
         meta = {"settings": self._settings, "counters": counters}
+        if self._protected is not None:
+            meta["dataset"] = self._protected.settings()
         with self._archive.write(meta) as path, tensorflow_writing(path) as alias:
             tf.train.Checkpoint(agent=self._agent).write(str(alias / "agent"))
             (alias / "replay").mkdir()
             self._replay.write_state(alias / "replay")
+            if self._protected is not None:
+                (alias / "dataset").mkdir()
+                self._protected.write_state(alias / "dataset")
 
     def restore(self) -> Counters:
-        """Loads the newest intact checkpoint, and returns its counters.
+        """Loads the newest intact checkpoint, and returns its counters. The buffer may be larger.
 
         Raises:
             ValueError: If all are damaged, or it was saved with other settings.
@@ -106,7 +115,13 @@ class Checkpoints:
         saved = save.meta["settings"]
         if self._replay is None:
             saved = {name: saved.get(name) for name in self._settings}
-        archive.require_same(saved, self._settings, save.path)
+        # A run's buffer may grow. A smaller one would lose items.
+        grows = self._settings.get("capacity", 0) > saved.get("capacity", 0)
+        sizes = {name: self._settings[name] for name in SIZES if grows and name in self._settings}
+        archive.require_same(saved | sizes, self._settings, save.path)
+        protected = self._protected if "dataset" in save.meta else None
+        if protected is not None:
+            archive.require_same(save.meta["dataset"], protected.settings(), save.path / "dataset")
         counters: Counters = save.meta["counters"]
         self._create_optimizer_variables()
         with paths.plain_alias(save.path) as alias:
@@ -115,7 +130,9 @@ class Checkpoints:
                 status.assert_consumed()
             status.expect_partial()
             if self._replay is not None:
-                self._replay.read_state(alias / "replay", save.version)
+                self._replay.read_state(alias / "replay", save.version, saved if grows else None)
+            if protected is not None:
+                protected.read_state(alias / "dataset", save.version)
         return counters
 
     def _create_optimizer_variables(self) -> None:

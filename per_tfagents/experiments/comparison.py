@@ -32,6 +32,8 @@ def task(experiment: Experiment) -> dict[str, Any]:
     if not isinstance(env, str):
         bound = gin.get_bindings(Experiment, resolve_references=False).get("env")
         env = python_values.describe(env, in_full=False) if bound is None else _text(bound)
+    if experiment.hindsight is not None:  # A learner counts steps by the items that they make.
+        options["Hindsight.goals"] = str(experiment.hindsight.goals)
     return {"env": env, "gamma": experiment.gamma, **options}
 
 
@@ -48,8 +50,10 @@ def _identity(experiment: Experiment, role: str, *, is_built: bool = True) -> di
         and (key.selector in called or not is_built)
     }
     scale = ", ".join(sorted(scales)) or "1"
-    mask = {"action_mask": experiment.action_mask} if experiment.action_mask else {}
-    return {**task(experiment), "seed": experiment.seed, "reward_scale_factor": scale, **mask}
+    given = {"action_mask": experiment.action_mask} if experiment.action_mask else {}
+    if experiment.dataset:
+        given["dataset"] = experiment.dataset
+    return {**task(experiment), "seed": experiment.seed, "reward_scale_factor": scale, **given}
 
 
 def require_same_run(root: Path, stamp: dict[str, Any], experiment: Experiment) -> None:

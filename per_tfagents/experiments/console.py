@@ -22,6 +22,11 @@ def speaking(verbose: bool) -> Iterator[None]:
         _is_verbose.reset(token)
 
 
+def is_verbose() -> bool:
+    """Returns whether this thread prints."""
+    return _is_verbose.get()
+
+
 def say(line: str) -> None:
     """Prints a line above any progress bar. Output to a full disk is lost, and the run goes on."""
     if _is_verbose.get():

@@ -34,7 +34,8 @@ def make_collector(
     td_error_fn = None
     if experiment.actor_priorities:
         td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
-    observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn)
+    hindsight = building.make_hindsight(experiment, env)
+    observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn, hindsight=hindsight)
     return acting.Collector(env, agent.collect_policy, observer)
 
 

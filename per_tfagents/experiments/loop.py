@@ -33,6 +33,7 @@ from per_tfagents.experiments.checkpoints import Checkpoints
 from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.experience import AdvanceBeside, ExperienceSource, LocalExperience
+from per_tfagents.experiments.logged.in_runs import OfflineExperience, RunDataset
 from per_tfagents.experiments.metrics_file import MetricsFile, Record
 from per_tfagents.experiments.run import Run
 from per_tfagents.experiments.settings import Experiment
@@ -86,10 +87,12 @@ class Trainer:
             self._build(stack, root, servers)
             audit = bindings.Audit(self._used_elsewhere)
             audit.refuse_ignored()
-            if Checkpoints.exist(root):  # Only now is the folder locked.
+            if resumes := Checkpoints.exist(root):  # Only now is the folder locked.
                 self._resume()
             else:
                 self._start_afresh()
+            if self._dataset is not None:
+                self._dataset.fill(self.replay, is_new_run=not resumes)
             comparison.record_settings(self.folder, self._resolved, audit.config_text())
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
@@ -108,18 +111,25 @@ class Trainer:
         if experiment.log_info:  # Some keys appear only when an episode ends.
             self._evaluator.returns()
             info_log.require_keys(self._evaluator.last_infos, experiment.log_info)
+        self._dataset = dataset = (
+            RunDataset(experiment, agent, eval_env, bool(servers)) if experiment.dataset else None
+        )
         role = "learn" if servers else "train"
         self.folder = self._folder_resources.enter_context(folder.RunFolder(root, role))
-        self.source: ExperienceSource = (
-            RemoteExperience(experiment, agent, servers, stack)
-            if servers
-            else LocalExperience(experiment, agent, stack)
-        )
+        self.source: ExperienceSource
+        if servers:
+            self.source = RemoteExperience(experiment, agent, servers, stack)
+        elif experiment.dataset_use == "offline":
+            self.source = OfflineExperience(experiment, agent, eval_env, stack)
+        else:
+            self.source = LocalExperience(experiment, agent, stack)
         self.replay = self.source.replay
-        self._checkpoints = Checkpoints(root, experiment, agent, self.replay)
+        protected = dataset.protected if dataset else None
+        self._checkpoints = Checkpoints(root, experiment, agent, self.replay, protected)
         self._tensorboard = TensorBoard(root / folder.TENSORBOARD, agent.train_step_counter)
         self._folder_resources.callback(self._tensorboard.close)
-        self._updates = Updates(experiment, agent, self.replay, self.stop, self._tensorboard)
+        trained_on = dataset.mixed_with(self.replay) if dataset else self.replay
+        self._updates = Updates(experiment, agent, trained_on, self.stop, self._tensorboard)
         self._folder_resources.callback(self._updates.close)
 
     def _resume(self) -> None:

@@ -20,6 +20,7 @@ from per_tfagents.experiments import bundled, folder, gin_files, gin_text, prove
 from per_tfagents.experiments import factories as _registers_with_gin  # noqa: F401
 from per_tfagents.experiments.carried_config import CarriedConfig
 from per_tfagents.prioritization import schedules, schemes
+from per_tfagents.replay.hindsight import Hindsight
 
 _EVALUATION_SEED_OFFSET = 1_000_003
 _INT64_MAX = 2**63 - 1
@@ -90,6 +91,13 @@ class Experiment:
         overlap: Whether a round's updates are taken while the next round is collected. The
             collecting policy then lacks that one round's updates.
         env_workers: The number of processes that step the environments. 0 steps them in this one.
+        hindsight: Stores each episode again with other goals. Its functions default to the
+            environment's.
+        dataset: The id or the folder of a local Minari dataset.
+        dataset_use: "share" keeps the dataset in a buffer of its own, which gives a share of each
+            batch. "prefill" writes it into the run's buffer first. "offline" does that and
+            collects nothing, though steps pass and earn updates as usual.
+        dataset_share: That share, or a `LinearSchedule` over train steps.
         bindings: Gin statements for anything else, such as "DdqnAgent.gradient_clipping = 10".
 
     Raises:
@@ -136,6 +144,11 @@ class Experiment:
 
     overlap: bool = True
     env_workers: int = 0
+
+    hindsight: Hindsight | None = None
+    dataset: str | None = None
+    dataset_use: str = "share"
+    dataset_share: schedules.Scheduled = 0.25
 
     bindings: Sequence[str] = ()
     # It is a field so that `dataclasses.replace` hands it on.
@@ -193,6 +206,8 @@ class Experiment:
                 and all(isinstance(key, str) for key in self.log_info),
                 "a list of keys, like ['is_success']",
             ),
+            "hindsight": (isinstance(self.hindsight, Hindsight | None), "like @Hindsight()"),
+            "dataset": (isinstance(self.dataset, str | None), "a Minari id or folder in quotes"),
             "name": (isinstance(self.name, str | None), "text in quotes"),
             "agent": (self.agent is None or callable(self.agent), "a factory, like @dqn_agent"),
             "prioritization": (
@@ -205,6 +220,11 @@ class Experiment:
                 value = getattr(self, name)
                 raise ValueError(f"Experiment.{name} must be {expected}, got {value!r}.")
         checks.one_of("Experiment.buffer", self.buffer, ("auto", "reverb", "in_graph"))
+        checks.one_of("Experiment.dataset_use", self.dataset_use, ("share", "prefill", "offline"))
+        if self.dataset is None and self.dataset_use != "share":
+            raise ValueError(
+                f"Experiment.dataset_use={self.dataset_use!r} needs Experiment.dataset."
+            )
         for name in ("actor_priorities", "normalize_observations", "overlap"):
             setattr(self, name, checks.boolean(f"Experiment.{name}", getattr(self, name)))
 
@@ -219,8 +239,8 @@ class Experiment:
             above=True,
         )
         checks.positive("Experiment.server_checkpoint_seconds", self.server_checkpoint_seconds)
-        if not isinstance(self.beta, schedules.LinearSchedule):
-            checks.fraction("Experiment.beta", self.beta)
+        for name in ("beta", "dataset_share"):
+            schedules.checked(f"Experiment.{name}", getattr(self, name), 1)
         if self.target_return is not None:
             checks.number("Experiment.target_return", self.target_return, -math.inf)
         if self.actor_lead is not None:

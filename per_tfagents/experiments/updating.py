@@ -13,7 +13,7 @@ from per_tfagents._compat import graphs
 from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.tensorboard import TensorBoard
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 from per_tfagents.training import train_step
 
 
@@ -30,7 +30,7 @@ class Updates:
         self,
         experiment: Experiment,
         agent: TFAgent,
-        replay: PrioritizedReplayBuffer,
+        replay: Replay,
         stop: Stop,
         tensorboard: TensorBoard,
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import gin
 import tensorflow as tf
@@ -15,7 +16,7 @@ from per_tfagents._util import checks
 class LinearSchedule:
     """Moves from `start` to `end` over `steps`, then stays at `end`.
 
-    As a buffer's beta it counts the batches drawn, or follows `step_counter` if there is one.
+    As a buffer's beta or alpha it counts the batches drawn, unless it has a `step_counter`.
 
     Args:
         start: The value at step 0.
@@ -47,18 +48,31 @@ class LinearSchedule:
         return (1 - done) * self.start + done * self.end
 
 
-Beta = float | LinearSchedule
+Scheduled = float | LinearSchedule
+Beta = Scheduled
 
 
-def checked_beta(beta: Beta) -> Beta:
-    """Returns `beta`, which must stay within [0, 1]."""
-    if not isinstance(beta, LinearSchedule):
-        return checks.fraction("beta", beta)
-    checks.fraction("beta's start", beta.start)
-    checks.fraction("beta's end", beta.end)
-    return beta
+def checked(name: str, value: Scheduled, high: float = math.inf) -> Scheduled:
+    """Returns a number or a schedule, which must stay within [0, high]."""
+    if not isinstance(value, LinearSchedule):
+        return checks.number(name, value, 0, high)
+    checks.number(f"{name}'s start", value.start, 0, high)
+    checks.number(f"{name}'s end", value.end, 0, high)
+    return value
 
 
-def beta_at(beta: Beta, step: tf.Tensor) -> tf.Tensor:
-    """Returns the float64 value of a constant or scheduled beta."""
-    return beta(step) if isinstance(beta, LinearSchedule) else tf.constant(beta, tf.float64)
+def largest(value: Scheduled) -> float:
+    """Returns the most that a number or a schedule ever is."""
+    return max(value.start, value.end) if isinstance(value, LinearSchedule) else value
+
+
+def describe(value: Scheduled) -> float | str:
+    """Returns a number or a schedule as a JSON value."""
+    if isinstance(value, LinearSchedule):
+        return f"{value.start:g} to {value.end:g} in {value.steps:g} steps"
+    return float(value)
+
+
+def value_at(value: Scheduled, step: tf.Tensor | int) -> tf.Tensor:
+    """Returns the float64 value of a number or a schedule."""
+    return value(step) if isinstance(value, LinearSchedule) else tf.constant(value, tf.float64)

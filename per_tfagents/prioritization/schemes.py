@@ -9,6 +9,8 @@ import gin
 import tensorflow as tf
 
 from per_tfagents._util import checks
+from per_tfagents.prioritization import schedules
+from per_tfagents.prioritization.schedules import Scheduled
 
 # Reverb's sum tree is updated by differences, so it stays exact only while the masses p^alpha
 # span a bounded range. Twelve decades leave four digits of float64 for the smallest.
@@ -30,7 +32,7 @@ class Scheme:
             and all items are sorted again after this many updates.
     """
 
-    alpha: float
+    alpha: Scheduled
     weighted: ClassVar[bool] = True
     rerank_period: int | None = None
 
@@ -56,18 +58,19 @@ class Proportional(Scheme):
     """Gives an item the priority |td| + epsilon (Schaul et al. 2015).
 
     Args:
-        alpha: How strongly priorities shape the draws; 0 is uniform.
+        alpha: How strongly priorities shape the draws; 0 is uniform. On the in-graph buffer it may
+            be a `LinearSchedule`.
         epsilon: Keeps an item with no error from never being drawn again.
 
     Raises:
         ValueError: If an argument is negative or not finite.
     """
 
-    alpha: float = 0.6
+    alpha: Scheduled = 0.6
     epsilon: float = 0.01
 
     def __post_init__(self) -> None:
-        checks.number("alpha", self.alpha)
+        schedules.checked("alpha", self.alpha)
         checks.number("epsilon", self.epsilon)
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
@@ -81,7 +84,8 @@ class RankBased(Scheme):
     """Gives an item the priority 1 / rank of |td|, rank 1 the largest (Schaul et al. 2015).
 
     Args:
-        alpha: How strongly priorities shape the draws; 0 is uniform.
+        alpha: How strongly priorities shape the draws; 0 is uniform. On the in-graph buffer it may
+            be a `LinearSchedule`.
         rerank_period: All items are sorted again after this many updates. In between, an updated
             item takes the rank that its error has in the last sort.
 
@@ -89,11 +93,11 @@ class RankBased(Scheme):
         ValueError: If `alpha` is negative, or `rerank_period` is not a positive integer.
     """
 
-    alpha: float = 0.7
+    alpha: Scheduled = 0.7
     rerank_period: int = 1000
 
     def __post_init__(self) -> None:
-        checks.number("alpha", self.alpha)
+        schedules.checked("alpha", self.alpha)
         object.__setattr__(
             self, "rerank_period", checks.integer("rerank_period", self.rerank_period)
         )
@@ -111,19 +115,20 @@ class LossAdjusted(Scheme):
     This is loss-adjusted prioritized replay (LAP).
 
     Args:
-        alpha: How strongly priorities shape the draws; 0 is uniform.
+        alpha: How strongly priorities shape the draws; 0 is uniform. On the in-graph buffer it may
+            be a `LinearSchedule`.
         threshold: The smallest priority. Use a Huber loss whose kink is here.
 
     Raises:
         ValueError: If `alpha` is negative, or `threshold` is not positive.
     """
 
-    alpha: float = 0.4
+    alpha: Scheduled = 0.4
     threshold: float = 1.0
     weighted: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        checks.number("alpha", self.alpha)
+        schedules.checked("alpha", self.alpha)
         checks.positive("threshold", self.threshold)
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
@@ -136,7 +141,7 @@ class LossAdjusted(Scheme):
 class Uniform(Scheme):
     """Gives every item the priority 1, which is ordinary uniform replay through the same code."""
 
-    alpha: float = dataclasses.field(default=0.0, init=False, repr=False)
+    alpha: Scheduled = dataclasses.field(default=0.0, init=False, repr=False)
     weighted: ClassVar[bool] = False
 
     def priorities(self, errors: tf.Tensor) -> tf.Tensor:
@@ -152,7 +157,7 @@ def checked(scheme: Scheme) -> Scheme:
             f"instance of your own Scheme, got {scheme!r}."
         )
     name = type(scheme).__name__
-    checks.number(f"{name}.alpha", getattr(scheme, "alpha", None))
+    schedules.checked(f"{name}.alpha", getattr(scheme, "alpha", None))  # type: ignore[arg-type]
     if scheme.rerank_period is not None:
         checks.integer(f"{name}.rerank_period", scheme.rerank_period)
     if type(scheme).priorities is Scheme.priorities:

@@ -6,6 +6,7 @@ All methods compile under XLA. The slot `capacity` is a spare one, where masked-
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -44,6 +45,9 @@ class SlotScores(tf.Module):
 
     def reset(self) -> None:
         """Takes note that the buffer is empty."""
+
+    def take_from(self, old: Any, old_slots: tf.Tensor) -> None:
+        """Takes over the scores of a buffer of another size, given each slot's old slot."""
 
 
 class SlotRanks(SlotScores):
@@ -95,6 +99,20 @@ class SlotRanks(SlotScores):
         """Forgets the last sort."""
         self._sorted.assign(tf.fill(self._sorted.shape, tf.constant(_UNRANKED, tf.float64)))
         self.updates.assign(0)
+
+    def take_from(self, old: SlotRanks, old_slots: tf.Tensor) -> None:
+        """Keeps each item's error, and as much of the last sort as fits."""
+        errors, ordered = old.errors_and_sort()
+        is_item = old_slots < tf.size(errors) - 1
+        self._errors.assign(tf.where(is_item, tf.gather(errors, old_slots), _UNRANKED))
+        ordered = ordered[: self._capacity]
+        spare = self._capacity + 1 - ordered.shape[0]
+        self._sorted.assign(tf.pad(ordered, [[0, spare]], constant_values=_UNRANKED))
+        self.updates.assign(old.updates)
+
+    def errors_and_sort(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the errors by slot, and those of the last sort, the largest first."""
+        return self._errors.read_value(), self._sorted.read_value()
 
 
 def scores_for(scheme: Scheme, capacity: int) -> SlotScores:

@@ -41,7 +41,7 @@ class PriorityState(tf.Module):
         self.scheme = schemes.checked(scheme)
         self.normalize = normalize
         self.eta = checks.fraction("eta", eta)
-        self._beta = schedules.checked_beta(beta)
+        self._beta = schedules.checked("beta", beta, 1)
         self._decay = checks.number(
             "insert_priority_decay", insert_priority_decay, 0, 1, above=True
         )
@@ -54,7 +54,11 @@ class PriorityState(tf.Module):
 
     def beta(self) -> tf.Tensor:
         """Returns the exponent of the next batch's importance weights."""
-        return schedules.beta_at(self._beta, self.batches)
+        return schedules.value_at(self._beta, self.batches)
+
+    def last_beta(self) -> tf.Tensor:
+        """Returns that of the batch that was just drawn."""
+        return schedules.value_at(self._beta, self.batches - 1)
 
     def importance_weights(
         self, probability: tf.Tensor, size: tf.Tensor, least_probability: tf.Tensor | None = None
@@ -114,7 +118,7 @@ class PriorityState(tf.Module):
 
     def clip(self, priorities: tf.Tensor) -> tf.Tensor:
         """Brings priorities within the bounds that keep a sum tree exact."""
-        floor, cap = schemes.priority_bounds(self.scheme.alpha)
+        floor, cap = schemes.priority_bounds(schedules.largest(self.scheme.alpha))
         return tf.clip_by_value(
             priorities, tf.constant(floor, tf.float64), tf.constant(cap, tf.float64)
         )
@@ -146,7 +150,10 @@ class PriorityState(tf.Module):
 
     def summary(self, size: int, inserts: int) -> dict[str, object]:
         """Returns the counters and the diagnostics as plain Python values."""
+        alpha = self.scheme.alpha
+        is_scheduled = isinstance(alpha, schedules.LinearSchedule)
         return {
+            **({"alpha": float(schedules.value_at(alpha, self.batches))} if is_scheduled else {}),
             "batches": int(graphs.read(self.batches)),
             "beta": float(self.beta()),
             "insert_priority": float(graphs.read(self.insert_priority)),

@@ -70,6 +70,13 @@ class Draws(NamedTuple):
     eagerly: Callable[[Axes], Sample]
     announce_graph: Callable[[], object] = lambda: None
 
+    def once(self, axes: Axes) -> Sample:
+        """Draws a batch now, or traces that."""
+        if tf.executing_eagerly():
+            return self.eagerly(axes)
+        self.announce_graph()
+        return axes.shape(*self.in_graph())
+
 
 class Update(NamedTuple):
     """A priority update that was asked for eagerly.
@@ -134,10 +141,12 @@ class Backend(Protocol):
 
     Attributes:
         capacity: The most items held.
+        keys_are_small: Whether the top byte of every key is 0.
         priority_state: Screens and clips every priority, and gives the importance weights.
     """
 
     capacity: int
+    keys_are_small: bool
     priority_state: PriorityState
 
     @property
@@ -163,8 +172,15 @@ class Backend(Protocol):
     def draws(self, batch_size: int, uniform: bool) -> Draws:
         """Returns functions that draw batches, by priority or uniformly."""
 
-    def batch_source(self, batch_size: int) -> BatchSource:
-        """Returns what a train round draws from and reports to."""
+    def batch_source(self, batch_size: int, uniform: bool, beside_others: bool) -> BatchSource:
+        """Returns what a train round draws from and reports to.
+
+        Args:
+            batch_size: The number of items in a batch.
+            uniform: Whether the weighted draws must be those of uniform replay.
+            beside_others: Whether the round has other sources too. The handle must then be empty,
+                and `run` must take any function.
+        """
 
     def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
         """Returns every item once, oldest first, or raises `ValueError` if that cannot be done."""
@@ -208,8 +224,11 @@ class Backend(Protocol):
     def write_state(self, folder: Path) -> None:
         """Saves the items and `priority_state` into an empty folder, or raises `OSError`."""
 
-    def read_state(self, folder: Path, version: int) -> None:
-        """Loads what that version of `write_state` saved. A refusal must change nothing."""
+    def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
+        """Loads what that version of `write_state` saved. A refusal must change nothing.
+
+        `other_size` has the save's settings if its capacity differs. The newest items are kept.
+        """
 
     def clear(self) -> None:
         """Removes all items, and resets `priority_state`."""

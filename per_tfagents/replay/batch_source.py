@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents._compat import graphs
 from per_tfagents.replay import updates
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
@@ -15,6 +15,7 @@ from per_tfagents.replay.sample_info import Sample, SampleInfo
 Handle = Any  # What a traced function needs in order to read batches.
 RawBatch = Any  # A batch as it is stored.
 PriorityUpdate = Any  # What `commit` needs in order to set new priorities.
+Call = Callable[..., Any]  # A `graphs.Direct`, or a function that ends up calling one.
 
 
 class BatchSource(abc.ABC):
@@ -40,7 +41,7 @@ class BatchSource(abc.ABC):
         """Waits until a batch can be drawn, and returns the handle, which may be empty."""
 
     @abc.abstractmethod
-    def run(self, call: graphs.Direct, handle: Handle, *arguments: tf.Tensor) -> Any:
+    def run(self, call: Call, handle: Handle, *arguments: tf.Tensor) -> Any:
         """Calls a function traced on `(handle, *arguments)` once, and returns its result.
 
         `call` takes flat tensors, so those of the handle go first, if it has any.

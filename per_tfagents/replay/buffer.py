@@ -21,12 +21,14 @@ from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, settings, stored_names
-from per_tfagents.replay.backend import Backend, Counts
+from per_tfagents.replay.backend import Backend, Counts, Draws
 from per_tfagents.replay.batch_source import BatchSource
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
 from per_tfagents.replay.first_priorities import TdErrorFn
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.observer import Observer
+from per_tfagents.replay.transitions import Groups
 from per_tfagents.replay.updater import Updater
 from per_tfagents.replay.writing import Writers
 
@@ -68,7 +70,11 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
     # Writing.
 
     def observer(
-        self, batch_size: int | None = None, *, td_error_fn: TdErrorFn | None = None
+        self,
+        batch_size: int | None = None,
+        *,
+        td_error_fn: TdErrorFn | None = None,
+        hindsight: Hindsight | None = None,
     ) -> Observer:
         """Returns an observer for one driver.
 
@@ -76,12 +82,20 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             batch_size: The environment's batch size, if it is batched.
             td_error_fn: Maps a `[N, T, ...]` batch of new items to their TD errors. If given, these
                 set the first priorities, as in Ape-X.
+            hindsight: Stores each episode again with other goals, once it has ended.
 
         Raises:
             TypeError: If the buffer's spec is not a `Trajectory`.
-            ValueError: If `td_error_fn` is given with a scheme that ranks.
+            ValueError: If `td_error_fn` is given with a scheme that ranks, or `hindsight` does not
+                fit the spec.
         """
-        return self._writers.observer(batch_size, td_error_fn)
+        observer = self._writers.observer(batch_size, td_error_fn, hindsight)
+        if hindsight is not None:
+            self._expect_hindsight(hindsight)
+        return observer
+
+    def _expect_hindsight(self, hindsight: Hindsight) -> None:
+        """Warns if relabelled items will leave the buffer short of its capacity."""
 
     def add_batch(self, items: types.NestedTensorOrArray) -> tuple[()] | None:
         """Adds one step of each environment. It also works inside `tf.function`.
@@ -118,13 +132,56 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """Adds independent items. It also works inside `tf.function`.
 
         Args:
-            items: `[N, ...]` if `sequence_length` is 1, else `[N, sequence_length, ...]`.
+            items: `[N, ...]` if `sequence_length` is 1, else `[N, sequence_length, ...]`. Items
+                that were drawn from a buffer keep their padding, and so their masks.
             priorities: `[N]`. The default is the insert priority.
 
         Raises:
             ValueError: If the items do not fit the spec, or a priority is not valid.
         """
         self._writers.add_items(items, priorities)
+
+    def add_transitions(
+        self,
+        observations: types.NestedArray,
+        actions: types.NestedArray,
+        rewards: npt.ArrayLike,
+        next_observations: types.NestedArray,
+        terminated: npt.ArrayLike,
+        truncated: npt.ArrayLike,
+        *,
+        hindsight: Hindsight | None = None,
+        verbose: bool = True,
+    ) -> None:
+        """Adds logged episodes from plain arrays, each with an entry for each of N transitions.
+
+        Values are cast to the spec, and axes of length 1 are ignored. An episode ends at a flag, at
+        the last entry, and wherever the next entry does not start from `next_observations`. Any
+        `policy_info` is zero. The arrays are read in slices, so they may be memory maps.
+
+        Args:
+            observations: `[N, ...]`, in the nest of the spec.
+            actions: `[N, ...]`, likewise.
+            rewards: `[N]`.
+            next_observations: What each action led to.
+            terminated: `[N]` flags: nothing can follow, so no value is bootstrapped.
+            truncated: `[N]` flags: the episode was only cut off.
+            hindsight: Also adds the episodes with other goals.
+            verbose: Whether a long import shows a progress bar.
+
+        Raises:
+            TypeError: If the buffer's spec is not a `Trajectory`.
+            ValueError: If the lengths differ, or an array does not fit. Nothing is then written.
+        """
+        arrays = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "next_observations": next_observations,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        self.add_transition_groups(lambda: [arrays], hindsight, verbose)
 
     def flush(self) -> None:
         """Returns once every item finished so far can be sampled."""
@@ -154,13 +211,13 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         del num_parallel_calls
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
+        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
         if single_deterministic_pass:
             shape = datasets.shaper(axes, sequence_preprocess_fn)
-            return self._backend.ordered_dataset(size).map(datasets.as_written(shape))
-        return datasets.endless(
-            self._backend.draws(size, uniform=False), axes, sequence_preprocess_fn
-        )
+            return self._with_strings(self._backend.ordered_dataset(size)).map(
+                datasets.as_written(shape)
+            )
+        return datasets.endless(self.draws(size, uniform=False), axes, sequence_preprocess_fn)
 
     def as_uniform_dataset(
         self, sample_batch_size: int | None = None, num_steps: int | None = None
@@ -176,8 +233,8 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         self.require_uniform_view("as_uniform_dataset")
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
-        return datasets.endless(self._backend.draws(size, uniform=True), axes)
+        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
+        return datasets.endless(self.draws(size, uniform=True), axes)
 
     def snapshot(
         self, max_items: int, batch_size: int | None = None, *, min_coverage: float = 1.0
@@ -198,7 +255,14 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         checks.number("min_coverage", min_coverage, 0, 1, above=True)
         size = 256 if batch_size is None else checks.integer("batch_size", batch_size)
         dataset = self._backend.snapshot(max_items, min(size, self.capacity), min_coverage)
+        dataset = self._with_strings(dataset)
         return dataset.unbatch() if batch_size is None else dataset
+
+    def _with_strings(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        fields = self._format.fields
+        if not fields.has_strings:
+            return dataset
+        return dataset.map(datasets.as_written(lambda *sample: fields.decode_strings(sample)))
 
     def num_frames(self) -> int | tf.Tensor:
         """Returns the number of items held: a tensor in the graph, and an int on Reverb."""
@@ -269,11 +333,13 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             self.write_state(folder)
         memory.release()
 
-    def restore(self, directory: str | os.PathLike[str]) -> None:
+    def restore(self, directory: str | os.PathLike[str], *, resize: bool = False) -> None:
         """Replaces the contents with the newest intact save.
 
         Args:
             directory: A folder that was given to `save`.
+            resize: Allows a save of another capacity. The newest items that fit are kept, with
+                their keys and priorities.
 
         Raises:
             FileNotFoundError: If it holds no save.
@@ -281,8 +347,8 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         with self._writers.paused():
             save = archive.Archive(directory, formats.REPLAY).newest()
-            archive.require_same(save.meta, self.settings(), save.path)
-            self.read_state(save.path, save.version)
+            differs = settings.needs_resizing(save.meta, self.settings(), save.path, resize)
+            self.read_state(save.path, save.version, save.meta if differs else None)
 
     def clear(self) -> None:
         """Removes all items and waiting steps, and resets beta and the insert priority."""
@@ -324,10 +390,45 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """The size of one item as it is drawn, with each frame counted once."""
         return self._format.rows * self._format.packer.width
 
-    def batch_source(self, batch_size: int) -> BatchSource:
+    @property
+    def field_names(self) -> list[str]:
+        """The dotted paths of the spec's leaves."""
+        return [field.name for field in self._format.fields.all]
+
+    @property
+    def stride(self) -> int:
+        """Every `stride`-th action starts an item."""
+        return self._format.stride
+
+    @property
+    def keys_are_small(self) -> bool:
+        """Whether the top byte of every key is 0."""
+        return self._backend.keys_are_small
+
+    def add_transition_groups(
+        self, groups: Groups, hindsight: Hindsight | None, verbose: bool
+    ) -> None:
+        """Does what `add_transitions` does for each group of arrays, once all are checked."""
+        self._writers.add_transitions(groups, hindsight, verbose)
+        if hindsight is not None:
+            self._expect_hindsight(hindsight)
+
+    def draws(self, batch_size: int, uniform: bool) -> Draws:
+        """Returns the ways to draw batches of this size."""
+        draws, fields = self._backend.draws(batch_size, uniform), self._format.fields
+        if not fields.has_strings:
+            return draws
+        return draws._replace(
+            in_graph=lambda: fields.decode_strings(draws.in_graph()),
+            eagerly=lambda axes: fields.decode_strings(draws.eagerly(axes)),
+        )
+
+    def batch_source(
+        self, batch_size: int, *, uniform: bool = False, beside_others: bool = False
+    ) -> BatchSource:
         """Returns what a train round draws batches of this size from, and reports errors to."""
         size = settings.checked_batch_size(self._format, batch_size, "batch_size")
-        return self._backend.batch_source(size)
+        return self._backend.batch_source(size, uniform, beside_others)
 
     def require_uniform_view(self, purpose: str) -> None:
         """Raises `ValueError`, naming `purpose`, if items cannot be drawn uniformly."""
@@ -351,10 +452,15 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         with self._writers.paused():
             self._backend.write_state(folder)
 
-    def read_state(self, folder: Path, version: int) -> None:
-        """Loads what that version of `write_state` saved. The caller has compared `settings`."""
+    def read_state(
+        self, folder: Path, version: int, other_size: dict[str, Any] | None = None
+    ) -> None:
+        """Loads what that version of `write_state` saved. The caller has compared `settings`.
+
+        `other_size` has the save's settings, if its capacity differs.
+        """
         with self._writers.paused():
-            self._backend.read_state(folder, version)
+            self._backend.read_state(folder, version, other_size)
             self._writers.forget_open_episodes()
 
     def cancel_waits_when(self, requested: Callable[[], bool]) -> AbstractContextManager[None]:

@@ -9,7 +9,6 @@ from tf_agents.typing import types
 
 from per_tfagents._compat.datasets import WithEagerIterator
 from per_tfagents.replay.backend import Axes, Draws
-from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 # Marks a function that tf.data or a user traces. Autograph would spend seconds rewriting it.
@@ -43,14 +42,14 @@ def endless(draws: Draws, axes: Axes, preprocess: Preprocess | None = None) -> t
     return WithEagerIterator(pipeline, next_eagerly, draws.announce_graph)
 
 
-def wanted_axes(item_format: ItemFormat, batch_size: int | None, num_steps: int | None) -> Axes:
+def wanted_axes(length: int, batch_size: int | None, num_steps: int | None) -> Axes:
     """Returns the axes that the stock buffers' arguments ask for."""
-    if num_steps not in (None, item_format.length):
+    if num_steps not in (None, length):
         raise ValueError(
             f"num_steps={num_steps} differs from the buffer's sequence_length="
-            f"{item_format.length}. An item has one priority, so it is drawn whole."
+            f"{length}. An item has one priority, so it is drawn whole."
         )
-    return Axes(batch_size is not None, num_steps is not None or item_format.length > 1)
+    return Axes(batch_size is not None, num_steps is not None or length > 1)
 
 
 def shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:

@@ -49,6 +49,7 @@ def from_td_errors(
 
     def priorities(rows: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         experience, mask = item_format.unpack(rows, tf.sequence_mask(lengths, item_format.length))
+        experience, _ = item_format.fields.decode_strings((experience, None))
         errors, has_error = updates.item_errors(lengths, td_error_fn(experience), mask, state.eta)
         values, usable = state.apply_scheme(errors, state.usable_mask(errors, has_error))
         return tf.where(usable, state.clip(values), tf.constant(np.nan, tf.float64))

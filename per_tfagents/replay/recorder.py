@@ -10,9 +10,11 @@ import numpy as np
 
 from per_tfagents._compat import forks
 from per_tfagents.replay.backend import Backend
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.items.steps import Leaves, StepStreams
 from per_tfagents.replay.items.windows import Window
+from per_tfagents.replay.relabelling import Relabeller
 
 FirstPriorities = Callable[[Sequence[Window]], np.ndarray]
 
@@ -30,7 +32,9 @@ class Recorder:
         lock: threading.RLock,
         num_envs: int,
         first_priorities: FirstPriorities | None = None,
+        hindsight: Hindsight | None = None,
     ) -> None:
+        self._relabeller = hindsight and Relabeller(item_format, hindsight, num_envs)
         self.num_envs = num_envs
         self.closed = False
         self._writer = backend.open_writer(num_envs)
@@ -48,6 +52,8 @@ class Recorder:
                 raise RuntimeError("This observer is closed, or its buffer is.")
             self._writer.wait_for_room()
             self._count_dropped(self._streams.push(leaves))
+            if self._relabeller:
+                self._streams.ready += self._relabeller.push(leaves, self._streams.axes)
             if not self._holding:
                 self._send()
 
@@ -85,18 +91,22 @@ class Recorder:
         forks.refuse_forked_child()
         with self._lock:
             self._count_dropped(self._streams.end_episodes())
+            if self._relabeller:
+                self._streams.ready += self._relabeller.end_episodes(self._streams.axes)
             self.flush()
 
     def drop_episodes(self) -> None:
         """Writes the finished windows, and drops the open episodes."""
         with self._lock:
             self._send()
-            self._streams.forget()
+            self.forget()
 
     def forget(self) -> None:
         """Drops the open episodes, and the finished windows that are being kept back."""
         with self._lock:
             self._streams.forget()
+            if self._relabeller:
+                self._relabeller.forget()
 
     def close(self) -> None:
         """Ends the open episodes, and then the writer."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from per_tfagents._util import checks, limits, memory
+from per_tfagents._util import archive, checks, limits, memory
+from per_tfagents.prioritization import schedules
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.replay.items.item_format import ItemFormat
 
 _SURELY_FITS_BYTES = 1 << 26
+SIZES = ("capacity", "step_capacity")
 
 
 def describe(item_format: ItemFormat, capacity: int, scheme: Scheme) -> dict[str, Any]:
@@ -16,9 +18,29 @@ def describe(item_format: ItemFormat, capacity: int, scheme: Scheme) -> dict[str
     return {
         "capacity": capacity,
         "prioritization": type(scheme).__name__,
-        "alpha": float(scheme.alpha),
+        "alpha": schedules.describe(scheme.alpha),
         **item_format.describe(),
     }
+
+
+def needs_resizing(
+    saved: dict[str, Any], current: dict[str, Any], source: object, resize: bool
+) -> bool:
+    """Returns whether a save has another size, which only `resize` allows.
+
+    Raises:
+        ValueError: If any setting differs that must not.
+    """
+    sizes = {name: current[name] for name in SIZES if name in current and name in saved}
+    archive.require_same(saved | sizes, current, source)
+    if not resize:
+        try:
+            archive.require_same(saved, current, source)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} restore(resize=True) keeps the newest items that fit."
+            ) from None
+    return saved != current
 
 
 def checked_batch_size(

@@ -1,10 +1,11 @@
-"""The four ways of writing to a buffer: observers, batches of steps, episodes and items."""
+"""The ways of writing to a buffer: observers, batches of steps, episodes, items and arrays."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -14,14 +15,16 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import forks, graphs
-from per_tfagents._util import checks, limits
+from per_tfagents._util import checks, limits, progress
 from per_tfagents.replay import first_priorities, updates
 from per_tfagents.replay.backend import Backend, ItemWriter
 from per_tfagents.replay.datasets import as_written
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items import steps
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.observer import Observer, ReusedArrayCheck
 from per_tfagents.replay.recorder import Recorder
+from per_tfagents.replay.transitions import Groups, Transitions
 
 
 class Writers:
@@ -42,7 +45,10 @@ class Writers:
         self._admit: graphs.Direct | None = None
 
     def observer(
-        self, batch_size: int | None, td_error_fn: first_priorities.TdErrorFn | None
+        self,
+        batch_size: int | None,
+        td_error_fn: first_priorities.TdErrorFn | None,
+        hindsight: Hindsight | None,
     ) -> Observer:
         """Returns a new observer."""
         self._format.require_episodes("observer")
@@ -57,7 +63,7 @@ class Writers:
             with self._lock:
                 self._close_orphans()
                 recorder = Recorder(
-                    self._format, self._backend, self._lock, batch_size or 1, prioritize
+                    self._format, self._backend, self._lock, batch_size or 1, prioritize, hindsight
                 )
                 self._observed[recorder] = weakref.ref(observer)
                 return recorder
@@ -138,6 +144,26 @@ class Writers:
         rows = item_format.packer.pack_tensors(self._as_steps(leaves, tf.reshape))
         rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])
         graph_writer.add_rows(rows, priorities)
+
+    def add_transitions(self, groups: Groups, hindsight: Hindsight | None, verbose: bool) -> None:
+        """Takes plain arrays, as one stream of steps. No save sees only a part of them."""
+        self._format.require_episodes("add_transitions")
+        total = sum(Transitions(self._format, arrays).check() for arrays in groups())
+        with self.paused(), contextlib.ExitStack() as stack:
+            recorder = Recorder(self._format, self._backend, self._lock, 1, None, hindsight)
+            stack.callback(recorder.abandon)
+            items = total * (1 + (hindsight.goals if hindsight else 0)) // self._format.stride
+            if items > (capacity := self._backend.capacity):
+                message = f"Only the last {capacity:,} of these {items:,} items fit the capacity."
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
+            bar = stack.enter_context(progress.bar(total, "step", verbose))
+            for arrays in groups():
+                for leaves, count in Transitions(self._format, arrays).steps():
+                    with recorder.holding():
+                        for index in range(len(leaves[0])):
+                            recorder.record([leaf[index, ...] for leaf in leaves])
+                    bar.update(count)
+            recorder.close()
 
     def _as_steps(self, leaves: steps.Leaves, reshape: Callable[..., types.Tensor]) -> steps.Leaves:
         """Merges the item and time axes."""

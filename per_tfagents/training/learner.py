@@ -20,7 +20,7 @@ from per_tfagents._compat import graphs, stock_learner
 from per_tfagents._util import checks, limits, paths
 from per_tfagents.agents import weighting
 from per_tfagents.replay.batch_source import Handle
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 from per_tfagents.training.train_round import TrainRound, after
 
@@ -39,13 +39,14 @@ class _ReplicatedRound(TrainRound):
     def __init__(
         self,
         agent: TFAgent,
-        replay: PrioritizedReplayBuffer,
+        replay: Replay,
         batch_size: int,
+        large_batch: int | None,
         strategy: tf.distribute.Strategy,
         run_options: tf.distribute.RunOptions | None,
         after_step: Callable[[Sample, LossInfo], None],
     ) -> None:
-        super().__init__(agent, replay, batch_size, strategy)
+        super().__init__(agent, replay, batch_size, large_batch, strategy)
         if batch_size % strategy.num_replicas_in_sync:
             raise ValueError(
                 f"batch_size={batch_size} cannot be split among {strategy.num_replicas_in_sync} "
@@ -58,7 +59,7 @@ class _ReplicatedRound(TrainRound):
     def _train(
         self, experience: Trajectory, info: SampleInfo
     ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
-        strategy, train = self._strategy, super()._train
+        strategy = self._strategy
 
         def share(replica: tf.distribute.experimental.ValueContext) -> Sample:
             count, index = replica.num_replicas_in_sync, replica.replica_id_in_sync_group
@@ -67,7 +68,8 @@ class _ReplicatedRound(TrainRound):
         @tf.autograph.experimental.do_not_convert
         def step(experience: Trajectory, info: SampleInfo) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
             with after(info.weight):  # A replica's thread does not inherit control dependencies.
-                loss_info, errors, has_error = train(experience, info)
+                experience, info = self._select(experience, info)
+                loss_info, errors, has_error = self._gradient_step(experience, info)
                 self._after_step((experience, info), loss_info)
             return loss_info, errors, has_error
 
@@ -101,8 +103,10 @@ class PrioritizedLearner(stock_learner.OpenLearner):
         root_dir: The folder for checkpoints and summaries, as for `Learner`.
         train_step: The variable that counts the agent's steps, as for `Learner`.
         agent: An agent that the library knows; see `register_agent`.
-        replay: Either prioritized buffer. It takes the place of `experience_dataset_fn`.
+        replay: Either prioritized buffer, or a `ReplayMixture`.
+            It takes the place of `experience_dataset_fn`.
         batch_size: The global batch size, at most 1,000,000. The number of replicas must divide it.
+        large_batch: As for `make_train_step`. Each replica chooses from its own part.
         **learner_options: The other arguments of `Learner`, such as `triggers` and `strategy`.
 
     Raises:
@@ -116,8 +120,10 @@ class PrioritizedLearner(stock_learner.OpenLearner):
         root_dir: str | os.PathLike[str],
         train_step: tf.Variable,
         agent: TFAgent,
-        replay: PrioritizedReplayBuffer,
+        replay: Replay,
         batch_size: int = 64,
+        *,
+        large_batch: int | None = None,
         **learner_options: Any,
     ) -> None:
         if given := [name for name in _REPLACED if learner_options.get(name)]:
@@ -125,7 +131,7 @@ class PrioritizedLearner(stock_learner.OpenLearner):
         strategy = learner_options.get("strategy") or tf.distribute.get_strategy()
         run_options = learner_options.get("strategy_run_options")
         self._round = _ReplicatedRound(
-            agent, replay, batch_size, strategy, run_options, self._after_step
+            agent, replay, batch_size, large_batch, strategy, run_options, self._after_step
         )
         self._call: graphs.Direct | None = None
         with stock_learner.training_inside(agent, lambda: weighting.td_loss_per_sample(agent)):

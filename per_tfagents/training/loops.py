@@ -75,7 +75,7 @@ def overlapped(
         return batches if size > 1 else batches[0]
 
     def commit(update: list[tf.Tensor]) -> None:
-        source.commit(handle, graphs.packer(update_structure)(update))
+        train_round.commit(handle, graphs.packer(update_structure)(update))
 
     def one_round(step: tf.Tensor, state: Any) -> tuple[LossInfo, Any]:
         batch, unsent = state

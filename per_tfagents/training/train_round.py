@@ -14,8 +14,9 @@ from tf_agents.trajectories import Trajectory
 from per_tfagents._util import checks, limits
 from per_tfagents.agents import registry
 from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.sample_info import SampleInfo
+from per_tfagents.replay.mixture.mixture import Replay
+from per_tfagents.replay.sample_info import Sample, SampleInfo
+from per_tfagents.training import laber
 from per_tfagents.training.progress import Progress
 
 # Returns the loss and the update, and then the number of steps taken if that can differ from 1.
@@ -33,8 +34,9 @@ class TrainRound:
     def __init__(
         self,
         agent: TFAgent,
-        replay: PrioritizedReplayBuffer,
+        replay: Replay,
         batch_size: int,
+        large_batch: int | None = None,
         strategy: tf.distribute.Strategy | None = None,
     ) -> None:
         batch_size = checks.integer("batch_size", batch_size, maximum=limits.BATCH_SIZE)
@@ -44,7 +46,13 @@ class TrainRound:
         # An adapter's check may depend on the number of replicas.
         with strategy.scope() if strategy else contextlib.nullcontext():
             self._adapter.check(agent, replay)
-        self.source = replay.batch_source(batch_size)
+        if large_batch is not None:
+            most = limits.BATCH_SIZE // batch_size
+            large_batch = checks.integer("large_batch", large_batch, maximum=most)
+        self._large_batch = large_batch
+        self.source = replay.batch_source(
+            batch_size * (large_batch or 1), uniform=bool(large_batch)
+        )
         self.progress = Progress()
 
     def __call__(self, handle: Handle, learn: Learn | None = None) -> LossInfo:
@@ -52,8 +60,13 @@ class TrainRound:
         batch = self.source.fetch(handle)
         with contextlib.nullcontext() if self.source.in_graph else after(batch):
             loss_info, update = self.step(batch, learn)
-        self.source.commit(handle, update)
+        self.commit(handle, update)
         return loss_info
+
+    def commit(self, handle: Handle, update: PriorityUpdate) -> None:
+        """Writes the new priorities. LaBER keeps none."""
+        if not self._large_batch:
+            self.source.commit(handle, update)
 
     def step(self, batch: RawBatch, learn: Learn | None = None) -> tuple[LossInfo, PriorityUpdate]:
         """Learns from a batch, and counts the step, or as many as `learn` says that it took."""
@@ -65,6 +78,8 @@ class TrainRound:
     def learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:
         """The middle of the round. It talks to no server, so XLA can compile it."""
         loss_info, errors, has_error = self._train(*self.source.decode(batch))
+        if self._large_batch:
+            return loss_info, ()
         return loss_info, self.source.prioritize(batch, errors, has_error)
 
     def take_steps(self, call: Callable[[int], LossInfo], steps: int) -> LossInfo:
@@ -88,6 +103,21 @@ class TrainRound:
         self, experience: Trajectory, info: SampleInfo
     ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
         """Returns the step's loss, each item's absolute error, and whether the item has one."""
+        return self._gradient_step(*self._select(experience, info))
+
+    def _select(self, experience: Trajectory, info: SampleInfo) -> Sample:
+        """Returns what to train on: the batch, or LaBER's choice from it."""
+        if not self._large_batch:
+            return experience, info
+        with tf.summary.record_if(False):
+            td_errors = self._adapter.td_errors(self._agent, experience)
+        errors, _ = self.source.item_errors(info, td_errors)
+        size, step = info.key.shape[0] // self._large_batch, self._agent.train_step_counter
+        return laber.select((experience, info), errors, size, step)
+
+    def _gradient_step(
+        self, experience: Trajectory, info: SampleInfo
+    ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
         loss_info, td_errors = self._adapter.train(self._agent, experience, info.weight)
         return loss_info, *self.source.item_errors(info, td_errors)
 

@@ -17,7 +17,7 @@ from tf_agents.agents.tf_agent import LossInfo
 from per_tfagents._compat import graphs, tracing, versions
 from per_tfagents._util import checks, limits
 from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 from per_tfagents.training import loops
 from per_tfagents.training.train_round import TrainRound
 
@@ -41,16 +41,17 @@ class TrainStep:
     def __init__(
         self,
         agent: TFAgent,
-        replay: PrioritizedReplayBuffer,
+        replay: Replay,
         batch_size: int,
         steps_per_call: int,
         jit_compile: bool | None,
+        large_batch: int | None = None,
     ) -> None:
         self._steps = checks.integer("steps_per_call", steps_per_call, 1, limits.STEPS_PER_CALL)
         self._may_fall_back = checks.one_of("jit_compile", jit_compile, (None, True, False)) is None
         self._jit = jit_compile is not False
         self._agent = agent
-        self._round = TrainRound(agent, replay, batch_size)
+        self._round = TrainRound(agent, replay, batch_size, large_batch)
         self._source = self._round.source
         self._call: graphs.Direct | None = None
         self._traces = 0
@@ -241,23 +242,26 @@ def _spec(value: tf.Tensor | None) -> tf.TensorSpec | None:
 @gin.configurable(denylist=["agent", "replay"])
 def make_train_step(
     agent: TFAgent,
-    replay: PrioritizedReplayBuffer,
+    replay: Replay,
     batch_size: int = 64,
     steps_per_call: int = 1,
     *,
     jit_compile: bool | None = None,
+    large_batch: int | None = None,
 ) -> TrainStep:
     """Makes a function that samples, trains with importance weights and updates priorities.
 
     Args:
         agent: An agent that the library knows; see `register_agent`.
-        replay: Either prioritized buffer.
+        replay: Either prioritized buffer, or a `ReplayMixture`.
         batch_size: The number of items in each gradient step, at most 1,000,000.
         steps_per_call: The number of gradient steps in each call, at most 100,000. Each draws a
             new batch.
         jit_compile: Whether the agent runs under XLA, which writes no summaries, skips assertions
             and ignores the seeds of stateful random ops. By default it does if XLA can compile it,
             unless it has convolutions and runs on a CPU under TensorFlow 2.15, where XLA is slower.
+        large_batch: Turns on LaBER. Each step draws this many times `batch_size` uniformly, and
+            trains on a batch drawn from those by their present errors. No priority changes.
 
     Returns:
         A `TrainStep`, whose calls return the last `LossInfo`. It raises `ReplayTimeoutError` rather
@@ -267,4 +271,4 @@ def make_train_step(
         TypeError: If the agent is unknown, or `replay` is not a prioritized buffer.
         ValueError: If a size is out of range, or the agent and the buffer do not fit together.
     """
-    return TrainStep(agent, replay, batch_size, steps_per_call, jit_compile)
+    return TrainStep(agent, replay, batch_size, steps_per_call, jit_compile, large_batch)

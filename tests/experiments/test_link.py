@@ -31,7 +31,9 @@ def test_weights_posterior_and_insert_priority_reach_an_actor():
         sending, receiving = (
             Link(experiment, a, [host.server_address], stack) for a in (learner, actor)
         )
-        make_collector(experiment, actor, receiving.replay, stack).collect(200)
+        make_collector(experiment, actor, receiving.replay, building.make_env(experiment)).collect(
+            200
+        )
         receiving.replay.flush()
         learner.fit_posterior(sending.replay.snapshot(200))
         sending.replay.update_priorities(np.uint64([1]), [7.0])

@@ -325,7 +325,7 @@ def test_a_step_that_breaks_the_spec_is_named_and_loses_nothing(any_buffer, chan
         ({"stride": 3}, "stride"),
         ({"frame_stack": 4}, "already stacked"),
         ({"prioritization": per.Proportional}, "prioritization must be"),
-        ({"spec": SPEC._replace(observation=tf.TensorSpec([], tf.string))}, "'observation'"),
+        ({"spec": SPEC._replace(observation=tf.TensorSpec([], tf.variant))}, "'observation'"),
     ],
 )
 def test_bad_arguments(any_buffer, options, message):

@@ -10,7 +10,7 @@ from per_tfagents._compat import graphs
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn.agent import BdqnAgent
-from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay
 
 # A refit reads the buffer in chunks of about this many bytes, within these numbers of items.
 _CHUNK_BYTES = 1 << 23
@@ -43,9 +43,7 @@ class BdqnAdapter(AgentAdapter):
         step = int(graphs.read(agent.train_step_counter))
         return step // agent.refit_period > (step - steps_taken) // agent.refit_period
 
-    def between_steps(
-        self, agent: BdqnAgent, replay: PrioritizedReplayBuffer, steps_taken: int
-    ) -> None:
+    def between_steps(self, agent: BdqnAgent, replay: Replay, steps_taken: int) -> None:
         """Refits the posterior to a uniform sample of the buffer, if a refit is due."""
         if self.has_work_between_steps(agent, steps_taken):
             chunk = min(max(_CHUNK_BYTES // replay.item_bytes, _MIN_CHUNK_ITEMS), _MAX_CHUNK_ITEMS)

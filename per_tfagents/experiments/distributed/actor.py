@@ -71,7 +71,9 @@ def _follow_learner(
         if room > 0:
             if experiment.actor_priorities:
                 agent.initialize()  # Copies the new weights into the target networks.
-            until = collector.env_steps + max(int(min(room, experiment.sync_every)), 1)
+            until = collector.env_steps + max(
+                int(min(room / link.items_per_step, experiment.sync_every)), 1
+            )
             while collector.env_steps < until and not stop.requested():
                 collector.collect(min(experiment.steps_per_round, until - collector.env_steps))
             moved_at = time.monotonic()

@@ -94,6 +94,7 @@ class Link:
 
     Attributes:
         replay: The buffer on the servers.
+        items_per_step: The inserts that an action makes, once its episode has ended.
         servers_with_lease: Those of `servers` that have a table for the learner's lease.
 
     Raises:
@@ -115,9 +116,9 @@ class Link:
         timeout = self.replay.timeout
         self.servers_with_lease = [s for s in servers if _require_same_task(experiment, s, timeout)]
         self._lead = math.inf if experiment.actor_lead is None else experiment.actor_lead
-        self._allowance = graphs.variable(
-            experiment.initial_steps + self._lead, tf.float64, "allowance"
-        )
+        self.items_per_step = building.items_per_step(experiment)
+        first = (experiment.initial_steps + self._lead) * self.items_per_step
+        self._allowance = graphs.variable(first, tf.float64, "allowance")
         insert_priority = self.replay.priority_state.insert_priority
         shared = _shared_variables(agent, insert_priority, self._allowance)
         self._channel = weights_table.WeightsChannel(servers[0], shared, timeout)
@@ -131,7 +132,7 @@ class Link:
 
     def push(self, inserts: int, backlog: float) -> None:
         """Sends the variables. `backlog` is the number of steps that are yet to be trained for."""
-        self._allowance.assign(max(inserts + self._lead - backlog, 0))
+        self._allowance.assign(max(inserts + (self._lead - backlog) * self.items_per_step, 0))
         self._channel.push()
 
     def push_end(self) -> None:

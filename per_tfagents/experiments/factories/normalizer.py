@@ -51,6 +51,9 @@ class Normalizer(tf.Module):
         batches = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), observation_spec
         )
+        self._dtypes = tuple(
+            np.dtype(x.dtype.as_numpy_dtype).name for x in tf.nest.flatten(batches)
+        )
         self._traced_update = functools.cache(lambda: graphs.direct(update, batches))
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -58,7 +61,8 @@ class Normalizer(tf.Module):
 
     def update(self, observations: types.NestedArray) -> None:
         """Takes in a batch of whole observations."""
-        leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(observations)]
+        pairs = zip(tf.nest.flatten(observations), self._dtypes, strict=True)
+        leaves = [np.asarray(leaf, dtype) for leaf, dtype in pairs]
         self._traced_update().flat(*map(graphs.tensor, leaves))
 
     def normalize(self, index: int, values: tf.Tensor) -> tf.Tensor:

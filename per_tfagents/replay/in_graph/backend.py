@@ -16,6 +16,7 @@ from per_tfagents.prioritization import schemes
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names
 from per_tfagents.replay.backend import Axes, Counts, Draws, Update
+from per_tfagents.replay.in_graph import resizing, sizing
 from per_tfagents.replay.in_graph.batch_source import InGraphBatchSource
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
@@ -39,6 +40,8 @@ class InGraphBackend:
         variables: A module with all variables, under their stored names.
     """
 
+    keys_are_small = True
+
     def __init__(
         self,
         item_format: ItemFormat,
@@ -51,14 +54,9 @@ class InGraphBackend:
         self.capacity = storage.capacity
         self.priority_state = state
         self.device = storage.size.device
-        self.programs = programs = Programs(storage, sampler, state, windower)
-        self.variables = stored_names.group(
-            storage=storage,
-            sampler=sampler,
-            priority_state=state,
-            windower=windower,
-            scores=programs.scores if programs.scores.variables else None,
-        )
+        self.programs = programs = Programs(item_format, storage, sampler, state, windower)
+        self.variables = programs.variables(storage, programs.scores)
+        self._format = item_format
         self._num_envs = num_envs
         self._traced_functions: list[Callable[..., object]] = []
         self.staging = staging = Staging(programs)
@@ -115,9 +113,13 @@ class InGraphBackend:
 
         return Draws(lambda: self.staging.run_unannounced(checked), eagerly, self.staging.stop)
 
-    def batch_source(self, batch_size: int) -> InGraphBatchSource:
+    def batch_source(
+        self, batch_size: int, uniform: bool, beside_others: bool
+    ) -> InGraphBatchSource:
         """Returns a source whose whole round compiles under XLA."""
-        return InGraphBatchSource(self.programs, self.staging, batch_size)
+        return InGraphBatchSource(
+            self.programs, self.staging, self._format.fields, batch_size, uniform
+        )
 
     def everything(self) -> Sample:
         """Returns all items as one batch, oldest first."""
@@ -222,14 +224,19 @@ class InGraphBackend:
         with self.staging.exclusive():
             stored_names.write(folder, in_graph=self.variables)
 
-    def read_state(self, folder: Path, version: int) -> None:
+    def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
         stored_names.check_scheme_variables(folder, version, self.priority_state)
+        if other_size is not None:
+            sizing.require_fit(self._format, other_size["capacity"], other_size["step_capacity"])
         storage = self.programs.storage
         with self.staging.exclusive():
-            storage.free()  # TensorFlow reads all arrays before it replaces any.
             try:
-                stored_names.read(folder, version, in_graph=self.variables)
+                if other_size is None:
+                    storage.free()  # TensorFlow reads all arrays before it replaces any.
+                    stored_names.read(folder, version, in_graph=self.variables)
+                else:
+                    resizing.read_resized(self._format, self.programs, folder, version, other_size)
             except BaseException:
                 storage.allocate()
                 self._clear()

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents._compat import graphs
-from per_tfagents.replay.batch_source import BatchSource
+from per_tfagents.replay.batch_source import BatchSource, Call
 from per_tfagents.replay.in_graph.programs import Programs
 from per_tfagents.replay.in_graph.staging import Staging
+from per_tfagents.replay.items.fields import Fields
 from per_tfagents.replay.sample_info import Sample
 
 _Update = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Keys, errors, and the mask of real errors.
@@ -20,8 +20,13 @@ class InGraphBatchSource(BatchSource):
 
     in_graph = True
 
-    def __init__(self, programs: Programs, staging: Staging, batch_size: int) -> None:
-        programs.sampler.check_batch_size(batch_size)
+    def __init__(
+        self, programs: Programs, staging: Staging, fields: Fields, batch_size: int, uniform: bool
+    ) -> None:
+        if not uniform:
+            programs.sampler.check_batch_size(batch_size)
+        self._fields = fields
+        self._uniform = uniform
         self._programs = programs
         self._staging = staging
         self._batch_size = batch_size
@@ -33,18 +38,21 @@ class InGraphBatchSource(BatchSource):
         self._staging.require_items()
         return ()
 
-    def run(self, call: graphs.Direct, handle: tuple[()], *arguments: tf.Tensor) -> Any:
+    def run(self, call: Call, handle: tuple[()], *arguments: tf.Tensor) -> Any:
         """Makes the call, during which no other thread can clear or restore the buffer."""
         return self._staging.run_function(lambda: call(*arguments), needs_items=True)
 
     def fetch(self, handle: tuple[()]) -> Sample:
-        """Draws a batch, which is already decoded."""
+        """Draws a batch, which is already decoded but for its strings."""
         with tf.device(self.device):
+            if self._uniform:
+                self._programs.state.batches.assign_add(1)
+                return self._programs.draw_uniformly(self._batch_size)
             return self._programs.draw(self._batch_size)
 
     def decode(self, batch: Sample) -> Sample:
-        """Returns the batch as it is."""
-        return batch
+        """Returns the batch with its strings decoded."""
+        return self._fields.decode_strings(batch)
 
     def prioritize(self, batch: Sample, errors: tf.Tensor, has_error: tf.Tensor) -> _Update:
         """Pairs the errors with their keys. `commit` applies the scheme."""

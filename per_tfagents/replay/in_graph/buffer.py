@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,12 @@ from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, settings, stored_names
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph import sizing
 from per_tfagents.replay.in_graph.backend import InGraphBackend
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage
+from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
 
@@ -78,6 +81,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         eta: The share of the maximum in a sequence's error; the mean has the rest.
         step_capacity: The most steps held. An item goes when its first step is overwritten.
         device: Where the variables live.
+        max_string_bytes: The longest string, in UTF-8. Each string takes this much room.
 
     Raises:
         ValueError: If an argument is out of range, or the buffer would not fit into memory.
@@ -105,9 +109,12 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         eta: float = 0.9,
         step_capacity: int | None = None,
         device: str = "CPU:0",
+        max_string_bytes: int = strings.DEFAULT_MAX_BYTES,
     ) -> None:
         forks.refuse_forked_child()
-        item_format = ItemFormat(data_spec, sequence_length, gamma, stride, frame_stack, frame_axis)
+        item_format = ItemFormat(
+            data_spec, sequence_length, gamma, stride, frame_stack, frame_axis, max_string_bytes
+        )
         item_format.require_gamma()
         capacity = checks.integer("capacity", capacity, 1, limits.CAPACITY)
         num_envs = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
@@ -125,6 +132,17 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         super().__init__(item_format, self._in_graph)
         stamp = _Stamp(self.settings(), self._on_restore)
         stored_names.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
+
+    def _expect_hindsight(self, hindsight: Hindsight) -> None:
+        ring, rows = self._in_graph.programs.storage.ring, self._format.rows
+        room = ring * (hindsight.goals + 1) // (hindsight.goals * rows + 1)
+        if room < self.capacity:
+            warnings.warn(
+                f"Relabelled items share no steps, so there is room for about {room:,} items, "
+                f"not {self.capacity:,}. Make it with step_capacity={self.capacity * rows}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _on_restore(self) -> None:
         self._writers.forget_open_episodes()
@@ -165,13 +183,8 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
             ValueError: If the buffer is empty, or `num_steps` is not its `sequence_length`.
         """
         size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self._format, sample_batch_size, num_steps)
-        draws = self._in_graph.draws(size, uniform=False)
-        if tf.executing_eagerly():
-            experience, info = draws.eagerly(axes)
-        else:
-            draws.announce_graph()
-            experience, info = axes.shape(*draws.in_graph())
+        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
+        experience, info = self.draws(size, uniform=False).once(axes)
         if not time_stacked and (num_steps or self.sequence_length > 1):
             axis = int(sample_batch_size is not None)
             experience = tuple(
@@ -184,4 +197,5 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
 
     def gather_all(self) -> types.NestedTensor:
         """Returns every item, oldest first, as `[N, sequence_length, ...]`."""
-        return self._format.without_lone_time_axis(self._in_graph.everything()[0])
+        experience, _ = self._format.fields.decode_strings(self._in_graph.everything())
+        return self._format.without_lone_time_axis(experience)

@@ -14,10 +14,11 @@ import tensorflow as tf
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import slot_ranks
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import sample_info
+from per_tfagents.replay import sample_info, stored_names
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, serials
 from per_tfagents.replay.in_graph.windower import BatchedWindower, Windows
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
 
 _EMPTY = "Cannot sample: the replay buffer is empty (it holds 0 items). Collect some steps first."
@@ -45,16 +46,28 @@ class Programs:
 
     def __init__(
         self,
+        item_format: ItemFormat,
         storage: Storage,
         sampler: Sampler,
         state: PriorityState,
         windower: BatchedWindower | None,
     ) -> None:
+        self._format = item_format
         self.storage = storage
         self.sampler = sampler
         self.state = state
         self.windower = windower
         self.scores = slot_ranks.scores_for(state.scheme, storage.capacity)
+
+    def variables(self, storage: Storage, scores: slot_ranks.SlotScores) -> tf.Module:
+        """Returns a module of these two and our other variables, under their stored names."""
+        return stored_names.group(
+            storage=storage,
+            sampler=self.sampler,
+            priority_state=self.state,
+            windower=self.windower,
+            scores=scores if scores.variables else None,
+        )
 
     def in_order(self, programs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         """Joins programs into one, which takes a list of arguments for each."""
@@ -115,6 +128,9 @@ class Programs:
             tf.reshape(row_serials, [-1]),
             tf.reshape(tf.tile(write_mask[:, None], [1, length]), [-1]),
         )
+        if self._format.may_have_padding:  # Padding repeats an item's last real row.
+            lasts = row_serials[:, 0] + self._format.real_lengths(rows) - 1
+            row_serials = tf.minimum(row_serials, lasts[:, None])
         keys = self.storage.item_head + order
         self._insert(Windows(row_serials, write_mask), keys, priorities, evicted)
 
@@ -168,6 +184,7 @@ class Programs:
     def draw(self, batch_size: int) -> Sample:
         """Draws a batch by priority."""
         storage = self.storage
+        storage.follow_alpha(self.state.batches)
         slots = self.sampler.prioritized(storage, batch_size)
         storage.times_sampled.scatter_nd_add(slots[:, None], tf.ones_like(slots))
         total = storage.tree.root()

@@ -15,10 +15,13 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
+from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.in_graph.sum_tree import MinTree, SumTree, scatter
 from per_tfagents.replay.items.item_format import ItemFormat
 
 _NONE = -1
+# A new alpha changes every mass in the tree, so a schedule is followed in steps of this size.
+_ALPHA_STEP = 1e-3
 
 
 def _empty(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
@@ -28,6 +31,16 @@ def _empty(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
 
 def _array(shape: list[int], dtype: tf.DType, name: str) -> tf.Variable:
     return graphs.variable(_empty(shape, dtype), dtype, name)
+
+
+def _replace(array: tf.Variable, value: tf.Tensor) -> None:
+    """Assigns a value of any shape."""
+    tf.raw_ops.AssignVariableOp(resource=array.handle, value=value)
+
+
+def _newest(head: tf.Variable, places: tf.Tensor, ring: int) -> tf.Tensor:
+    """Returns the last serials below `head` that were written to these places of a ring."""
+    return head - 1 - (head - 1 - places) % ring
 
 
 def _count(flags: tf.Tensor) -> tf.Tensor:
@@ -49,13 +62,17 @@ class Storage(tf.Module):
     """
 
     def __init__(
-        self, item_format: ItemFormat, capacity: int, ring: int, alpha: float, track_min: bool
+        self, item_format: ItemFormat, capacity: int, ring: int, alpha: Scheduled, track_min: bool
     ) -> None:
         super().__init__(name="storage")
         self.capacity = capacity
         self.ring = ring
         self._format = item_format
-        self._alpha = float(alpha)
+        self._schedule = alpha if isinstance(alpha, LinearSchedule) else None
+        if isinstance(alpha, LinearSchedule):
+            self._alpha = graphs.variable(alpha.start, tf.float64, "alpha")
+        else:
+            self._alpha = float(alpha)
         self._rows = _array([ring + 1, item_format.packer.width], tf.uint8, "rows")
         # The item whose oldest row this is. If still held, it goes when the row is overwritten.
         self._row_owners = _array([ring + 1], tf.int64, "row_owners")
@@ -138,7 +155,25 @@ class Storage(tf.Module):
     def set_all_priorities(self, priorities: tf.Tensor) -> None:
         """Sets the priorities of all slots, the spare one included."""
         self.priorities.assign(priorities)
-        masses = self._masses(priorities[:-1])
+        self._rebuild()
+
+    def follow_alpha(self, batches: tf.Variable) -> None:
+        """Brings a scheduled alpha to within 0.001 of its value, and in the end exactly to it."""
+        if self._schedule is None:
+            return
+        wanted = self._schedule(batches)
+        step = _ALPHA_STEP * tf.cast(tf.not_equal(wanted, self._schedule.end), tf.float64)
+
+        def change(_: tf.Tensor) -> tuple[bool]:
+            self._alpha.assign(wanted)
+            self._rebuild()
+            return (False,)
+
+        # XLA would copy the tree at every call if this were a branch.
+        tf.while_loop(lambda is_due: is_due, change, (tf.abs(wanted - self._alpha) > step,))
+
+    def _rebuild(self) -> None:
+        masses = self._masses(self.priorities[:-1])
         self.tree.rebuild(masses)
         if self.min_tree is not None:
             self.min_tree.rebuild(self._or_infinity(masses))
@@ -158,9 +193,13 @@ class Storage(tf.Module):
     def _or_infinity(masses: tf.Tensor) -> tf.Tensor:
         return tf.where(masses > 0, masses, tf.constant(float("inf"), tf.float64))
 
+    def rows_of(self, slots: tf.Tensor) -> tf.Tensor:
+        """Returns the places in the ring of these items' rows."""
+        return tf.gather(self._item_rows, slots)
+
     def read(self, slots: tf.Tensor) -> tuple[types.NestedTensor, tf.Tensor]:
         """Returns the experience and the mask of the items in `slots`."""
-        places = tf.gather(self._item_rows, slots)
+        places = self.rows_of(slots)
         steps = places[:, self._format.history :]
         moved = tf.not_equal(steps[:, 1:], steps[:, :-1])  # Padding repeats the last row.
         stored = tf.pad(moved, [[0, 0], [1, 0]], constant_values=True)
@@ -171,20 +210,45 @@ class Storage(tf.Module):
         rows = tf.gather(self._rows, row_serials % self.ring)
         return rows, row_serials >= self.row_head - self.ring
 
+    def take_from(self, old: Storage) -> tf.Tensor:
+        """Eagerly takes the newest items that fit, keys and all. Returns each slot's old slot."""
+        for name in ("row_head", "item_head", "_alpha"):
+            if isinstance(variable := getattr(self, name), tf.Variable):
+                variable.assign(getattr(old, name))
+        keys = _newest(self.item_head, tf.range(self.capacity, dtype=tf.int64), self.capacity)
+        slots = old.slots(keys)
+        item_rows = _newest(self.row_head, tf.cast(old.rows_of(slots), tf.int64), old.ring)
+        held = (slots < old.capacity) & (item_rows[:, 0] >= self.row_head - self.ring)
+        slots = tf.concat([tf.where(held, slots, old.capacity), [old.capacity]], 0)
+
+        row_serials = _newest(self.row_head, tf.range(self.ring + 1, dtype=tf.int64), self.ring)
+        _replace(self._rows, tf.zeros([0], tf.uint8))  # This frees its memory first.
+        _replace(self._rows, old.read_rows(row_serials)[0])
+        places = tf.cast(item_rows % self.ring, tf.int32)
+        self._item_rows.assign(tf.pad(places, [[0, 1], [0, 0]]))
+        self._row_owners.assign(_empty(self._row_owners.shape, tf.int64))
+        scatter(self._row_owners, tf.where(held, places[:, 0], self.ring), keys)
+        is_item = slots < old.capacity
+        self.keys.assign(tf.where(is_item, tf.gather(old.keys, slots), _NONE))
+        self.times_sampled.assign(tf.gather(old.times_sampled, slots))
+        self.set_all_priorities(tf.where(is_item, tf.gather(old.priorities, slots), 0))
+        self.size.assign(_count(held))
+        # A uniform draw tries all keys from here on, so the evicted ones have to be left out.
+        self.cleared_at.assign(tf.reduce_min(tf.where(held, keys, self.item_head)))
+        return slots
+
     def _arrays(self) -> list[tf.Variable]:
         return [variable for variable in self.variables if variable.shape.rank]
 
     def free(self) -> None:
         """Gives up the arrays' memory. Nothing works until they are restored or allocated."""
         for array in self._arrays():
-            tf.raw_ops.AssignVariableOp(resource=array.handle, value=tf.zeros([0], array.dtype))
+            _replace(array, tf.zeros([0], array.dtype))
 
     def allocate(self) -> None:
         """Gives the arrays their shapes again after `free`. `clear` must follow."""
         for array in self._arrays():
-            tf.raw_ops.AssignVariableOp(
-                resource=array.handle, value=_empty(array.shape, array.dtype)
-            )
+            _replace(array, _empty(array.shape, array.dtype))
 
     def clear(self) -> None:
         """Removes all items."""

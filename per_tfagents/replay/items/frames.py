@@ -183,7 +183,7 @@ def _mix(
 
 def _may_be_stack(field: Field) -> bool:
     is_image = field.name.startswith("observation.") and len(field.shape) >= 3
-    return field.name == "observation" or is_image
+    return (field.name == "observation" or is_image) and not field.is_string
 
 
 def not_a_stack_message(stack: Stack) -> str:

@@ -10,6 +10,7 @@ from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 
 from per_tfagents._util import checks, limits
+from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.fields import Fields
 from per_tfagents.replay.items.frames import FrameStacks
 from per_tfagents.replay.items.packing import Packer
@@ -39,8 +40,9 @@ class ItemFormat:
         stride: int = 1,
         frame_stack: int = 1,
         frame_axis: int | None = None,
+        max_string_bytes: int = strings.DEFAULT_MAX_BYTES,
     ) -> None:
-        self.fields = Fields(data_spec)
+        self.fields = Fields(data_spec, max_string_bytes)
         self.episodic = isinstance(self.fields.spec, Trajectory)
         if sequence_length is None:
             sequence_length = 2 if self.episodic else 1
@@ -105,7 +107,7 @@ class ItemFormat:
         return {index: values[name] for index, name in enumerate(names) if name in values}
 
     def unpack(self, rows: tf.Tensor, stored: tf.Tensor) -> tuple[types.NestedTensor, tf.Tensor]:
-        """Makes the experience and its mask from stored rows.
+        """Makes the experience and its mask from stored rows. Its strings are still encoded.
 
         Args:
             rows: `[B, rows, width or more]` uint8.
@@ -144,6 +146,23 @@ class ItemFormat:
             kept = keep[(..., *(None,) * (steps[index].shape.rank - 2))]
             filled[index] = tf.where(kept, steps[index], tf.constant(value, steps[index].dtype))
         return filled
+
+    @property
+    def may_have_padding(self) -> bool:
+        """Whether an item can have steps that are not real."""
+        return self.episodic and self.length > 2
+
+    def real_lengths(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns how many steps of each `[N, length, width]` item come before padding of ours."""
+        leaves, _ = self.packer.unpack_tensors(rows)
+        is_padding = tf.equal(leaves[self.step_type], LAST)
+        for index in self.fields.under("reward") + self.fields.under("discount"):
+            values = leaves[index]
+            fits = values >= 1 if index >= self.discount else tf.equal(values, 0)
+            is_padding &= tf.reduce_all(fits, list(range(2, values.shape.rank)))
+        # The first of those steps is real: it has the episode's last observation.
+        run = tf.reduce_sum(tf.math.cumprod(tf.cast(is_padding, tf.int64), 1, reverse=True), 1)
+        return self.length - tf.maximum(run - 1, 0)
 
     def without_lone_time_axis(self, experience: types.NestedTensor) -> types.NestedTensor:
         """Drops the time axis of a batch of items if they have one step."""

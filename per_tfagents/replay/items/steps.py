@@ -30,6 +30,11 @@ class StepStreams:
         # While several choices fit, these steps may have to be packed again.
         self._recent: collections.deque[Leaves] = collections.deque(maxlen=item_format.length)
 
+    @property
+    def axes(self) -> int:
+        """The choice of frame axes that steps are packed with now."""
+        return self._axes[0]
+
     def push(self, leaves: Leaves) -> int:
         """Takes one step of each environment, and returns the number of actions dropped.
 

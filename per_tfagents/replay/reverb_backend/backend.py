@@ -15,7 +15,7 @@ from per_tfagents.replay import stored_names
 from per_tfagents.replay.backend import Counts, Draws, Update
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import priorities, sampling, saves, tables
-from per_tfagents.replay.reverb_backend.batch_source import ReverbBatchSource
+from per_tfagents.replay.reverb_backend.batch_source import ReverbBatchSource, SharingBatchSource
 from per_tfagents.replay.reverb_backend.table_client import TableClient
 from per_tfagents.replay.reverb_backend.writer import ReverbItemWriter
 
@@ -24,6 +24,7 @@ class ReverbBackend:
     """Joins the table's writers, readers and updates. `Backend` describes each method."""
 
     graph_writer = None  # Reverb has only a Python writer.
+    keys_are_small = False
 
     def __init__(
         self, item_format: ItemFormat, table: TableClient, state: PriorityState, capacity: int
@@ -64,11 +65,13 @@ class ReverbBackend:
         self._connection.require_usable()
         return self._sampler.draws(batch_size, uniform)
 
-    def batch_source(self, batch_size: int) -> ReverbBatchSource:
+    def batch_source(
+        self, batch_size: int, uniform: bool, beside_others: bool
+    ) -> ReverbBatchSource:
         """Returns a source whose reads and updates run beside the compiled step."""
-        return ReverbBatchSource(
-            self._table, self.priority_state, self.priorities, batch_size, self.capacity
-        )
+        kind = SharingBatchSource if beside_others else ReverbBatchSource
+        parts = self._table, self.priority_state, self.priorities
+        return kind(*parts, batch_size, self.capacity, self._format.fields, uniform)
 
     def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
         """Raises `ValueError`, since Reverb cannot list its items."""
@@ -139,18 +142,19 @@ class ReverbBackend:
         stored_names.write(folder, priority_state=self.priority_state)
         self.priorities.save(folder)
 
-    def read_state(self, folder: Path, version: int) -> None:
+    def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Loads this client's state. An embedded server restarts with the saved items."""
         self._connection.require_usable()
         stored_names.check_scheme_variables(folder, version, self.priority_state)
         if (server := self._connection.embedded) is not None:
-            checkpoint = saves.checked_checkpoint(folder, version)
-            for writer in self._table.writers:
-                writer.close()
-            try:
-                server.restart(checkpoint)
-            finally:
-                self._table.start_afresh()
+            capacity = None if other_size is None else self.capacity
+            with saves.opened(folder, version, self._connection.table, capacity) as checkpoint:
+                for writer in self._table.writers:
+                    writer.close()
+                try:
+                    server.restart(checkpoint)
+                finally:
+                    self._table.start_afresh()
         self.read_client_state(folder, version)
 
     def read_client_state(self, folder: Path, version: int) -> None:

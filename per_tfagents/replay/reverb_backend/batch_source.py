@@ -12,15 +12,16 @@ import tensorflow as tf
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import sample_info
-from per_tfagents.replay.batch_source import BatchSource
+from per_tfagents.replay.batch_source import BatchSource, Call
 from per_tfagents.replay.errors import SourceInterruptedError
-from per_tfagents.replay.reverb_backend import readers
+from per_tfagents.replay.items.fields import Fields
+from per_tfagents.replay.reverb_backend import readers, tables
 from per_tfagents.replay.reverb_backend.connection import OP_ERRORS, POLL_SECONDS, BrokenCallError
 from per_tfagents.replay.reverb_backend.layouts import Layout
 from per_tfagents.replay.reverb_backend.priorities import PriorityWriter, Update
 from per_tfagents.replay.reverb_backend.table_client import TableClient
 from per_tfagents.replay.reverb_backend.workers import Job
-from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 # An op's name appears in its errors, which tells Reverb's failures from the agent's.
 _SCOPE = "per_tfagents_reverb"
@@ -57,15 +58,20 @@ class ReverbBatchSource(BatchSource):
         priorities: PriorityWriter,
         batch_size: int,
         capacity: int,
+        fields: Fields,
+        uniform: bool,
     ) -> None:
         self._table = table
         self._state = state
         self._priorities = priorities
-        self._reader = readers.Reader(table, batch_size, state.scheme.alpha)
+        self._fields = fields
+        self._uniform = uniform
+        alpha = None if uniform and len(table.names) > 1 else tables.fixed_alpha(state.scheme)
+        self._reader = readers.Reader(table, batch_size, alpha)
         self._batch_size = batch_size
         self._capacity = capacity
         self._may_lag = False
-        self._compiled: weakref.WeakSet[graphs.Direct] = weakref.WeakSet()
+        self._compiled: weakref.WeakSet[Call] = weakref.WeakSet()
         self.device = state.batches.device
         self.eta = state.eta
 
@@ -77,7 +83,7 @@ class ReverbBatchSource(BatchSource):
             handle = self._reader.session().handle
         return handle, graphs.tensor(np.float64(self._table.insert_count()))
 
-    def run(self, call: graphs.Direct, handle: _Handle, *arguments: tf.Tensor) -> Any:
+    def run(self, call: Call, handle: _Handle, *arguments: tf.Tensor) -> Any:
         """Makes the call on a worker thread, and cancels it if the wait for it fails."""
         if not self._reader.prefetch:  # Otherwise this call's batches are already drawn.
             self._table.send_waiting_items()
@@ -97,7 +103,7 @@ class ReverbBatchSource(BatchSource):
         self._compiled.add(call)
         return result
 
-    def _progress(self, call: graphs.Direct) -> int | None:
+    def _progress(self, call: Call) -> int | None:
         """The first call compiles, for any length of time, while it holds the variables."""
         return int(graphs.read(self._state.batches)) if call in self._compiled else None
 
@@ -127,7 +133,15 @@ class ReverbBatchSource(BatchSource):
 
     def decode(self, batch: _RawBatch) -> Sample:
         """Unpacks the batch, and weights it."""
-        return decode_prioritized(self._table.layout, self._state, *batch)
+        if not self._uniform:
+            sample = decode_prioritized(self._table.layout, self._state, *batch)
+            return self._fields.decode_strings(sample)
+        self._state.batches.assign_add(1)
+        experience, mask = self._table.layout.decode(batch[0].data)
+        # Without a uniform view the draws follow the priorities, which these weights undo.
+        draw = batch[0].draw
+        weight = tf.cast(1 / (tf.cast(draw.table_size, tf.float64) * draw.probability), tf.float32)
+        return self._fields.decode_strings((experience, SampleInfo(*draw, weight, mask)))
 
     def prioritize(self, batch: _RawBatch, errors: tf.Tensor, has_error: tf.Tensor) -> Update:
         """Does the part of the update that compiles under XLA."""
@@ -138,6 +152,44 @@ class ReverbBatchSource(BatchSource):
         """Sends the priorities to the servers."""
         with tf.name_scope(_SCOPE):
             self._priorities.write(update, self._reader.is_closed)
+
+
+class SharingBatchSource(ReverbBatchSource):
+    """A source for a round that has other sources too.
+
+    A call can be cancelled through only one session. So this one reads through Python, where each
+    read keeps the time-out and outlives a restart by itself.
+    """
+
+    def wait_until_ready(self) -> tuple[()]:  # type: ignore[override]
+        """Waits until the table can be sampled."""
+        super().wait_until_ready()
+        return ()
+
+    def run(self, call: Call, handle: Any, *arguments: tf.Tensor) -> Any:
+        """Makes the call on a worker thread, so that this one hears signals."""
+        connection = self._table.connection
+        job = self._reader.start(lambda: call(*arguments))
+        try:
+            connection.wait(job.wait, "sampling from", progress=lambda: None)
+        except BaseException:
+            self._wait_for_end(job)
+            raise
+        return connection.result(job)
+
+    def fetch(self, handle: Any) -> _RawBatch:
+        """Reads the next batch from the servers."""
+
+        def read() -> readers.Columns:
+            return [*self._reader.read(), np.float64(self._table.insert_count())]
+
+        batch = readers.batch_spec(self._table.layout.specs, self._batch_size)
+        spec = batch, tf.TensorSpec([], tf.float64)
+        return readers.from_python(self._table.connection, read, spec)
+
+    def commit(self, handle: Any, update: Update) -> None:
+        """Sends the priorities to the servers."""
+        self._priorities.write(update)
 
 
 def _is_reverbs_failure(error: BaseException) -> bool:

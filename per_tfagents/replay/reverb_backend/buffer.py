@@ -22,6 +22,7 @@ from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.errors import ReplayTimeoutError
+from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import hosting, inspection, library, saves, tables
 from per_tfagents.replay.reverb_backend.backend import ReverbBackend
@@ -65,7 +66,9 @@ class PrioritizedReverbReplayBuffer(
         min_size: The embedded table cannot be sampled until it holds this many items.
         samples_per_insert: Has the embedded table hold back whichever side runs ahead.
         extra_tables: More `reverb.Table`s for the embedded server.
-        restore_from: A folder for `restore`, loaded before any client can reach the server.
+        restore_from: A folder for `restore`, loaded before any client can reach the server. Its
+            capacity may be smaller.
+        max_string_bytes: The longest string, in UTF-8. Each string takes this much room.
 
     Raises:
         ValueError: If an argument is out of range, or conflicts with an existing table or a save.
@@ -99,12 +102,15 @@ class PrioritizedReverbReplayBuffer(
         samples_per_insert: float | None = None,
         extra_tables: Sequence[types.ReverbTable] = (),
         restore_from: str | os.PathLike[str] | None = None,
+        max_string_bytes: int = strings.DEFAULT_MAX_BYTES,
     ) -> None:
         # The stock constructor is skipped: it hangs without a server, and shares one client
         # among all the buffers of a process.
         forks.refuse_forked_child()
         library.load()
-        item_format = ItemFormat(data_spec, sequence_length, gamma, stride, frame_stack, frame_axis)
+        item_format = ItemFormat(
+            data_spec, sequence_length, gamma, stride, frame_stack, frame_axis, max_string_bytes
+        )
         checks.one_of("normalize", normalize, ("batch", None))
         checks.one_of("layout", layout, ("packed", "columns"))
         uniform_view = checks.boolean("uniform_view", uniform_view)
@@ -224,11 +230,12 @@ class PrioritizedReverbReplayBuffer(
             saves.save_remote(self._connection)
         super().save(directory)
 
-    def restore(self, directory: str | os.PathLike[str]) -> None:
+    def restore(self, directory: str | os.PathLike[str], *, resize: bool = False) -> None:
         """Replaces the contents with the newest intact save. The server restarts on its port.
 
         Args:
             directory: A folder that was given to `save`.
+            resize: Allows a save of another capacity. The newest items that fit are kept.
 
         Raises:
             FileNotFoundError: If it holds no save.
@@ -240,7 +247,7 @@ class PrioritizedReverbReplayBuffer(
                 f"Reverb loads items only at start-up, and the server at {self.server_address} is "
                 "not ours to restart. Host it with `per-tfagents serve`, which saves and resumes."
             )
-        super().restore(directory)
+        super().restore(directory, resize=resize)
 
     def _on_checkpoint(self) -> None:
         if not self._warned_of_checkpoint:

@@ -46,7 +46,7 @@ def start(
         table_name,
         chosen.signature(),
         capacity,
-        scheme.alpha,
+        tables.fixed_alpha(scheme),
         options.min_size,
         options.samples_per_insert,
         uniform_view,
@@ -57,6 +57,6 @@ def start(
     save = archive.Archive(options.restore_from, formats.REPLAY).newest()
     ours = settings.describe(item_format, capacity, scheme)
     ours |= tables.settings({table.name: table.info for table in all_tables}, table_name)
-    archive.require_same(save.meta, ours, save.path)
-    checkpoint = saves.checked_checkpoint(save.path, save.version)
-    return EmbeddedServer(all_tables, options.port, checkpoint), save
+    grows = settings.needs_resizing(save.meta, ours, save.path, capacity > save.meta["capacity"])
+    with saves.opened(save.path, save.version, table_name, capacity if grows else None) as path:
+        return EmbeddedServer(all_tables, options.port, path), save

@@ -101,6 +101,8 @@ class ColumnLayout:
     def __init__(self, item_format: ItemFormat) -> None:
         if item_format.history:
             raise ValueError("frame_stack needs the packed layout, in a table that we create.")
+        if item_format.fields.has_strings:
+            raise ValueError("String fields need the packed layout, in a table that we create.")
         self._format = item_format
         self.specs = tuple(
             tf.TensorSpec([item_format.length, *field.shape], field.dtype)

@@ -14,7 +14,7 @@ from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, sample_info
 from per_tfagents.replay.backend import Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb_backend import health, readers
+from per_tfagents.replay.reverb_backend import health, readers, tables
 from per_tfagents.replay.reverb_backend.batch_source import decode_prioritized
 from per_tfagents.replay.reverb_backend.layouts import Layout
 from per_tfagents.replay.reverb_backend.priorities import PriorityWriter
@@ -63,7 +63,9 @@ class Sampler:
     def draws(self, batch_size: int, uniform: bool) -> Draws:
         """Returns the draws of one dataset, which has a reader of its own."""
         table, spec = self._table, self._spec(batch_size)
-        reader = readers.Reader(table, batch_size, None if uniform else self._state.scheme.alpha)
+        reader = readers.Reader(
+            table, batch_size, None if uniform else tables.fixed_alpha(self._state.scheme)
+        )
         decode, call = self._decoder(batch_size, uniform)
 
         def read() -> readers.Columns:

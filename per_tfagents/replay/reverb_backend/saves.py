@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import zlib
 from pathlib import Path
 
 from absl import logging
 
+from per_tfagents.replay.reverb_backend import resizing
 from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.replay.reverb_backend.shard import Shard
 
@@ -73,8 +75,14 @@ def save_remote(connection: Connection) -> None:
         logging.info("The server at %s saved its items in %s.", shard.address, written)
 
 
-def checked_checkpoint(folder: Path, version: int) -> Path:
-    """Returns the Reverb checkpoint in a save, or raises `ValueError` if it cannot be loaded."""
+def opened(
+    folder: Path, version: int, table: str, new_capacity: int | None
+) -> contextlib.AbstractContextManager[Path]:
+    """Returns a block with a save's Reverb checkpoint, resized if there is a `new_capacity`.
+
+    Raises:
+        ValueError: If it cannot be loaded.
+    """
     checkpoint = folder / TABLES
     if not checkpoint.is_dir():
         raise ValueError(f"{folder} holds no items: it was saved from a remote server.")
@@ -84,4 +92,6 @@ def checked_checkpoint(folder: Path, version: int) -> Path:
             f"{checkpoint} was saved incompletely: {fault}. Move that save away to use the one "
             "before it."
         )
-    return checkpoint
+    if new_capacity is None:
+        return contextlib.nullcontext(checkpoint)
+    return resizing.resized(checkpoint, table, new_capacity)

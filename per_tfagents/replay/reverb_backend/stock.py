@@ -40,7 +40,7 @@ def with_importance_weights(
         TypeError: If the dataset is not of that kind.
         ValueError: If it is not batched, or an argument is out of range.
     """
-    beta = schedules.checked_beta(beta)
+    beta = schedules.checked("beta", beta, 1)
     checks.one_of("normalize", normalize, ("batch", None))
     spec = dataset.element_spec
     info_spec = spec[1] if isinstance(spec, tuple) and len(spec) == 2 else None
@@ -58,7 +58,7 @@ def with_importance_weights(
 
     def weigh(experience: types.NestedTensor, info: Any) -> sample_info.Sample:
         draw = sample_info.Draw(*(getattr(info, name)[:, 0] for name in sample_info.Draw._fields))
-        exponent = schedules.beta_at(beta, batches.assign_add(1) - 1)
+        exponent = schedules.value_at(beta, batches.assign_add(1) - 1)
         weight = weights.importance_weights(draw.probability, draw.table_size, exponent, normalize)
         mask = real_steps(experience, tf.shape(info.key))
         return experience, sample_info.SampleInfo(*draw, weight, mask)

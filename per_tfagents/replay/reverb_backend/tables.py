@@ -8,7 +8,7 @@ from typing import Any
 from tf_agents.typing import types
 
 from per_tfagents._util import checks
-from per_tfagents.prioritization import schemes
+from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.reverb_backend import layouts, library
 
 TableInfo = Any  # `reverb.reverb_types.TableInfo`, which cannot be imported without Reverb.
@@ -74,12 +74,22 @@ def choose(infos: ServerInfo, name: str | None, address: str) -> str:
     return name
 
 
+def fixed_alpha(scheme: schemes.Scheme) -> float:
+    """Returns the scheme's alpha, or raises `ValueError` if that is a schedule."""
+    if isinstance(scheme.alpha, schedules.LinearSchedule):
+        raise ValueError(
+            "alpha cannot follow a schedule on Reverb, whose exponent is fixed when a table is "
+            "made. Use PrioritizedTFReplayBuffer, or Experiment.buffer = 'in_graph'."
+        )
+    return scheme.alpha
+
+
 def scheme_for(info: TableInfo, scheme: schemes.Scheme | None, where: str) -> schemes.Scheme:
     """Returns the scheme to use. The table applies alpha for good, so the scheme has to agree."""
     alpha = info.sampler_options.prioritized.priority_exponent
     if scheme is None:
         return schemes.Proportional(alpha=alpha)
-    if abs(scheme.alpha - alpha) > 1e-7:
+    if abs(fixed_alpha(scheme) - alpha) > 1e-7:
         raise ValueError(f"{where} has alpha={alpha}, which conflicts with {scheme}.")
     return scheme
 

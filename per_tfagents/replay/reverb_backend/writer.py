@@ -71,6 +71,7 @@ class ReverbItemWriter:
         self._table = table
         self._connection = table.connection
         self._layout = table.layout
+        self._format = item_format
         self._rows = item_format.rows
         self._insert_priority = insert_priority
         self._keep_alive = 1 if self._layout.inline else (num_envs + 2) * item_format.rows
@@ -98,7 +99,11 @@ class ReverbItemWriter:
 
     def write_rows(self, rows: np.ndarray, priorities: np.ndarray | None) -> None:
         """Adds independent items to the backlog."""
-        self.write([Window([*map(Row, item)], 0) for item in rows], priorities)
+        lengths = [self._rows] * len(rows)
+        if self._format.may_have_padding:
+            lengths = self._format.real_lengths(tf.constant(rows)).numpy().tolist()
+        pairs = zip(rows, lengths, strict=True)
+        self.write([Window([*map(Row, item[:length])], 0) for item, length in pairs], priorities)
 
     def _set_timer(self) -> None:
         if self._backlog and not (self._timer_set or self._connection.closed):

@@ -1,0 +1,1 @@
+"""Experience from outside a run: Minari datasets, read and recorded."""

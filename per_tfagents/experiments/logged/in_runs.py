@@ -1,0 +1,106 @@
+"""Gives a run its dataset: as a prefill, as a protected share of each batch, or as all it has."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+from tf_agents.agents import TFAgent
+from tf_agents.environments.py_environment import PyEnvironment
+
+from per_tfagents.experiments import acting, building, console
+from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.experiments.experience import ExperienceSource
+from per_tfagents.experiments.factories import normalizer
+from per_tfagents.experiments.logged import reading
+from per_tfagents.experiments.settings import Experiment
+from per_tfagents.prioritization.schedules import LinearSchedule
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
+
+
+class RunDataset:
+    """An experiment's dataset, opened and checked against its environment.
+
+    Attributes:
+        protected: The buffer that only the dataset is written to, if it has a share.
+    """
+
+    def __init__(
+        self, experiment: Experiment, agent: TFAgent, env: PyEnvironment, remote: bool
+    ) -> None:
+        if remote and experiment.dataset_use != "share":
+            raise ValueError("With remote actors, Experiment.dataset_use must be 'share'.")
+        self._experiment = experiment
+        self._agent = agent
+        self._dataset = dataset = reading.load(experiment.dataset)
+        reading.require_same_spaces(dataset, agent.collect_data_spec)
+        if not dataset.total_steps:
+            raise ValueError(f"The dataset {dataset.id} has no steps.")
+        self._hindsight = building.make_hindsight(experiment, env)
+        self._items = dataset.total_steps * building.items_per_step(experiment)
+        if experiment.dataset_use == "offline" and self._items > experiment.capacity:
+            raise ValueError(
+                f"The dataset {dataset.id} makes {self._items:,} items. Raise Experiment.capacity "
+                "to that, or the oldest would never be trained on."
+            )
+        self.protected: PrioritizedReplayBuffer | None = None
+        if experiment.dataset_use == "share":
+            rows = dataset.total_steps + dataset.total_episodes * experiment.frame_stack
+            self.protected = building.make_protected_replay(experiment, agent, self._items, rows)
+
+    def mixed_with(self, replay: PrioritizedReplayBuffer) -> Replay:
+        """Returns what the run trains on, given its own buffer."""
+        if self.protected is None:
+            return replay
+        share = self._experiment.dataset_share
+        if not isinstance(share, LinearSchedule):
+            return ReplayMixture([self.protected, replay], [share, 1 - share])
+        share = dataclasses.replace(share, step_counter=self._agent.train_step_counter)
+        rest = dataclasses.replace(share, start=1 - share.start, end=1 - share.end)
+        return ReplayMixture([self.protected, replay], [share, rest])
+
+    def fill(self, replay: PrioritizedReplayBuffer, is_new_run: bool) -> None:
+        """Writes the dataset where it belongs, unless a checkpoint has brought it back."""
+        target = replay if self.protected is None else self.protected
+        if not is_new_run and (self.protected is None or int(target.num_frames())):
+            return
+        console.say(f"Reading {self._dataset.total_steps:,} steps of {self._dataset.id}.")
+        reading.add_minari_dataset(
+            target, self._dataset, hindsight=self._hindsight, verbose=console.is_verbose()
+        )
+        if is_new_run and (statistics := normalizer.find(self._agent)) is not None:
+            for group in reading.groups(self._dataset):
+                statistics.update(group["observations"])
+
+
+class OfflineExperience(ExperienceSource):
+    """No experience but the dataset. Steps pass all the same, and earn the usual updates."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        agent: TFAgent,
+        env: PyEnvironment,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
+        self._experiment = experiment
+        self.replay = stack.enter_context(building.make_replay(experiment, agent))
+        self.env_steps = 0
+
+    def advance(self, at_most: int, updates_owed: float) -> None:
+        """Lets a round's steps pass."""
+        self.env_steps += min(self._experiment.steps_per_round, at_most)
+
+    def calls_to_make(self, updates_owed: float) -> int:
+        """Returns as many whole calls as are owed."""
+        return int(updates_owed // self._experiment.steps_per_call)
+
+    def counters(self) -> Counters:
+        """Returns the count of steps, in a form from which a run can go on online."""
+        return {"env_steps": self.env_steps, "episodes": 0}
+
+    def resume(self, counters: Counters) -> None:
+        """Goes on from that count."""
+        self.env_steps = counters["env_steps"]

@@ -1,0 +1,131 @@
+"""Reads Minari datasets into a buffer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces as gym_spaces
+from tf_agents.typing import types
+
+from per_tfagents._util import extras
+from per_tfagents.environments import spaces
+from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.hindsight import Hindsight
+
+Dataset = Any  # A `minari.MinariDataset`, which cannot be imported without the extra.
+
+# Episodes are added together up to this size, since each call has a fixed cost.
+_GROUP_BYTES = 1 << 22
+
+
+def load(source: str | os.PathLike[str] | Dataset) -> Dataset:
+    """Opens a local dataset by its id or its folder. One that is already open is returned."""
+    minari = extras.require("minari", "minari", "A Minari dataset")
+    if isinstance(source, minari.MinariDataset):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"dataset must be a Minari id, folder or dataset, got {source!r}.")
+    if (folder := Path(source).expanduser() / "data").is_dir():
+        return minari.MinariDataset(folder)
+    try:
+        return minari.load_dataset(os.fspath(source))
+    except FileNotFoundError:
+        raise ValueError(
+            f"There is no Minari dataset {os.fspath(source)!r} on this machine. Record it with "
+            "`per-tfagents record`, or fetch it with `minari download`."
+        ) from None
+
+
+def _fits(theirs: types.Spec, ours: types.Spec) -> bool:
+    dtypes = [tf.as_dtype(spec.dtype) for spec in (theirs, ours)]
+    if tuple(theirs.shape) != tuple(ours.shape) or dtypes[0].is_floating != dtypes[1].is_floating:
+        return False
+    if not (hasattr(theirs, "maximum") and hasattr(ours, "maximum")):
+        return True
+    largest = np.finfo(np.float32).max
+    bounds = [
+        [np.clip(getattr(spec, name), -largest, largest) for spec in (theirs, ours)]
+        for name in ("minimum", "maximum")
+    ]
+    return all(np.allclose(first, second, rtol=1e-4) for first, second in bounds)
+
+
+def require_same_spaces(dataset: Dataset, data_spec: types.NestedSpec) -> None:
+    """Raises `ValueError` unless the dataset's spaces are the ones that the spec describes."""
+    for name, ours in (("observation", data_spec.observation), ("action", data_spec.action)):
+        space = getattr(dataset, f"{name}_space")
+        theirs = spaces.converter(space, name, is_action=name == "action").spec
+        try:
+            fits = tf.nest.map_structure(_fits, theirs, ours, check_types=False)
+        except (TypeError, ValueError):
+            fits = False
+        if not all(tf.nest.flatten(fits)):
+            raise ValueError(
+                f"The dataset {dataset.id} has the {name} space {space}, which differs from the "
+                f"environment's, {ours}."
+            )
+
+
+def _from_zero(space: gym_spaces.Space[Any], values: Any) -> types.NestedArray:
+    """Makes the discrete values of a whole episode start at 0, as an environment's wrapper does."""
+    if isinstance(space, gym_spaces.Dict):
+        return {key: _from_zero(part, values[key]) for key, part in space.items()}
+    if isinstance(space, gym_spaces.Tuple):
+        return tuple(map(_from_zero, space, values))
+    start = getattr(space, "start", None)
+    return np.asarray(values) if start is None else np.asarray(values) - start
+
+
+def _transitions_of(dataset: Dataset, episode: Any) -> dict[str, types.NestedArray]:
+    observations = _from_zero(dataset.observation_space, episode.observations)
+    truncated = np.array(episode.truncations, bool)
+    truncated[-1:] = True
+    return {
+        "observations": tf.nest.map_structure(lambda x: x[:-1], observations),
+        "actions": _from_zero(dataset.action_space, episode.actions),
+        "rewards": np.asarray(episode.rewards),
+        "next_observations": tf.nest.map_structure(lambda x: x[1:], observations),
+        "terminated": np.asarray(episode.terminations),
+        "truncated": truncated,
+    }
+
+
+def groups(dataset: Dataset) -> Iterator[dict[str, types.NestedArray]]:
+    """Yields the arguments of `add_transitions`, for a few megabytes of episodes at a time."""
+    group, size = [], 0
+    for number, episode in enumerate(dataset.iterate_episodes(), 1):
+        group.append(_transitions_of(dataset, episode))
+        size += sum(leaf.nbytes for leaf in tf.nest.flatten(group[-1]))
+        if size >= _GROUP_BYTES or number == dataset.total_episodes:
+            yield tf.nest.map_structure(lambda *parts: np.concatenate(parts), *group)
+            group, size = [], 0
+
+
+def add_minari_dataset(
+    replay: PrioritizedReplayBuffer,
+    dataset: str | os.PathLike[str] | Dataset,
+    *,
+    hindsight: Hindsight | None = None,
+    verbose: bool = True,
+) -> None:
+    """Adds all episodes of a Minari dataset to a buffer, without holding them all in memory.
+
+    Args:
+        replay: A buffer whose spec is a `Trajectory`.
+        dataset: The id or the folder of a local dataset, or a `MinariDataset`.
+        hindsight: Also adds the episodes with other goals.
+        verbose: Whether a long import shows a progress bar.
+
+    Raises:
+        ValueError: If the dataset is missing, its spaces differ from the buffer's spec, or it has
+            a value that `add_transitions` refuses. Nothing is then written.
+        ImportError: If Minari is not installed.
+    """
+    dataset = load(dataset)
+    require_same_spaces(dataset, replay.data_spec)
+    replay.add_transition_groups(lambda: groups(dataset), hindsight, verbose)

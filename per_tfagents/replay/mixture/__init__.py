@@ -1,0 +1,1 @@
+"""Batches that come from several buffers in fixed shares."""

@@ -1,0 +1,176 @@
+"""Relabelled items, against values worked out by hand.
+
+The task is a walk along a line. The achieved goal is the position, and reaching the goal pays 1.
+"""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.trajectories import trajectory
+
+import per_tfagents as per
+from tests.episodes import FIRST, LAST, MID, SPEC, assert_frequencies, contents, episode, stack
+
+KEYS = ("achieved_goal", "desired_goal", "observation")
+GOAL_SPEC = SPEC._replace(observation=dict.fromkeys(KEYS, tf.TensorSpec([1])))
+GAMMA, FAR = 0.5, 99
+
+
+def reached(achieved, desired, info):
+    return (achieved == desired).all(-1)
+
+
+def walk(positions, goal=FAR, end="truncated"):
+    steps = episode(len(positions) - 1, end=end)
+    rewards = [position == goal for position in positions[1:]] + [0]
+    return [
+        step._replace(
+            observation=dict(zip(KEYS, np.float32([[at], [goal], [t]]), strict=True)),
+            reward=np.float32(reward),
+        )
+        for t, (step, at, reward) in enumerate(zip(steps, positions, rewards, strict=False))
+    ]
+
+
+def ids(experience):
+    return experience.observation["observation"][:, 0, 0]
+
+
+def relabelled(replay, own_goal=FAR):
+    """Returns the items with another goal than the episode's own, by the time of their action."""
+    sample = contents(replay, ids)
+    chosen = sample[0].observation["desired_goal"][:, 0, 0] != own_goal
+    return tf.nest.map_structure(lambda x: x[chosen], sample)
+
+
+def observe(replay, steps, **options):
+    observer = replay.observer(hindsight=per.Hindsight(reached, seed=0, **options))
+    for step in steps:
+        observer(step)
+    observer.close()
+
+
+def targets(experience, value):
+    """The stock n-step target, if every state is worth `value`."""
+    _, _, end = trajectory.to_n_step_transition(
+        tf.nest.map_structure(tf.constant, experience), GAMMA
+    )
+    return (end.reward + GAMMA * end.discount * value).numpy().tolist()
+
+
+def test_rewards_discounts_and_three_step_targets(any_buffer):
+    options = {"sequence_length": 4, "gamma": GAMMA, "capacity": 10}
+    replay = any_buffer(GOAL_SPEC, **options)
+    # The final position, 2, is first reached by the second action.
+    steps = walk([0, 1, 2, 3, 2])
+    observe(replay, steps, strategy="final", goals=1, compute_terminated=reached)
+    items, info = relabelled(replay)
+    assert (items.observation["desired_goal"] == 2).all()
+    assert items.observation["achieved_goal"][..., 0].tolist() == [
+        [0, 1, 2, 2],
+        [1, 2, 2, 2],
+        [2, 3, 2, 2],
+        [3, 2, 2, 2],
+    ]
+    assert info.mask.sum(1).tolist() == [3, 2, 3, 2]
+    assert items.reward[0].tolist() == [0, 1, 0, 0]
+    assert items.discount[0].tolist() == [1, 0, 2, 2]
+    assert items.step_type[0].tolist() == [FIRST, MID, LAST, LAST]
+    assert items.next_step_type[0].tolist() == [MID, LAST, FIRST, FIRST]
+    assert targets(items, 16) == [0.5, 1, 0.5, 1]
+
+    # If no goal ends an episode, it goes on, and the truncation at its end bootstraps.
+    replay.clear()
+    observe(replay, steps, strategy="final", goals=1)
+    assert targets(relabelled(replay)[0], 16) == [0.5 + 2, 1 + 0.25 + 2, 0.5 + 4, 1 + 8]
+
+
+def test_an_end_stays_terminal_only_if_its_own_goal_was_not_the_cause(any_buffer):
+    replay = any_buffer(GOAL_SPEC)
+
+    def last_discounts(goal, end, **options):
+        replay.clear()
+        observe(replay, walk([0, 1, 2], goal, end), strategy="episode", goals=20, **options)
+        items, _ = relabelled(replay, goal)
+        misses = (ids(items) == 1) & (items.observation["desired_goal"][:, 0, 0] == 1)
+        return set(items.discount[misses, 0])
+
+    assert last_discounts(2, "terminated", compute_terminated=reached) == {1}
+    assert last_discounts(FAR, "terminated", compute_terminated=reached) == {0}
+    assert last_discounts(FAR, "truncated", compute_terminated=reached) == {1}
+    assert last_discounts(2, "terminated") == {0}
+    one_at_a_time = lambda *goals: bool(np.all(reached(*goals)))  # noqa: E731
+    assert last_discounts(2, "terminated", compute_terminated=one_at_a_time) == {1}
+    items, _ = relabelled(replay, 2)
+    assert set(items.discount[ids(items) == 0, 0]) == {0}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "first_goal"), [("future", [1, 2, 3]), ("episode", [1, 1, 1]), ("final", [3] * 3)]
+)
+def test_each_strategy_chooses_its_goals_uniformly(in_graph_buffer, strategy, first_goal):
+    replay = in_graph_buffer(GOAL_SPEC, capacity=2000)
+    observe(replay, walk([0, 1, 2, 3]), strategy=strategy, goals=500)
+    items = tf.nest.map_structure(np.asarray, replay.gather_all())
+    goals = items.observation["desired_goal"][:, 0, 0].astype(int)
+    for action, first in enumerate(first_goal):
+        own = goals[(ids(items) == action) & (goals != FAR)]
+        assert (len(own), own.min(), own.max()) == (500, first, 3)
+        assert first == 3 or assert_frequencies(own - first, np.ones(4 - first)) is None
+
+
+def test_batched_environments_broken_episodes_and_priorities_of_their_own(any_buffer):
+    replay = any_buffer(GOAL_SPEC)
+    observer = replay.observer(
+        2,
+        hindsight=per.Hindsight(reached, strategy="final", goals=1),
+        td_error_fn=lambda items: items.reward[:, 0] * 7,
+    )
+    first = walk([0, 1, 2]) + walk([10, 11, 12], end="stopped")
+    second = walk([20, 21, 22, 23], end="stopped") + walk([30, 31])
+    for pair in zip(first, second, strict=True):
+        observer(stack(pair))
+    observer.close()
+    items, info = relabelled(replay)
+    found = items.observation["achieved_goal"][:, 0, 0], items.observation["desired_goal"][:, 0, 0]
+    assert sorted(zip(*found, info.priority.round(2), strict=True)) == [
+        (0, 2, 0.01),
+        (1, 2, 7.01),
+        (10, 11, 7.01),
+        (20, 22, 0.01),
+        (21, 22, 7.01),
+        (30, 31, 7.01),
+    ]
+
+
+def test_frame_stacks_and_a_stride(in_graph_buffer):
+    frames = np.arange(-1, 6, dtype="f")[:, None, None] * np.ones((3, 3), "f")
+    steps = [
+        step._replace(observation=step.observation | {"camera": frames[t : t + 2]})
+        for t, step in enumerate(walk([0, 1, 2, 3, 4]))
+    ]
+    spec = GOAL_SPEC.observation | {"camera": tf.TensorSpec([2, 3, 3])}
+    options = {"frame_stack": 2, "stride": 2, "sequence_length": 3, "gamma": GAMMA}
+    replay = in_graph_buffer(SPEC._replace(observation=spec), step_capacity=400, **options)
+    observe(replay, steps, strategy="final", goals=1)
+    cameras = relabelled(replay)[0].observation["camera"][..., 0, 0]
+    assert cameras.tolist() == [[[-1, 0], [0, 1], [1, 2]], [[1, 2], [2, 3], [3, 4]]]
+
+
+def test_mistakes_are_refused_or_named(in_graph_buffer):
+    replay = in_graph_buffer(GOAL_SPEC)
+    for buffer, function, message in [
+        (in_graph_buffer(), reached, "keys 'achieved_goal' and 'desired_goal'"),
+        (replay, None, "needs compute_reward"),
+        (replay, lambda a, d, _: np.sum(a == d), r"returned shape \(\)"),
+        (replay, lambda a, d, _: a == d, r"returned shape \(3, 1\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            buffer.observer(hindsight=per.Hindsight(function))
+    with pytest.raises(ValueError, match="strategy must be one of"):
+        per.Hindsight(strategy="random")
+    with pytest.warns(RuntimeWarning, match="other rewards than the environment gave"):
+        observe(replay, [step._replace(reward=np.float32(step.reward - 1)) for step in walk([0, 1])])
+    with pytest.warns(RuntimeWarning, match="step_capacity=4000"):
+        long = in_graph_buffer(GOAL_SPEC, capacity=1000, sequence_length=4, gamma=GAMMA)
+        long.observer(hindsight=per.Hindsight(reached))
