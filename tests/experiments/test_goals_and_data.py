@@ -117,9 +117,8 @@ def test_a_recorded_policy_is_a_share_a_prefill_or_all_that_a_run_has(cli, tmp_p
     ]:
         with pytest.raises(ValueError, match=message):
             run("refused", **settings)
-    assert (
-        "no Minari dataset 'none-v0'" in cli("train", "--dataset=none-v0", "--root_dir=refused")[1]
-    )
+    with pytest.raises(ValueError, match="no Minari dataset 'none-v0'"):
+        cli("train", "--dataset=none-v0", "--root_dir=refused")
     assert not (tmp_path / "refused").exists()
 
 
