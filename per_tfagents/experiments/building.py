@@ -129,7 +129,7 @@ def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuff
     bound = gin.get_bindings(PrioritizedTFReplayBuffer, resolve_references=False)
     if experiment.hindsight is not None and bound.get("step_capacity") is None:
         # A relabelled item shares no steps with others.
-        arguments["step_capacity"] = (experiment.capacity + experiment.num_envs) * _rows(experiment)
+        arguments["step_capacity"] = experiment.capacity * _rows(experiment)
     return PrioritizedTFReplayBuffer(agent.collect_data_spec, seed=experiment.seed, **arguments)
 
 

@@ -119,6 +119,11 @@ class Checkpoints:
         grows = self._settings.get("capacity", 0) > saved.get("capacity", 0)
         sizes = {name: self._settings[name] for name in SIZES if grows and name in self._settings}
         archive.require_same(saved | sizes, self._settings, save.path)
+        if "dataset" in save.meta and self._protected is None and self._replay is not None:
+            raise ValueError(
+                f"{save.path} keeps its dataset in a buffer of its own, so Experiment.dataset_use "
+                "must stay 'share'. For another use, start a new run."
+            )
         protected = self._protected if "dataset" in save.meta else None
         if protected is not None:
             archive.require_same(save.meta["dataset"], protected.settings(), save.path / "dataset")

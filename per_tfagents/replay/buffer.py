@@ -140,6 +140,10 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             ValueError: If the items do not fit the spec, or a priority is not valid.
         """
         self._writers.add_items(items, priorities)
+        self._check_added_items(items)
+
+    def _check_added_items(self, items: types.NestedTensor) -> None:
+        """Warns if items that share no steps leave the buffer short of its capacity."""
 
     def add_transitions(
         self,
@@ -409,9 +413,10 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         self, groups: Groups, hindsight: Hindsight | None, verbose: bool
     ) -> None:
         """Does what `add_transitions` does for each group of arrays, once all are checked."""
-        self._writers.add_transitions(groups, hindsight, verbose)
-        if hindsight is not None:
-            self._expect_hindsight(hindsight)
+        self._check_import(self._writers.add_transitions(groups, hindsight, verbose))
+
+    def _check_import(self, items: int) -> None:
+        """Warns if fewer of these items were kept than the capacity allows."""
 
     def draws(self, batch_size: int, uniform: bool) -> Draws:
         """Returns the ways to draw batches of this size."""

@@ -47,8 +47,8 @@ class _Column:
             raise ValueError(f"{self.name} has dtype {values.dtype}, but must hold numbers.")
         with np.errstate(all="ignore"):
             cast = values.astype(field.dtype, copy=False)
-        rounds = field.dtype.kind in "fc"
-        changed = np.isfinite(cast) != np.isfinite(values) if rounds else cast != values
+        self.refuse(~np.isfinite(values), values, start, "not finite")
+        changed = ~np.isfinite(cast) if field.dtype.kind in "fc" else cast != values
         wanted = "0 or 1" if field.dtype == bool else f"a value of the spec's {field.dtype}"
         self.refuse(changed, values, start, f"which is not {wanted}")
         return cast
@@ -119,24 +119,18 @@ class Transitions:
 
         observations, following = read("observations", 1), read("next_observations")
         actions, rewards = read("actions"), read("rewards")
-        self._check_values(actions, rewards, start)
+        self._check_actions(actions, start)
         terminated, truncated = (column.read(start, stop) for column in self._flags)
         ends = terminated | truncated
         ends[-1] |= stop == self.count
         for index, values in observations.items():  # An episode also ends where the log jumps.
             after, result = values[1:], following[index][: len(values) - 1]
-            differs = (after != result) & ((after == after) | (result == result))
+            differs = after != result
             ends[: len(after)] |= differs.any(tuple(range(1, differs.ndim)))
         observations = {index: values[: stop - start] for index, values in observations.items()}
         return _Chunk(observations, following, actions | rewards, terminated, ends)
 
-    def _check_values(
-        self, actions: dict[int, np.ndarray], rewards: dict[int, np.ndarray], start: int
-    ) -> None:
-        for index, values in rewards.items():
-            self._columns["rewards"][index].refuse(
-                ~np.isfinite(values), values, start, "not finite"
-            )
+    def _check_actions(self, actions: dict[int, np.ndarray], start: int) -> None:
         for index, values in actions.items():
             spec = self._format.fields.leaf_specs[index]
             if spec.dtype.is_integer and hasattr(spec, "maximum"):

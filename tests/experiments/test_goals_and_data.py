@@ -110,6 +110,8 @@ def test_a_recorded_policy_is_a_share_a_prefill_or_all_that_a_run_has(cli, tmp_p
     with per.experiments.loop.Trainer(experiment, "share") as trainer:
         stats = trainer._dataset.protected.stats()
         assert (stats["size"], stats["batches"], trainer.replay.num_frames()) == (count, 32, 20)
+    with pytest.raises(ValueError, match="dataset_use must stay 'share'"):
+        run("share", capacity=20, dataset_use="prefill")
 
     for settings, message in [
         ({"env": "Acrobot-v1"}, "observation space Box.*differs from the environment's"),

@@ -74,6 +74,7 @@ def test_bad_arrays_are_refused_before_anything_is_written(in_graph_buffer, monk
         ({"rewards": np.ones((8, 2))}, r"rewards has shape \(8, 2\), but the spec needs \[N\]"),
         ({"rewards": np.where(last, np.nan, 1)}, r"rewards\[7\] has nan, not finite"),
         ({"observations": last * 1e300}, r"observations\[7\] has 1e\+300"),
+        ({"observations": np.where(last, np.nan, 1)}, r"observations\[7\] has nan, not finite"),
         ({"actions": last * 0.5}, r"actions\[7\] has 0.5"),
         ({"actions": last * 2}, r"actions\[7\] has 2, outside the spec's range"),
         ({"terminated": last * 2}, r"terminated\[7\] has 2, which is not 0 or 1"),
@@ -109,6 +110,16 @@ def test_copied_items_keep_their_masks(any_buffer, in_graph_buffer, traced):
     tf.nest.map_structure(
         np.testing.assert_array_equal, (copied, copied_info.mask), (items, info.mask)
     )
+
+
+def test_items_that_exhaust_the_steps_give_a_warning(in_graph_buffer):
+    source = in_graph_buffer(**N_STEP)
+    source.add_transitions(**log())
+    target = in_graph_buffer(capacity=8, step_capacity=10, **N_STEP)
+    with pytest.warns(RuntimeWarning, match="share few steps.*step_capacity=32"):
+        target.add_transitions(**log())
+    with pytest.warns(RuntimeWarning, match="add_items share no steps.*about 2 items"):
+        target.add_items(source.gather_all())
 
 
 @pytest.mark.parametrize("capacity", [4, 30])

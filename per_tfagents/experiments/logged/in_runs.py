@@ -14,7 +14,7 @@ from per_tfagents.experiments.experience import ExperienceSource
 from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.logged import reading
 from per_tfagents.experiments.settings import Experiment
-from per_tfagents.prioritization.schedules import LinearSchedule
+from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
 
@@ -54,11 +54,15 @@ class RunDataset:
         if self.protected is None:
             return replay
         share = self._experiment.dataset_share
-        if not isinstance(share, LinearSchedule):
-            return ReplayMixture([self.protected, replay], [share, 1 - share])
-        share = dataclasses.replace(share, step_counter=self._agent.train_step_counter)
-        rest = dataclasses.replace(share, start=1 - share.start, end=1 - share.end)
-        return ReplayMixture([self.protected, replay], [share, rest])
+        if isinstance(share, LinearSchedule):
+            share = dataclasses.replace(share, step_counter=self._agent.train_step_counter)
+            rest: Scheduled = dataclasses.replace(share, start=1 - share.start, end=1 - share.end)
+        else:
+            rest = 1 - share
+        normalize = replay.priority_state.normalize
+        if normalize == "buffer":
+            raise ValueError("With a dataset's share, normalize must be 'batch' or None.")
+        return ReplayMixture([self.protected, replay], [share, rest], normalize=normalize)
 
     def fill(self, replay: PrioritizedReplayBuffer, is_new_run: bool) -> None:
         """Writes the dataset where it belongs, unless a checkpoint has brought it back."""
@@ -69,6 +73,12 @@ class RunDataset:
         reading.add_minari_dataset(
             target, self._dataset, hindsight=self._hindsight, verbose=console.is_verbose()
         )
+        kept = int(target.num_frames())
+        if self._experiment.dataset_use == "offline" and kept < self._items // target.stride:
+            raise ValueError(
+                f"The buffer has steps for only {kept:,} of the dataset's {self._items:,} items. "
+                "Raise Experiment.capacity, or PrioritizedTFReplayBuffer.step_capacity."
+            )
         if is_new_run and (statistics := normalizer.find(self._agent)) is not None:
             for group in reading.groups(self._dataset):
                 statistics.update(group["observations"])

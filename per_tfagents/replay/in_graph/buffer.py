@@ -130,18 +130,34 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
             storage = Storage(item_format, capacity, ring, scheme.alpha, normalize == "buffer")
             self._in_graph = InGraphBackend(item_format, storage, sampler, state, num_envs)
         super().__init__(item_format, self._in_graph)
+        self._added_items = 0
         stamp = _Stamp(self.settings(), self._on_restore)
         stored_names.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
 
     def _expect_hindsight(self, hindsight: Hindsight) -> None:
         ring, rows = self._in_graph.programs.storage.ring, self._format.rows
         room = ring * (hindsight.goals + 1) // (hindsight.goals * rows + 1)
+        self._warn_of_room("Relabelled items share no steps", room)
+
+    def _check_added_items(self, items: types.NestedTensor) -> None:
+        room = self._in_graph.programs.storage.ring // self._format.rows
+        if self._added_items <= room < self.capacity:
+            leaf = tf.nest.flatten(items)[0]
+            self._added_items += len(leaf) if tf.executing_eagerly() else self.capacity
+            if self._added_items > room:
+                self._warn_of_room("The items of add_items share no steps", room)
+
+    def _check_import(self, items: int) -> None:
+        if (kept := int(self.num_frames())) < items:
+            self._warn_of_room("These items share few steps", kept)
+
+    def _warn_of_room(self, cause: str, room: int) -> None:
         if room < self.capacity:
             warnings.warn(
-                f"Relabelled items share no steps, so there is room for about {room:,} items, "
-                f"not {self.capacity:,}. Make it with step_capacity={self.capacity * rows}.",
+                f"{cause}, so there is room for about {room:,} items, not {self.capacity:,}. "
+                f"Make the buffer with step_capacity={self.capacity * self._format.rows}.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _on_restore(self) -> None:
