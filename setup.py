@@ -48,6 +48,7 @@ setup(
         "gin-config~=0.5.0",
         "psutil>=5.9",
         "scipy>=1.11",
+        "threadpoolctl>=3.1",
         "tqdm>=4.60,<5",
         "typing-extensions>=4.5",
         f"dm-reverb~=0.14.0; python_version < '3.12' and {REVERB_PLATFORM}",

@@ -15,6 +15,7 @@ with _start_up.importing(__version__):
         ThompsonSampling,
         UpperConfidenceBound,
     )
+    from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
     from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
     from per_tfagents.agents.bdqn.regression import BayesianLinearRegression
     from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
@@ -71,6 +72,7 @@ __all__ = [
     "LossAdjusted",
     "MinAtarFeatures",
     "MlpFeatures",
+    "MlpFourierFeatures",
     "NatureDqnFeatures",
     "Observer",
     "Policy",

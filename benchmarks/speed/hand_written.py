@@ -15,6 +15,8 @@ import per_tfagents as per
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE
 
+_WARM_UP_ITERATIONS = 200  # Enough for rounds that end an episode to have been compiled too.
+
 
 def _loop(agent: Any, observer: Any, learn: Callable[[], object]) -> Side:
     env, policy = CARTPOLE.env(), PyTFEagerPolicy(agent.collect_policy, use_tf_function=True)
@@ -28,6 +30,8 @@ def _loop(agent: Any, observer: Any, learn: Callable[[], object]) -> Side:
         time_step, _ = driver.run(time_step)
         learn()
 
+    for _ in range(_WARM_UP_ITERATIONS):
+        iteration()
     return Side(iteration)
 
 

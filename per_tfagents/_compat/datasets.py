@@ -6,7 +6,7 @@ exceptions into `OpError`s. There is no public way to give a dataset an iterator
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops
@@ -77,6 +77,48 @@ class WithEagerIterator(tf.data.Dataset):
 
     def __iter__(self) -> _Iterator:
         return _Iterator(self, self._next_eagerly)
+
+
+class _PassIterator(_Iterator):
+    """Reads `elements` until a graph needs the pipeline, which then goes on from the same place."""
+
+    def __init__(self, dataset: tf.data.Dataset, elements: Iterator[types.NestedTensor]) -> None:
+        self._taken = 0
+
+        def next_eagerly() -> types.NestedTensor:
+            for element in elements:
+                self._taken += 1
+                return element
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+
+        super().__init__(dataset, next_eagerly)
+
+    def __getattr__(self, name: str) -> object:
+        if name in _SET_AT_START and "_unstarted" in vars(self):
+            with tf.init_scope():
+                self._unstarted: tf.data.Dataset = self._unstarted.skip(self._taken)
+        return super().__getattr__(name)
+
+    def _next_internal(self) -> types.NestedTensor:
+        if "_unstarted" in vars(self):
+            return super()._next_internal()
+        return iterator_ops.OwnedIterator._next_internal(self)
+
+
+class WithEagerPass(WithEagerIterator):
+    """The finite dataset `pipeline`, whose own iterator, used eagerly, reads `elements()` instead.
+
+    Starting a pipeline takes about a tenth of a second, which is more than a short one then takes.
+    """
+
+    def __init__(
+        self, pipeline: tf.data.Dataset, elements: Callable[[], Iterator[types.NestedTensor]]
+    ) -> None:
+        self._elements = elements
+        super().__init__(pipeline, elements, lambda: None)
+
+    def __iter__(self) -> _Iterator:
+        return _PassIterator(self, self._elements())
 
 
 def next_element(iterator: tf.data.Iterator, cancellation: CancellationManager) -> list[tf.Tensor]:

@@ -113,6 +113,14 @@ class AgentAdapter:
         """
         return {}
 
+    def metrics(self, agent: TFAgent) -> dict[str, float | None]:
+        """Returns numbers by name, which a run adds to each line of its metrics. None by default.
+
+        Args:
+            agent: The agent that has just been evaluated.
+        """
+        return {}
+
     def between_steps(self, agent: TFAgent, replay: Replay, steps_taken: int) -> None:
         """Does the agent's work outside its gradient steps, such as a refit. None by default.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 from typing import Any
 
@@ -88,15 +89,34 @@ def atari_preprocessing(
 
 
 class DeepSea(gymnasium.Env[np.ndarray, int]):
-    """Bsuite's own `DeepSea`. `mapping_seed` decides which action means right in each cell."""
+    """Bsuite's own `DeepSea`.
+
+    Args:
+        size: The number of rows and of columns.
+        mapping_seed: Decides which action means right in each cell.
+        render_mode: As in Gymnasium.
+        deterministic: If false, a move to the right fails one time in `size`, and the rewards at
+            both ends of the last row get standard normal noise.
+        reward_scale: Multiplies the rewards.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
 
     def __init__(
-        self, size: int = 10, mapping_seed: int = 0, render_mode: str | None = None
+        self,
+        size: int = 10,
+        mapping_seed: int = 0,
+        render_mode: str | None = None,
+        deterministic: bool = True,
+        reward_scale: float = 1.0,
     ) -> None:
         module = extras.require("bsuite.environments.deep_sea", "bsuite", _DEEP_SEA)
-        self._env = module.DeepSea(size, seed=mapping_seed, mapping_seed=mapping_seed)
+        self._is_deterministic = checks.boolean("deterministic", deterministic)
+        self._make = functools.partial(
+            module.DeepSea, size, deterministic, mapping_seed=mapping_seed
+        )
+        self._env = self._make(seed=mapping_seed)
+        self._reward_scale = checks.positive("reward_scale", reward_scale)
         self._observation = np.zeros((size, size), np.float32)
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 1, (size, size), np.float32)
@@ -107,14 +127,24 @@ class DeepSea(gymnasium.Env[np.ndarray, int]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Starts an episode at the top left."""
         super().reset(seed=seed)
+        if seed is not None and not self._is_deterministic:
+            self._env = self._make(seed=seed % 2**32)
         self._observation = self._env.reset().observation
         return self._observation, {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        """Descends one row. The info is bsuite's count of bad episodes."""
+        """Descends one row.
+
+        The info has bsuite's count of bad episodes, which choose left where the treasure is still
+        in reach, and `on_optimal_path`, which is false when such an episode ends.
+        """
+        bad_before = self._env.bsuite_info()["total_bad_episodes"]
         step = self._env.step(action)
         self._observation = step.observation
-        return step.observation, step.reward, step.last(), False, self._env.bsuite_info()
+        reward = step.reward * self._reward_scale
+        info = self._env.bsuite_info()
+        info["on_optimal_path"] = info["total_bad_episodes"] == bad_before
+        return step.observation, reward, step.last(), False, info
 
     def render(self) -> Any:
         """Returns an image with one pixel for each cell."""

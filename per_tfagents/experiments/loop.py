@@ -288,6 +288,7 @@ class Trainer:
             **info_log.means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
             "loss": None if self._updates.loss is None else float(np.mean(self._updates.loss)),
+            **registry.adapter_for(self.agent).metrics(self.agent),
             "replay": self.replay.stats(),
         }
         try:

@@ -146,7 +146,7 @@ class Writers:
         graph_writer.add_rows(rows, priorities)
 
     def add_transitions(self, groups: Groups, hindsight: Hindsight | None, verbose: bool) -> int:
-        """Takes plain arrays, all at one moment, and returns the least number of items they make."""
+        """Takes plain arrays, all at one moment. Returns the least number of items they make."""
         self._format.require_episodes("add_transitions")
         total = sum(Transitions(self._format, arrays).check() for arrays in groups())
         with self.paused(), contextlib.ExitStack() as stack:

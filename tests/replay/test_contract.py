@@ -204,6 +204,14 @@ def test_ranks_by_search_between_sorts_and_ties_by_age(any_buffer):
     np.testing.assert_allclose(1 / priorities(replay), [2, 4, 3, 1, 1])
 
 
+def test_a_snapshot_can_be_read_eagerly_and_then_in_a_graph(any_buffer):
+    replay = any_buffer(ITEM_SPEC, uniform_view=True)
+    add_ids(replay, range(8), np.ones(8))
+    batches = iter(replay.snapshot(8, batch_size=2))
+    parts = [next(batches), tf.function(lambda: next(batches), autograph=False)(), *batches]
+    assert sorted(np.concatenate([items["id"] for items, _ in parts])) == list(range(8))
+
+
 def test_uniform_draws_and_snapshots_ignore_priorities(any_buffer):
     replay = any_buffer(ITEM_SPEC, uniform_view=True, beta=per.LinearSchedule(0, 1, 1))
     add_ids(replay, range(30), np.arange(1, 31) ** 3)

@@ -170,7 +170,9 @@ def test_mistakes_are_refused_or_named(in_graph_buffer):
     with pytest.raises(ValueError, match="strategy must be one of"):
         per.Hindsight(strategy="random")
     with pytest.warns(RuntimeWarning, match="other rewards than the environment gave"):
-        observe(replay, [step._replace(reward=np.float32(step.reward - 1)) for step in walk([0, 1])])
+        observe(
+            replay, [step._replace(reward=np.float32(step.reward - 1)) for step in walk([0, 1])]
+        )
     with pytest.warns(RuntimeWarning, match="step_capacity=4000"):
         long = in_graph_buffer(GOAL_SPEC, capacity=1000, sequence_length=4, gamma=GAMMA)
         long.observer(hindsight=per.Hindsight(reached))

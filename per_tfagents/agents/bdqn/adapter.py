@@ -38,6 +38,10 @@ class BdqnAdapter(AgentAdapter):
             "action_statistics": lambda observation: agent.action_statistics(observation)._asdict()
         }
 
+    def metrics(self, agent: BdqnAgent) -> dict[str, float | None]:
+        """Returns the agent's `refit_metrics`."""
+        return agent.refit_metrics
+
     def has_work_between_steps(self, agent: BdqnAgent, steps_taken: int) -> bool:
         """Returns whether the last steps crossed a multiple of `refit_period`."""
         step = int(graphs.read(agent.train_step_counter))

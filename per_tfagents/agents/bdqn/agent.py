@@ -1,5 +1,8 @@
 """The Bayesian DDQN agent."""
 
+import math
+from collections.abc import Iterator
+
 import gin
 import numpy as np
 import tensorflow as tf
@@ -7,17 +10,33 @@ from tf_agents.agents import tf_agent
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.networks import network
 from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import policy_step, trajectory
 from tf_agents.trajectories import time_step as ts
-from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
+from per_tfagents._compat import graphs
 from per_tfagents._util import checks, gin_names, limits
 from per_tfagents.agents import sample_losses
+from per_tfagents.agents.bdqn import (
+    chunks,
+    health,
+    noise,
+    policies,
+    posterior,
+    q_function,
+    randomness,
+    refit,
+    specs,
+    targets,
+)
 from per_tfagents.agents.bdqn import exploration as rules
-from per_tfagents.agents.bdqn import policies, posterior, q_function, randomness, refit, targets
+from per_tfagents.agents.bdqn.scaled.q_function import FittedQFunction, UnitQFunction
+from per_tfagents.agents.bdqn.scaled.refit import ScaledRefit
+from per_tfagents.agents.bdqn.scaled.states import StateReader
 
 _HISTOGRAM_STATES = 256
+_STATES_AT_FIRST_PERIOD = 1000
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
 gin.external_configurable(common.element_wise_huber_loss)
@@ -32,8 +51,9 @@ class BdqnAgent(tf_agent.TFAgent):
     the heads to the features, and must be called every `refit_period` train steps, as
     `make_train_step` does. `policy` is greedy on the mean, and `collect_policy` explores.
 
-    With `optimism=0` and `refit_sweeps=1` the targets are those of BDQN as published. The arguments
-    that are not listed mean what they do in `DqnAgent`.
+    On a new task, give it `value_scale`. Without that, and with `thompson_targets=True`, it has the
+    targets of the BDQN authors' code. The arguments that are not listed mean what they do in
+    `DqnAgent`.
 
     Args:
         time_step_spec: The environment's time step spec.
@@ -41,18 +61,29 @@ class BdqnAgent(tf_agent.TFAgent):
         feature_network: Any network without state that maps observations to [B, D].
         optimizer: Trains the feature network.
         exploration: The collect policy's rule, such as `ThompsonSampling()`.
-        prior_variance: The variance of each head weight before any evidence.
-        noise_variance: The variance of a target around the regression, in scaled reward units.
+        value_scale: The rough size of the best discounted return, in scaled reward units. It is the
+            prior's standard deviation of every value, and the most that optimism promises. Losses
+            and TD errors are then in units of it, and a refit is the only target update.
+        prior_variance: The variance of each head weight before any evidence. With `value_scale`,
+            that of each value, in units of its square.
+        noise_variance: The variance of a target around the regression, in scaled reward units, or
+            "auto" to estimate it at each refit. The default is "auto" with `value_scale`, else 1.
         use_bias: Appends a constant 1 to the features.
         optimism: This many posterior standard deviations are added to the next state's values in
-            every target, so that distant uncertainty draws the agent to it.
+            every target, so that distant uncertainty draws the agent to it. The default is 0. With
+            `value_scale` it multiplies a bonus that only the collect policy sees, and is 1.
+        thompson_targets: Whether a target's next action is the best under a draw from the
+            posterior, rather than under its mean.
         refit_period: The number of train steps between refits.
+        max_refit_period: With `value_scale`, the period doubles, up to this, whenever the number of
+            distinct states in a refit doubles beyond 1,000. So refits take a steady share of time.
         refit_items: The largest number of replay items to refit on.
         refit_coverage: On Reverb, a refit stops searching once it has found this share of the
             buffer's items. Reverb can only draw at random, so finding all N items takes about
             N ln N draws, and finding 80% takes 1.6 N. An in-graph buffer always gives all.
         refit_sweeps: The number of Bellman backups in a refit. With more than one, a refit ends
-            with a full update of the target network and heads.
+            with a full update of the target network and heads. The default is 4 with
+            `value_scale`, else 1.
         forgetting_factor: The share of earlier evidence that a refit keeps. 0 refits from the
             prior.
         include_noise: Adds `noise_variance` to the variance that `UpperConfidenceBound`,
@@ -76,14 +107,17 @@ class BdqnAgent(tf_agent.TFAgent):
         optimizer: types.Optimizer,
         *,
         exploration: rules.Exploration,
+        value_scale: float | None = None,
         prior_variance: float = 1.0,
-        noise_variance: float = 1.0,
+        noise_variance: float | str | None = None,
         use_bias: bool = True,
-        optimism: float = 0.0,
+        optimism: float | None = None,
+        thompson_targets: bool = False,
         refit_period: int = 1000,
+        max_refit_period: int | None = None,
         refit_items: int = 20_000,
         refit_coverage: float = 1.0,
-        refit_sweeps: int = 1,
+        refit_sweeps: int | None = None,
         forgetting_factor: float = 0.0,
         include_noise: bool = False,
         emit_action_statistics: bool = False,
@@ -118,49 +152,109 @@ class BdqnAgent(tf_agent.TFAgent):
         self._gradient_clipping = gradient_clipping
         if gradient_clipping is not None:
             checks.positive("gradient_clipping", gradient_clipping)
-        checks.number("optimism", optimism)
-        refit_sweeps = checks.integer("refit_sweeps", refit_sweeps, 1, limits.REFIT_SWEEPS)
         checks.fraction("target_update_tau", target_update_tau)
         target_update_period = checks.integer("target_update_period", target_update_period)
+        checks.positive("prior_variance", prior_variance)
+        is_scaled = value_scale is not None
+        self._value_scale = checks.positive("value_scale", value_scale) if is_scaled else None
+        defaults = ("auto", 1.0, 4) if is_scaled else (1.0, 0.0, 1)
+        given_noise = noise.checked(defaults[0] if noise_variance is None else noise_variance)
+        optimism = checks.number("optimism", defaults[1] if optimism is None else optimism)
+        sweeps = defaults[2] if refit_sweeps is None else refit_sweeps
+        sweeps = checks.integer("refit_sweeps", sweeps, 1, limits.REFIT_SWEEPS)
+        if is_scaled and (
+            checks.boolean("thompson_targets", thompson_targets) or forgetting_factor
+        ):
+            raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
+        self._max_refit_period = max_refit_period
+        if max_refit_period is not None:
+            if not is_scaled:
+                raise ValueError("max_refit_period needs value_scale.")
+            self._max_refit_period = checks.integer(
+                "max_refit_period", max_refit_period, self._refit_period
+            )
 
         time_step_spec = tensor_spec.from_spec(time_step_spec)
         action_spec = tensor_spec.from_spec(action_spec)
-        num_actions = _num_actions(action_spec)
+        num_actions = specs.num_actions(action_spec)
         splitter = observation_and_action_constraint_splitter
-        input_spec = _network_input_spec(time_step_spec.observation, splitter, num_actions)
-        num_features = _num_features(feature_network, input_spec)
-        target_feature_network = common.maybe_copy_target_network_with_checks(
+        input_spec = specs.network_input(time_step_spec.observation, splitter, num_actions)
+        shape = num_actions, specs.num_features(feature_network, input_spec) + bool(use_bias)
+        target_network = common.maybe_copy_target_network_with_checks(
             feature_network, target_feature_network, "TargetFeatures", input_spec
         )
-        num_weights = num_features + bool(use_bias)
-        heads = posterior.Posterior(
-            num_weights, num_actions, prior_variance, noise_variance, forgetting_factor, seed=0
+
+        def thompson_seed() -> tf.Tensor:
+            return tf.stack([first_seed + 1, tf.cast(self.train_step_counter, tf.int64)])
+
+        if self._value_scale is None:
+            noise_or_estimate = noise.variable(1.0) if given_noise is None else given_noise
+            heads = posterior.Posterior(
+                shape[1], num_actions, prior_variance, noise_or_estimate, forgetting_factor, seed=0
+            )
+            # Under the prior's mean, zero, the features would get no gradient until a refit.
+            first_seed = randomness.resolve_seed(seed)
+            mean = tf.random.stateless_normal(shape, [first_seed, 0], stddev=shape[1] ** -0.5)
+            self._online, self._target = online, target = [
+                q_function.QFunction(net, splitter, use_bias, mean, prior_variance)
+                for net in (feature_network, target_network)
+            ]
+
+            def update_target() -> tf.Operation:
+                target.update_towards(online, target_update_tau, uncertainty=optimism > 0)
+                return tf.no_op()
+
+            self._update_target = common.Periodically(update_target, target_update_period)
+        else:
+            # A regression with little noise has large weights that cancel, under which gradient
+            # steps go astray. So the features are trained under a head of their own.
+            self._online = UnitQFunction(
+                feature_network, splitter, use_bias, tf.zeros(shape), prior_variance, trainable=True
+            )
+            self._target = FittedQFunction(
+                target_network, splitter, use_bias, shape, prior_variance, self._value_scale
+            )
+        acting = self._acting
+        self._bellman = targets.BellmanTargets(
+            acting,
+            self._target,
+            time_step_spec,
+            action_spec,
+            gamma=self._gamma,
+            n_step_update=n_step_update,
+            reward_scale_factor=reward_scale_factor / acting.scale,
+            optimism=0.0 if is_scaled else optimism,
+            thompson_seed=thompson_seed if thompson_targets else None,
         )
+        self._refit: refit.Refit | ScaledRefit
+        if isinstance(acting, FittedQFunction):
+            rewards = reward_scale_factor / acting.scale
+            self._refit = ScaledRefit(
+                StateReader(self._online, acting, time_step_spec.observation, self._gamma, rewards),
+                self._online,
+                acting,
+                prior_variance=prior_variance,
+                noise_variance=given_noise and given_noise / acting.scale**2,
+                optimism=optimism,
+                sweeps=sweeps,
+            )
+        else:
+            window_spec = trajectory.from_transition(
+                time_step_spec, policy_step.PolicyStep(action_spec), time_step_spec
+            )
+            self._refit = refit.Refit(heads, self._bellman, window_spec, n_step_update + 1, sweeps)
+        self._health = health.Health(self._value_scale)
 
-        # Under the prior's mean, zero, the features would get no gradient until the first refit.
-        initial_mean = tf.random.stateless_normal(
-            [num_actions, num_weights], [randomness.resolve_seed(seed), 0], stddev=num_weights**-0.5
-        )
-        self._online, self._target = online, target = [
-            q_function.QFunction(net, splitter, use_bias, initial_mean, prior_variance)
-            for net in (feature_network, target_feature_network)
-        ]
-
-        def update_target() -> tf.Operation:
-            target.update_towards(online, target_update_tau, uncertainty=optimism > 0)
-            return tf.no_op()
-
-        self._update_target = common.Periodically(update_target, target_update_period)
         super().__init__(
             time_step_spec,
             action_spec,
-            policy=policies.PosteriorMeanPolicy(time_step_spec, action_spec, online),
+            policy=policies.PosteriorMeanPolicy(time_step_spec, action_spec, acting),
             collect_policy=policies.ExploringPolicy(
                 time_step_spec,
                 action_spec,
-                online,
+                acting,
                 exploration,
-                added_variance=noise_variance if include_noise else 0.0,
+                added_variance=self._refit.noise_variance if include_noise else 0.0,
                 emit_statistics=emit_action_statistics,
                 seed=seed,
             ),
@@ -171,24 +265,35 @@ class BdqnAgent(tf_agent.TFAgent):
         )
         exploration.follow(self.train_step_counter)
         self.policy.share_checkpoints_with(self.collect_policy)
-        self._bellman = targets.BellmanTargets(
-            online,
-            target,
-            time_step_spec,
-            action_spec,
-            gamma=self._gamma,
-            n_step_update=n_step_update,
-            reward_scale_factor=reward_scale_factor,
-            optimism=optimism,
-        )
-        self._refit = refit.Refit(
-            heads, self._bellman, self.collect_data_spec, n_step_update + 1, refit_sweeps
+        windows = tensor_spec.add_outer_dims_nest(time_step_spec, [None, None])
+        self._first_statistics = tf.function(
+            self._statistics_at_starts, [windows.observation, windows.step_type], autograph=False
         )
 
     @property
+    def _acting(self) -> q_function.QFunction:
+        """The Q-function that the policies read."""
+        return self._online if self._value_scale is None else self._target
+
+    @property
     def refit_period(self) -> int:
-        """The number of train steps between calls of `fit_posterior`."""
-        return self._refit_period
+        """The number of train steps between calls of `fit_posterior`, at present."""
+        if self._max_refit_period is None:
+            return self._refit_period
+        assert isinstance(self._refit, ScaledRefit)
+        states = int(graphs.read(self._refit.distinct_states))
+        doublings = int(math.log2(max(states / _STATES_AT_FIRST_PERIOD, 1)))
+        return min(self._refit_period * 2**doublings, self._max_refit_period)
+
+    @property
+    def noise_variance(self) -> float:
+        """The variance of a target, in scaled reward units: as given, or as last estimated."""
+        return float(self._refit.noise_variance) * self._acting.scale**2
+
+    @property
+    def refit_metrics(self) -> dict[str, float | None]:
+        """`std_replayed`, `std_new`, `noise_std`, `q_size` and `bonus_share` at the last refit."""
+        return dict(self._health.metrics)
 
     @property
     def refit_items(self) -> int:
@@ -217,9 +322,17 @@ class BdqnAgent(tf_agent.TFAgent):
         """
         if not tf.executing_eagerly():
             raise RuntimeError("Call fit_posterior eagerly, outside tf.function.")
-        sample = self._refit(dataset)
+        read = chunks.reader(dataset, self.train_sequence_length)
+        sample: list[trajectory.Trajectory] = []
+
+        def read_and_keep() -> Iterator[trajectory.Trajectory]:
+            for chunk in read():
+                sample[:] = sample or [chunk]
+                yield chunk
+
+        self._health.update(self._refit(read_and_keep))
         if self.summaries_enabled and tf.summary.should_record_summaries():
-            self._write_histograms(sample)
+            self._write_histograms(sample[0])
 
     def action_statistics(self, observation: types.NestedTensor) -> rules.ActionStatistics:
         """Returns `mean`, `std`, `regret`, `information_gain` and `ids_score`, each [B, A].
@@ -241,11 +354,17 @@ class BdqnAgent(tf_agent.TFAgent):
             raise ValueError("action_statistics takes a batch of observations, shaped [B, ...].")
         return self.collect_policy.statistics(self.collect_policy.belief(observation))
 
+    def _statistics_at_starts(
+        self, observation: types.NestedTensor, step_type: tf.Tensor
+    ) -> tuple[rules.ActionStatistics, tf.Tensor | None]:
+        starts = tf.nest.map_structure(lambda x: x[:_HISTOGRAM_STATES, 0], (observation, step_type))
+        belief = self.collect_policy.belief(*starts)
+        return self.collect_policy.statistics(belief), belief.mask
+
     def _write_histograms(self, sample: trajectory.Trajectory) -> None:
-        start = tf.nest.map_structure(lambda tensor: tensor[:_HISTOGRAM_STATES, 0], sample)
-        belief = self.collect_policy.belief(start.observation, start.step_type)
-        allowed = True if belief.mask is None else belief.mask.numpy()
-        for name, tensor in self.collect_policy.statistics(belief)._asdict().items():
+        statistics, mask = self._first_statistics(sample.observation, sample.step_type)
+        allowed = True if mask is None else mask.numpy()
+        for name, tensor in statistics._asdict().items():
             values = tensor.numpy()
             shown = allowed & np.isfinite(values)
             for action in range(values.shape[1]):
@@ -256,12 +375,19 @@ class BdqnAgent(tf_agent.TFAgent):
                 tf.summary.experimental.write_raw_pb(histogram, step=self.train_step_counter)
 
     def _initialize(self) -> None:
-        self._target.update_towards(self._online)
+        if self._value_scale is None:
+            self._target.update_towards(self._online)
+        else:
+            common.soft_variables_update(
+                self._online.network.variables, self._target.network.variables
+            )
 
     def _train(
         self, experience: types.NestedTensor, weights: types.Tensor | None
     ) -> tf_agent.LossInfo:
         variables = self._online.network.trainable_weights
+        if variables and self._online.mean.trainable:
+            variables = [*variables, self._online.mean]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
             loss_info = self._loss(experience, weights, training=True)
@@ -278,7 +404,8 @@ class BdqnAgent(tf_agent.TFAgent):
                 eager_utils.add_gradients_summaries(grads_and_vars, self.train_step_counter)
             self._optimizer.apply_gradients(grads_and_vars)
         self.train_step_counter.assign_add(1)
-        self._update_target()
+        if self._value_scale is None:
+            self._update_target()
         return loss_info
 
     def _loss(
@@ -317,47 +444,3 @@ class BdqnAgent(tf_agent.TFAgent):
             common.generate_tensor_summaries("td_error", td_error, self.train_step_counter)
             common.generate_tensor_summaries("q_values", q_values, self.train_step_counter)
         return tf_agent.LossInfo(losses.total_loss, dqn_agent.DqnLossInfo(td_loss, td_error))
-
-
-def _num_actions(spec: types.NestedTensorSpec) -> int:
-    if not (
-        isinstance(spec, tensor_spec.BoundedTensorSpec)
-        and spec.dtype.is_integer
-        and spec.shape.rank == 0
-        and spec.minimum == 0
-    ):
-        raise ValueError(
-            "BdqnAgent needs discrete actions: one scalar, bounded integer spec with minimum 0, "
-            f"but action_spec is {spec}."
-        )
-    return int(spec.maximum) + 1
-
-
-def _network_input_spec(
-    observation_spec: types.NestedTensorSpec, splitter: types.Splitter | None, num_actions: int
-) -> types.NestedTensorSpec:
-    if splitter is None:
-        return observation_spec
-    input_spec, mask_spec = splitter(observation_spec)
-    if isinstance(mask_spec, tf.TensorSpec) and mask_spec.shape != [num_actions]:
-        raise ValueError(
-            f"The action mask must have shape [{num_actions}], but has {mask_spec.shape}."
-        )
-    return input_spec
-
-
-def _num_features(feature_network: network.Network, input_spec: types.NestedTensorSpec) -> int:
-    if not isinstance(feature_network, network.Network):
-        raise TypeError(
-            "feature_network must be a TF-Agents Network, such as MlpFeatures or a "
-            f"tf_agents.networks.Sequential of Keras layers, but is {feature_network!r}."
-        )
-    if tf.nest.flatten(feature_network.state_spec):
-        raise ValueError("BdqnAgent does not support a recurrent feature_network.")
-    spec = feature_network.create_variables(input_spec)
-    if not (isinstance(spec, tf.TensorSpec) and spec.shape.rank == 1 and spec.dtype.is_floating):
-        raise ValueError(
-            "feature_network must give floating-point features shaped [B, D], but for one "
-            f"observation it gives {spec}."
-        )
-    return int(spec.shape[0])

@@ -97,30 +97,47 @@ class ThompsonSampling(Exploration):
     Args:
         resample_period: Draws again after this many steps, as well as at each episode's start.
             None keeps one draw for a whole episode.
+        resample_in_loops: Also draws again when the episode returns to a state under the same draw,
+            which would repeat the same actions until the time limit. A loop is noticed within three
+            times the steps that it took to close it.
     """
 
-    def __init__(self, resample_period: int | None = None) -> None:
+    def __init__(self, resample_period: int | None = None, resample_in_loops: bool = False) -> None:
         super().__init__()
+        self._resample_in_loops = checks.boolean("resample_in_loops", resample_in_loops)
         if resample_period is not None:
             resample_period = checks.integer("resample_period", resample_period)
         self._resample_period = resample_period
 
     def state_spec(self, num_actions: int, num_weights: int) -> types.NestedTensorSpec:
-        """Describes the draw, and the number of steps taken in the episode."""
+        """Describes the draw, the steps since it, and for loops, an earlier step's scores."""
+        earlier = tf.TensorSpec([num_actions], tf.float32, name="earlier_scores")
         return (
             tf.TensorSpec([num_actions, num_weights], tf.float32, name="noise"),
             tf.TensorSpec([], tf.int32, name="steps"),
+            *([earlier] if self._resample_in_loops else []),
         )
 
     def scores(
         self, belief: Belief, state: types.NestedTensor, next_seed: Callable[[], tf.Tensor]
     ) -> tuple[tf.Tensor, types.NestedTensor]:
         """Returns the action values under each environment's draw."""
-        noise, steps = state
+
+        def values(noise: tf.Tensor) -> tf.Tensor:
+            return belief.mean + tf.reduce_sum(belief.whitened * noise, axis=-1)
+
+        noise, steps = state[:2]
+        if self._resample_in_loops:
+            steps = tf.where(tf.reduce_all(values(noise) == state[2], axis=-1), 0, steps)
         age = steps if self._resample_period is None else steps % self._resample_period
         fresh = tf.random.stateless_normal(tf.shape(noise), next_seed())
         noise = tf.where(tf.equal(age, 0)[:, None, None], fresh, noise)
-        return belief.mean + tf.reduce_sum(belief.whitened * noise, axis=-1), (noise, steps + 1)
+        scores = values(noise)
+        if not self._resample_in_loops:
+            return scores, (noise, steps + 1)
+        # Brent's cycle detection keeps the scores from the steps 0, 1, 2, 4, 8 and so on.
+        keeps = tf.equal(tf.bitwise.bitwise_and(age, age - 1), 0)
+        return scores, (noise, steps + 1, tf.where(keeps[:, None], scores, state[2]))
 
 
 @gin.configurable(module=gin_names.BDQN_EXPLORATION)

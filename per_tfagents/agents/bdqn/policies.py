@@ -51,7 +51,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
         q: q_function.QFunction,
         exploration: rules.Exploration,
         *,
-        added_variance: float,
+        added_variance: float | tf.Variable,
         emit_statistics: bool,
         seed: int | None,
     ) -> None:
@@ -81,10 +81,14 @@ class ExploringPolicy(tf_policy.TFPolicy):
         self, observation: types.NestedTensor, step_type: tf.Tensor | None = None
     ) -> rules.Belief:
         """Returns the posterior at a batch of observations."""
-        features, mask = self._q.encode(observation, step_type)
-        whitened = q_function.whiten(features, self._q.whitening)
-        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + self._added_variance
-        return rules.Belief(self._q.values(features), variance, whitened, mask)
+        return self._belief(*self._q.encode(observation, step_type))
+
+    def _belief(self, features: tf.Tensor, mask: tf.Tensor | None) -> rules.Belief:
+        scale = self._q.scale
+        whitened = q_function.whiten(features, self._q.whitening) * scale
+        added = tf.cast(self._added_variance, tf.float32) * scale**2
+        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added
+        return rules.Belief(self._q.values(features) * scale, variance, whitened, mask)
 
     def statistics(self, belief: rules.Belief) -> rules.ActionStatistics:
         """Returns the terms of the policy's `InformationDirected` rule, or of the default one."""
@@ -94,9 +98,11 @@ class ExploringPolicy(tf_policy.TFPolicy):
         self, time_step: ts.TimeStep, policy_state: types.NestedTensor, seed: int | None = None
     ) -> policy_step.PolicyStep:
         squash, time_step = _with_one_batch_axis(time_step, self.time_step_spec)
-        belief = self.belief(time_step.observation, time_step.step_type)
+        features, mask = self._q.encode(time_step.observation, time_step.step_type)
+        belief = self._belief(features, mask)
+        exploring = belief._replace(mean=self._q.exploring_values(features) * self._q.scale)
         scores, state = self._exploration.scores(
-            belief, self._current_state(time_step, policy_state), lambda: self._seeds(seed)
+            exploring, self._current_state(time_step, policy_state), lambda: self._seeds(seed)
         )
         action = tf.cast(q_function.best_action(scores, belief.mask), self.action_spec.dtype)
         info = self.statistics(belief) if self._emit_statistics else ()

@@ -19,7 +19,7 @@ class Posterior(tf.Module):
         num_weights: int,
         num_heads: int,
         prior_variance: float,
-        noise_variance: float,
+        noise_variance: float | tf.Variable,
         forgetting_factor: float,
         seed: int | None,
         name: str | None = None,
@@ -27,7 +27,11 @@ class Posterior(tf.Module):
         super().__init__(name=name)
         self._num_heads = checks.integer("num_heads", num_heads)
         self._prior_variance = checks.positive("prior_variance", prior_variance)
-        self._noise_variance = checks.positive("noise_variance", noise_variance)
+        self._noise_variance = (
+            noise_variance
+            if isinstance(noise_variance, tf.Variable)
+            else checks.positive("noise_variance", noise_variance)
+        )
         self._forgetting_factor = checks.fraction("forgetting_factor", forgetting_factor)
         self._seeds = randomness.SeedStream(seed)
 
@@ -45,6 +49,16 @@ class Posterior(tf.Module):
     def mean(self) -> tf.Tensor:
         """The posterior mean of the weights, float64 [A, D]. A bias is the last column."""
         return tf.convert_to_tensor(self._mean)
+
+    @property
+    def prior_variance(self) -> float:
+        """The variance of each weight before any evidence."""
+        return self._prior_variance
+
+    @property
+    def noise_variance(self) -> float | tf.Variable:
+        """The variance of a target. It is a variable if the owner estimates it."""
+        return self._noise_variance
 
     def reset(self) -> None:
         """Returns to the prior."""

@@ -44,7 +44,12 @@ class QFunction(tf.Module):
 
     The copy holds `evidence.whitening` instead of the precision's factor. That turns each query
     into one matrix product; XLA would invert the factor's blocks anew in every triangular solve.
+
+    Attributes:
+        scale: The unit of its values, in scaled rewards.
     """
+
+    scale = 1.0
 
     def __init__(
         self,
@@ -53,6 +58,7 @@ class QFunction(tf.Module):
         use_bias: bool,
         initial_mean: tf.Tensor,
         prior_variance: float,
+        trainable: bool = False,
     ) -> None:
         super().__init__(name="q_function")
         self.network = feature_network
@@ -60,7 +66,7 @@ class QFunction(tf.Module):
         self._use_bias = use_bias
         self.num_actions, self.num_weights = initial_mean.shape
         prior = tf.eye(self.num_weights, batch_shape=[self.num_actions]) * prior_variance**0.5
-        self.mean = tf.Variable(initial_mean, trainable=False, name="posterior_mean")
+        self.mean = tf.Variable(initial_mean, trainable=trainable, name="posterior_mean")
         self.whitening = tf.Variable(prior, trainable=False, name="posterior_whitening")
 
     def encode(
@@ -75,12 +81,23 @@ class QFunction(tf.Module):
             observation, mask = self.splitter(observation)
             mask = tf.cast(mask, tf.bool)
         features, _ = self.network(observation, step_type=step_type, training=training)
-        features = tf.cast(features, tf.float32)
-        return evidence.with_bias(features) if self._use_bias else features, mask
+        return self.finish_features(tf.cast(features, tf.float32)), mask
+
+    def finish_features(self, features: tf.Tensor) -> tf.Tensor:
+        """Appends the bias to the network's output, if there is one."""
+        return evidence.with_bias(features) if self._use_bias else features
 
     def values(self, features: tf.Tensor) -> tf.Tensor:
         """Returns the posterior mean of every action's value, [B, A]."""
         return tf.matmul(features, self.mean, transpose_b=True)
+
+    def exploring_values(self, features: tf.Tensor) -> tf.Tensor:
+        """Returns the values that an exploration rule starts from. Here they are the same."""
+        return self.values(features)
+
+    def bounded(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns the values that a target may bootstrap from. Here all may be."""
+        return values
 
     def update_towards(
         self, source: "QFunction", tau: float = 1.0, uncertainty: bool = True

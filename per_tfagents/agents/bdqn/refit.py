@@ -1,6 +1,7 @@
 """Refits the heads to a dataset, chunk by chunk."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,12 +9,26 @@ import tensorflow as tf
 from tf_agents.trajectories import trajectory
 
 from per_tfagents._compat import graphs
-from per_tfagents.agents.bdqn import evidence, posterior, q_function, targets
+from per_tfagents.agents.bdqn import chunks, evidence, health, noise, posterior, q_function, targets
 
-_CHUNK_ITEMS = 1024
 # Sweeps reuse the features of a dataset that fits in this much memory, and recompute any other's.
 _SWEEP_CACHE_BYTES = 512 * 2**20
 _SAME_ROWS_TOLERANCE = 1e-3  # Well above the rounding of a chunk's float32 sums.
+_LEAST_VALUE_SQUARE = 1e-6  # Of the prior variance. It keeps the noise above 0 if all targets are.
+
+
+class _Sums(NamedTuple):
+    """The number of rows, the sum of their squared targets, and the range of their rewards."""
+
+    rows: int = 0
+    squares: float = 0.0
+    least_reward: float = math.inf
+    most_reward: float = -math.inf
+
+    def plus(self, rows: float, squares: float, least: float, most: float) -> "_Sums":
+        """Returns the sums with those of further rows."""
+        rewards = min(self.least_reward, least), max(self.most_reward, most)
+        return _Sums(self.rows + int(rows), self.squares + squares, *rewards)
 
 
 class _SweepRows(NamedTuple):
@@ -47,7 +62,6 @@ class Refit(tf.Module):
         self._heads = heads
         self._bellman = bellman
         self._sweeps = sweeps
-        self._window_length = window_length
 
         # The number of rows is left open, so that no dataset or chunk causes a new trace.
         chunk = tf.nest.map_structure(
@@ -58,31 +72,53 @@ class Refit(tf.Module):
         traced = functools.partial(tf.function, autograph=False)  # It would add seconds.
         self._gather = traced(self._gather_chunk, input_signature=[chunk])
         self._prepare = traced(self._prepare_chunk, input_signature=[chunk, whitening])
+        self._measure = traced(self._measure_chunk, input_signature=[chunk])
         self._sweep = traced(self._sweep_rows, reduce_retracing=True)
 
-    def __call__(self, dataset: tf.data.Dataset) -> trajectory.Trajectory:
-        """Refits, changing nothing on an error. Returns the first chunk, as a sample."""
-        chunks = self._chunk_reader(dataset)
-        kept = total = self._heads.kept_evidence()
-        sample, num_rows = None, 0
-        for chunk in chunks():
-            new, actions_known, rows = self._gather(chunk)
-            graphs.require(actions_known, "The dataset holds an action outside the action spec.")
-            total, num_rows = total.plus(new), num_rows + int(rows)
-            sample = chunk if sample is None else sample
-        if not num_rows:
-            raise ValueError("The dataset holds no transitions to fit the posterior to.")
-        graphs.require(
-            total.is_finite(),
-            "The evidence is not finite, so the posterior was left unchanged: an observation or "
-            "reward is NaN or inf, or the feature network has diverged.",
-        )
+    @property
+    def noise_variance(self) -> float | tf.Variable:
+        """The variance of a target, which is a variable if refits estimate it."""
+        return self._heads.noise_variance
 
+    def __call__(self, read: chunks.Reader) -> health.Fit:
+        """Refits, changing nothing on an error."""
+        noise_variance = self._heads.noise_variance
+        if not isinstance(noise_variance, tf.Variable):
+            return self._refit(read)
+        before = noise_variance.numpy()
+        try:
+            return self._refit(read)
+        except BaseException:
+            noise_variance.assign(before)
+            raise
+
+    def _gather_all(
+        self, read: chunks.Reader
+    ) -> tuple[evidence.Evidence, _Sums, trajectory.Trajectory]:
+        """Returns the evidence of all chunks, their sums, and the first chunk with any rows."""
+        total, sums, sample = self._heads.kept_evidence().times(0), _Sums(), None
+        for chunk in read():
+            new, actions_known, more = self._gather(chunk)
+            graphs.require(actions_known, chunks.UNKNOWN_ACTION)
+            total, sums = total.plus(new), sums.plus(*more.numpy())
+            sample = chunk if sample is None and sums.rows else sample
+        if not sums.rows:
+            raise ValueError(chunks.EMPTY)
+        graphs.require(total.is_finite(), chunks.NOT_FINITE)
+        return total, sums, sample
+
+    def _refit(self, read: chunks.Reader) -> health.Fit:
+        new, sums, sample = self._gather_all(read)
+        if isinstance(self._heads.noise_variance, tf.Variable):
+            self._estimate_noise(new, sums)
+        kept = self._heads.kept_evidence()
+        total = kept.plus(new)
         factor = self._heads.factorize(total.gram)
-        whitening = tf.cast(evidence.whitening(factor), tf.float32)
+        exact_whitening = evidence.whitening(factor)
+        whitening = tf.cast(exact_whitening, tf.float32)
         if self._sweeps > 1:
-            rows_of = self._row_reader(chunks, whitening, num_rows)
-            self._check_same_rows(rows_of(), total.gram - kept.gram)
+            rows_of = self._row_reader(read, whitening, sums.rows)
+            self._check_same_rows(rows_of(), new.gram)
             for _ in range(self._sweeps - 1):
                 mean = tf.cast(self._heads.solve(factor, total.moment), tf.float32)
                 moment = sum((self._sweep(rows, mean) for rows in rows_of()), kept.moment)
@@ -100,38 +136,57 @@ class Refit(tf.Module):
         if self._sweeps > 1:
             # Older targets would train the features to undo the sweeps.
             self._bellman.target.update_towards(online)
-        return sample
+        return self._describe(sample, exact_whitening, sums)
 
-    def _chunk_reader(
-        self, dataset: tf.data.Dataset
-    ) -> Callable[[], Iterator[trajectory.Trajectory]]:
-        """Checks the dataset, and returns a function that reads it as chunks [b, T, ...]."""
-        if not isinstance(dataset, tf.data.Dataset):
-            raise TypeError(
-                "fit_posterior takes a tf.data.Dataset, such as replay.snapshot(n), but got "
-                f"{type(dataset).__name__}."
+    def _estimate_noise(self, new: evidence.Evidence, sums: _Sums) -> None:
+        """Sets the noise variance from the residuals of the first sweep's targets."""
+        heads, variable = self._heads, self._heads.noise_variance
+        assert isinstance(variable, tf.Variable)
+        value_square = max(sums.squares / sums.rows, _LEAST_VALUE_SQUARE * heads.prior_variance)
+        for _ in range(noise.MOST_ROUNDS):
+            factor = heads.factorize(new.gram)
+            mean = heads.solve(factor, new.moment)
+            explained = tf.reduce_sum(mean * (2 * new.moment - tf.linalg.matvec(new.gram, mean)))
+            squares, whitening = sums.squares - float(explained), evidence.whitening(factor).numpy()
+            estimate = noise.estimate(
+                squares, sums.rows, whitening, heads.prior_variance, value_square
             )
-        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise ValueError("The dataset never ends. Pass replay.snapshot(n), not as_dataset().")
-        spec = _experience(dataset.element_spec)
-        shape = spec.step_type.shape
-        if shape.rank not in (1, 2) or shape[-1] not in (None, self._window_length):
-            raise ValueError(
-                f"The dataset needs windows of n_step_update + 1 = {self._window_length} steps, "
-                f"shaped [T, ...] or [B, T, ...], but its step_type has shape {shape}."
-            )
-        if shape.rank == 1:
-            dataset = dataset.batch(_CHUNK_ITEMS)
-        return lambda: (_experience(item)._replace(policy_info=()) for item in dataset)
+            if noise.is_close(estimate, float(variable)):
+                return
+            variable.assign(estimate)
+
+    def _describe(
+        self, sample: trajectory.Trajectory, whitening: tf.Tensor, sums: _Sums
+    ) -> health.Fit:
+        features, actions, values, bonuses = (x.numpy() for x in self._measure(sample))
+        return health.Fit(
+            features,
+            actions,
+            values,
+            bonuses,
+            whitening.numpy(),
+            self._heads.prior_variance,
+            float(self._heads.noise_variance),
+            sums.most_reward - sums.least_reward,
+        )
+
+    def _measure_chunk(self, chunk: trajectory.Trajectory) -> tuple[tf.Tensor, ...]:
+        online = self._bellman.online
+        batch = tf.nest.map_structure(lambda x: x[: health.SAMPLE_SIZE], self._transitions(chunk))
+        features, _ = online.encode(batch.start.observation, batch.start.step_type)
+        values = online.values(features)
+        bonuses = tf.zeros_like(values) + self._bellman.bonus(features, online.whitening)
+        taken = (q_function.select(each, batch.action) for each in (values, bonuses))
+        return features, batch.action, *taken
 
     def _row_reader(
         self,
-        chunks: Callable[[], Iterator[trajectory.Trajectory]],
+        read: chunks.Reader,
         whitening: tf.Tensor,
         num_rows: int,
     ) -> Callable[[], Iterable[_SweepRows]]:
         def compute() -> Iterator[_SweepRows]:
-            return (self._prepare(chunk, whitening) for chunk in chunks())
+            return (self._prepare(chunk, whitening) for chunk in read())
 
         row_bytes = 2 * self._bellman.online.num_weights * tf.float32.size
         if num_rows * row_bytes > _SWEEP_CACHE_BYTES:
@@ -139,10 +194,10 @@ class Refit(tf.Module):
         cached = list(compute())
         return lambda: cached
 
-    def _check_same_rows(self, chunks: Iterable[_SweepRows], gram: tf.Tensor) -> None:
+    def _check_same_rows(self, parts: Iterable[_SweepRows], gram: tf.Tensor) -> None:
         """New targets fit the factor only if their rows are the ones that it was made from."""
         expected = tf.linalg.diag_part(gram)
-        seen = sum(self._squares(rows.features, rows.action) for rows in chunks)
+        seen = sum(self._squares(rows.features, rows.action) for rows in parts)
         graphs.require(
             tf.norm(seen - expected) <= _SAME_ROWS_TOLERANCE * tf.norm(expected),
             "The dataset gave other items when it was read again. With refit_sweeps above 1, pass "
@@ -167,9 +222,12 @@ class Refit(tf.Module):
         online = self._bellman.online
         batch = self._transitions(chunk)
         features, _ = online.encode(batch.start.observation, batch.start.step_type)
-        new = evidence.gather(features, batch.action, self._bellman(batch), online.num_actions)
+        target, reward = (tf.cast(x, tf.float64) for x in (self._bellman(batch), batch.reward))
+        new = evidence.gather(features, batch.action, target, online.num_actions)
         actions_known = tf.reduce_all((batch.action >= 0) & (batch.action < online.num_actions))
-        return new, actions_known, tf.size(batch.action)
+        rows, squares = tf.cast(tf.size(target), tf.float64), tf.reduce_sum(target**2)
+        sums = tf.stack([rows, squares, tf.reduce_min(reward), tf.reduce_max(reward)])
+        return new, actions_known, sums
 
     def _prepare_chunk(self, chunk: trajectory.Trajectory, whitening: tf.Tensor) -> _SweepRows:
         online = self._bellman.online
@@ -186,14 +244,3 @@ class Refit(tf.Module):
         value = q_function.select(values, q_function.best_action(values, rows.next_mask))
         target = rows.reward + rows.discount * value
         return evidence.moment(rows.features, rows.action, target, mean.shape[0])
-
-
-def _experience(element: object) -> trajectory.Trajectory:
-    """Returns the trajectory in a dataset's element, which is one or is `(trajectory, info)`."""
-    if isinstance(element, trajectory.Trajectory):
-        return element
-    if isinstance(element, tuple) and element and isinstance(element[0], trajectory.Trajectory):
-        return element[0]
-    raise TypeError(
-        f"The dataset must yield Trajectory or (Trajectory, info), but yields {element!r}."
-    )

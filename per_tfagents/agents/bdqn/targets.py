@@ -1,5 +1,6 @@
 """The Bellman targets that both the gradient steps and the regression fit."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -27,6 +28,8 @@ class BellmanTargets:
     b(a) = optimism * s_target(s', a)
     a'   = argmax_a m_online(s', a) + b(a)
     y    = reward + discount * (m_target(s', a') + b(a'))
+
+    With `thompson_seed`, a' is the best action under a draw from the online posterior instead.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class BellmanTargets:
         n_step_update: int,
         reward_scale_factor: float,
         optimism: float,
+        thompson_seed: Callable[[], tf.Tensor] | None = None,
     ) -> None:
         self.online = online
         self.target = target
@@ -49,6 +53,7 @@ class BellmanTargets:
         self._gamma = gamma
         self._reward_scale_factor = reward_scale_factor
         self._optimism = optimism
+        self._thompson_seed = thompson_seed
 
     def transitions(self, experience: types.NestedTensor) -> Transitions:
         """Reduces windows [B, n + 1, ...] to transitions, applying gamma and reward scale."""
@@ -74,6 +79,10 @@ class BellmanTargets:
         online_features, mask = self.online.encode(batch.end.observation, batch.end.step_type)
         target_features, _ = self.target.encode(batch.end.observation, batch.end.step_type)
         bonus = self.bonus(target_features, self.target.whitening)
-        best = q_function.best_action(self.online.values(online_features) + bonus, mask)
+        scores = self.online.values(online_features) + bonus
+        if self._thompson_seed is not None:
+            std = tf.sqrt(q_function.variance(online_features, self.online.whitening))
+            scores += std * tf.random.stateless_normal(tf.shape(scores), self._thompson_seed())
+        best = q_function.best_action(scores, mask)
         value = q_function.select(self.target.values(target_features) + bonus, best)
-        return tf.stop_gradient(batch.reward + batch.discount * value)
+        return tf.stop_gradient(batch.reward + batch.discount * self.target.bounded(value))

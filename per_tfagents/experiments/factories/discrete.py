@@ -197,6 +197,7 @@ def bdqn_agent(
     train_step_counter: tf.Variable,
     features: Features | None = None,
     exploration: rules.Exploration | None = None,
+    value_scale: float | None = None,
     learning_rate: options.Rate = 1e-3,
     adam_epsilon: float = options.ADAM_EPSILON,
     optimizer: options.Optimizer = "adam",
@@ -215,7 +216,9 @@ def bdqn_agent(
         n_step: The length of the targets.
         train_step_counter: Counts the gradient steps, and drives the schedules.
         features: Makes the feature network from the observation spec. The default is `MlpFeatures`.
-        exploration: The rule for collecting. The default is Thompson sampling.
+        exploration: The rule for collecting. The default is Thompson sampling, which with
+            `value_scale` draws again in loops.
+        value_scale: The rough size of the best discounted return. See `BdqnAgent`.
         learning_rate: A number, or a `LinearSchedule`.
         adam_epsilon: The epsilon of Adam and AdamW.
         optimizer: "adam", "adamw", "rmsprop" or "sgd", or a function of `learning_rate`.
@@ -238,7 +241,9 @@ def bdqn_agent(
     observations = Observations(
         time_step_spec.observation, features, encode_observations, normalize_observations, splitter
     )
-    rule = rules.ThompsonSampling() if exploration is None else exploration
+    scale = {} if value_scale is None else {"value_scale": value_scale}
+    in_loops = {"resample_in_loops": True} if scale else {}
+    rule = rules.ThompsonSampling(**in_loops) if exploration is None else exploration
     if isinstance(rule, rules.Exploration):  # Other runs of the experiment must not share it.
         rule = copy.deepcopy(rule) if rule.variables else copy.copy(rule)
     return BdqnAgent(
@@ -249,6 +254,7 @@ def bdqn_agent(
         gamma=gamma,
         optimizer=options.make_optimizer(optimizer, learning_rate, adam_epsilon),
         exploration=rule,
+        **scale,
         train_step_counter=train_step_counter,
         observation_and_action_constraint_splitter=splitter,
         **options.target_updates(target_update_period, target_update_tau),

@@ -15,6 +15,7 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
+from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
 from per_tfagents.environments import spaces
 from per_tfagents.experiments.factories.networks import Chain
@@ -164,7 +165,9 @@ class Observations:
         self.input_spec = splitter(spec)[0] if splitter else spec
         leaves = tf.nest.flatten(self.input_spec)
         if encode is None:  # A network of the user's own may embed discrete values itself.
-            encode = features is None or _is_one_of(features, (MlpFeatures, *_FOR_IMAGES))
+            encode = features is None or _is_one_of(
+                features, (MlpFeatures, MlpFourierFeatures, *_FOR_IMAGES)
+            )
         encode = checks.boolean("encode_observations", encode)
         self._features = features
         self._one_hot = encode and any(map(spaces.is_categorical, leaves))

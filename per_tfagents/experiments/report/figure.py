@@ -37,6 +37,13 @@ _OVERVIEW = {
     "skipped_updates": "Skipped updates",
     "loss": "Loss",
 }
+_BDQN = {  # A further row of the overview, if any run has these.
+    "std_replayed": "Posterior deviation, replayed",
+    "std_new": "Posterior deviation, new",
+    "noise_std": "Noise deviation",
+    "q_size": "Size of Q",
+    "bonus_share": "Share of the bonus",
+}
 _STATISTIC_NAMES = {"mean": "mean", "iqm": "interquartile mean"}
 _STYLE = {
     "font.size": 9,
@@ -129,11 +136,14 @@ def _styles(count: int) -> list[dict[str, Any]]:
 def _overview(
     figure: Figure, groups: Sequence[Group], styles: list[dict[str, Any]]
 ) -> dict[str, Axes]:
-    """Lays out a panel for each metric, and draws the last one, which shows priorities."""
-    grid = figure.add_gridspec(2, 1, height_ratios=(2, 3))
-    top, bottom = grid[0].subgridspec(1, 2), grid[1].subgridspec(2, 5)
-    cells = [top[0], top[1], *(bottom[index] for index in range(10))]
-    *panels, priorities = (figure.add_subplot(cell) for cell in cells)
+    """Lays out a panel for each metric, and draws the one that shows priorities."""
+    has_bdqn = any(run.series("q_size").size for group in groups for run in group.runs)
+    metrics, rows = [*_OVERVIEW, *(_BDQN if has_bdqn else ())], 2 + has_bdqn
+    grid = figure.add_gridspec(2, 1, height_ratios=(2, 1.5 * rows))
+    top, bottom = grid[0].subgridspec(1, 2), grid[1].subgridspec(rows, 5)
+    cells = [top[0], top[1], *(bottom[index] for index in range(5 * rows))]
+    panels = [figure.add_subplot(cell) for cell in cells]
+    priorities = panels.pop(len(_OVERVIEW))
     for group, style in zip(groups, styles, strict=True):
         lasts = [run.records[-1] for run in group.runs if run.records]
         if lasts and (histogram := lasts[0].get("replay", {}).get("priority_histogram")):
@@ -143,7 +153,7 @@ def _overview(
             priorities.set_xscale("log")
             priorities.tick_params(which="minor", labelbottom=False)
     priorities.set(xlabel="Final priority, in the first run", ylabel="Share stored; dotted: drawn")
-    return dict(zip(_OVERVIEW, panels, strict=True))
+    return dict(zip(metrics, panels, strict=True))
 
 
 def _draw_panel(
@@ -155,7 +165,7 @@ def _draw_panel(
         drawn.append(_Drawn(curves.segments(series, statistic), len(series)))
         for segment in drawn[-1].segments:
             _draw_segment(axes, segment, style)
-    axes.set(xlabel="Environment steps", ylabel=_plain(_OVERVIEW.get(metric, metric)))
+    axes.set(xlabel="Environment steps", ylabel=_plain((_OVERVIEW | _BDQN).get(metric, metric)))
     axes.xaxis.set_major_formatter(_matplotlib(".ticker").EngFormatter(sep=""))
     axes.set_xlim(left=0)
     return drawn

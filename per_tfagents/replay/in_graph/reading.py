@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
+from per_tfagents._compat.datasets import WithEagerPass
 from per_tfagents.replay import datasets
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.in_graph.programs import Programs, padded_length
@@ -54,21 +56,34 @@ class KeyReader:
         self._staging.stop()  # Any graph may read it from now on.
         return tf.data.Dataset.range(1).flat_map(as_written(batches))
 
-    def _trace_snapshot(self, batch_size: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    def _trace_snapshot(self, batch_size: int) -> tuple[Callable[..., Any], Callable[..., Sample]]:
+        """Returns a function that gives a snapshot and its keys, and one that reads a batch."""
         finish = as_written(lambda x, info: (self._format.without_lone_time_axis(x), info))
 
         @tf.function(autograph=False)  # The dataset's functions are then traced only once.
-        def snapshot(count: tf.Tensor) -> tf.data.Dataset:
+        def snapshot(count: tf.Tensor) -> tuple[tf.data.Dataset, tf.Tensor]:
             subset = self._programs.sampler.subset
             keys = self._staging.run_unannounced(lambda: subset(self._held_keys(), count))
-            return self._batches_of(keys, batch_size).map(finish)
+            return self._batches_of(keys, batch_size).map(finish), keys
 
-        return snapshot
+        @tf.function(autograph=False, input_signature=[tf.TensorSpec([None], tf.int64)])
+        def read(keys: tf.Tensor) -> Sample:
+            return finish(*self._read(keys, batch_size))
+
+        return snapshot, read
 
     def snapshot(self, max_items: int, batch_size: int) -> tf.data.Dataset:
         """Returns distinct items, chosen uniformly from those held now."""
         self._staging.run(self._programs.require_items)
-        count = tf.constant(min(max_items, self._programs.storage.capacity))
-        dataset = datasets.plain(self._snapshot_function(batch_size)(count))
+        choose, read = self._snapshot_function(batch_size)
+        pipeline, keys = choose(tf.constant(min(max_items, self._programs.storage.capacity)))
+        dataset = datasets.plain(pipeline)
         self._staging.pause_for(dataset)  # Its iterators keep it alive.
-        return dataset
+        if not tf.executing_eagerly():
+            return dataset
+
+        def batches() -> Iterator[Sample]:
+            samples = (read(keys[at : at + batch_size]) for at in range(0, len(keys), batch_size))
+            return (sample for sample in samples if len(sample[1].key))
+
+        return WithEagerPass(dataset, batches)

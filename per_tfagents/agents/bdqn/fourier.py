@@ -1,0 +1,122 @@
+"""A feature network that joins learned features with fixed random ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import gin
+import numpy as np
+import tensorflow as tf
+from tf_agents.networks import network
+from tf_agents.networks import utils as network_utils
+from tf_agents.typing import types
+from tf_agents.utils import nest_utils
+
+from per_tfagents._util import checks, limits
+from per_tfagents.agents.bdqn import randomness
+from per_tfagents.agents.bdqn.networks import MlpFeatures
+
+_LENGTH_SCALES = (0.2, 2.0)  # In units of each input's range.
+_LEAST_RANDOM_FEATURES = 128
+_MOST_FOR_INPUTS = 1024
+_STDS_IN_RANGE = 4.0
+_MEAN_RATE = 0.01
+
+
+class _RangeScaling(tf.keras.layers.Layer):
+    """Centres each input, and divides it by the range of its values in all training batches.
+
+    A standard deviation would not do, since that of a rare one-hot entry is almost 0.
+    """
+
+    def build(self, input_shape: tf.TensorShape) -> None:
+        """Makes the statistics, which are those of no data."""
+
+        def statistic(name: str, value: float) -> tf.Variable:
+            return self.add_weight(
+                name=name,
+                shape=input_shape[-1:],
+                initializer=tf.keras.initializers.Constant(value),
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
+
+        self._mean = statistic("mean", 0.0)
+        self._low, self._high = statistic("low", 1.0), statistic("high", -1.0)
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Returns [B, N], after taking in the batch if this is training."""
+        if training:
+            is_first = self._low > self._high
+            low, high = tf.reduce_min(inputs, 0), tf.reduce_max(inputs, 0)
+            rate = tf.where(is_first, 1.0, _MEAN_RATE)
+            self._mean.assign(self._mean + rate * (tf.reduce_mean(inputs, 0) - self._mean))
+            self._low.assign(tf.where(is_first, low, tf.minimum(self._low, low)))
+            self._high.assign(tf.where(is_first, high, tf.maximum(self._high, high)))
+        return (inputs - self._mean) / tf.where(self._high > self._low, self._high - self._low, 1.0)
+
+
+@gin.configurable
+class MlpFourierFeatures(network.Network):
+    """Dense layers beside random Fourier features (Rahimi and Recht 2007), with equal weight.
+
+    Training makes states of equal value look alike, and so hides that a state is new. The random
+    features are never trained, and keep such states apart. Each input is scaled by its range.
+
+    Args:
+        input_tensor_spec: The observation spec, which may be a nest and have any dtypes.
+        fc_layer_params: The dense layers' sizes.
+        random_features: Their number. The default is 128, and one more for each of up to 1,024
+            inputs, which is enough to tell one-hot states apart.
+        seed: Seeds the weights. None follows `tf.random.set_seed`.
+        name: The network's name.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        fc_layer_params: Sequence[int] = (64, 128),
+        random_features: int | None = None,
+        seed: int | None = None,
+        name: str = "MlpFourierFeatures",
+    ) -> None:
+        super().__init__(input_tensor_spec=input_tensor_spec, state_spec=(), name=name)
+        inputs = sum(math.prod(spec.shape) for spec in tf.nest.flatten(self.input_tensor_spec))
+        if random_features is None:
+            random_features = _LEAST_RANDOM_FEATURES + min(inputs, _MOST_FOR_INPUTS)
+        count = checks.integer("random_features", random_features, 1, limits.LAYER_UNITS)
+        seed = randomness.resolve_seed(seed)
+        random = np.random.default_rng(seed)
+        scales = np.exp(random.uniform(*np.log(_LENGTH_SCALES), count))
+        self._scaling = _RangeScaling()
+        self._learned = MlpFeatures(tf.TensorSpec([inputs]), fc_layer_params, "relu", seed)
+        self._fourier = tf.keras.layers.Dense(
+            count,
+            activation=tf.cos,
+            kernel_initializer=tf.constant_initializer(
+                random.normal(size=(inputs, count)) / scales
+            ),
+            bias_initializer=tf.constant_initializer(random.uniform(0, 2 * np.pi, count)),
+            trainable=False,
+        )
+
+    def call(
+        self,
+        observation: types.NestedTensor,
+        step_type: tf.Tensor | None = None,
+        network_state: types.NestedTensor = (),
+        training: bool = False,
+    ) -> tuple[tf.Tensor, types.NestedTensor]:
+        """Returns features of length 1, with the observation's outer axes, and the empty state."""
+        outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
+        squash = network_utils.BatchSquash(outer_rank)
+        leaves = [
+            tf.cast(squash.flatten(leaf), tf.float32) for leaf in tf.nest.flatten(observation)
+        ]
+        rows = [tf.reshape(leaf, [-1, math.prod(leaf.shape[1:])]) for leaf in leaves]
+        inputs = self._scaling(tf.concat(rows, 1), training=training)
+        parts = self._learned(inputs * _STDS_IN_RANGE)[0], self._fourier(inputs)
+        features = tf.concat([tf.math.l2_normalize(part, 1, 1e-6) for part in parts], 1)
+        return squash.unflatten(features * 0.5**0.5), network_state
