@@ -13,6 +13,7 @@ MAZE = ["SFFFFF", "HHHHHF", "FFFFFF", "FHHHHH", "GHHHHH"]
 def test_it_finds_a_distant_goal_and_the_run_resumes_reports_and_exports(cli, tmp_path):
     task = f"suite_gymnasium.load.gym_kwargs = {{'desc': {MAZE}, 'is_slippery': False}}"
     bindings = [task, "bdqn_agent.value_scale = 1", "Experiment.eval_every = 300"]
+    bindings.append("make_train_step.jit_compile = False")  # Compiling would outlast this run.
     flags = ["--gin_file=bdqn", "--env=FrozenLake-v1", *(f"--gin_param={b}" for b in bindings)]
     assert cli("train", *flags, "--steps=300", "--root_dir=run")[0] == 0
     assert cli("train", "--steps=1500", "--root_dir=run")[0] == 0

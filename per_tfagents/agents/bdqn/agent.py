@@ -157,7 +157,7 @@ class BdqnAgent(tf_agent.TFAgent):
         checks.positive("prior_variance", prior_variance)
         is_scaled = value_scale is not None
         self._value_scale = checks.positive("value_scale", value_scale) if is_scaled else None
-        defaults = ("auto", 1.0, 4) if is_scaled else (1.0, 0.0, 1)
+        defaults: tuple[float | str, float, int] = ("auto", 1.0, 4) if is_scaled else (1.0, 0.0, 1)
         given_noise = noise.checked(defaults[0] if noise_variance is None else noise_variance)
         optimism = checks.number("optimism", defaults[1] if optimism is None else optimism)
         sweeps = defaults[2] if refit_sweeps is None else refit_sweeps

@@ -17,7 +17,7 @@ from per_tfagents._util import checks, limits
 from per_tfagents.agents.bdqn import randomness
 from per_tfagents.agents.bdqn.networks import MlpFeatures
 
-_LENGTH_SCALES = (0.2, 2.0)  # In units of each input's range.
+_SHORTEST_SCALE, _LONGEST_SCALE = 0.2, 2.0  # Length scales, in units of each input's range.
 _LEAST_RANDOM_FEATURES = 128
 _MOST_FOR_INPUTS = 1024
 _STDS_IN_RANGE = 4.0
@@ -89,7 +89,7 @@ class MlpFourierFeatures(network.Network):
         count = checks.integer("random_features", random_features, 1, limits.LAYER_UNITS)
         seed = randomness.resolve_seed(seed)
         random = np.random.default_rng(seed)
-        scales = np.exp(random.uniform(*np.log(_LENGTH_SCALES), count))
+        scales = np.exp(random.uniform(math.log(_SHORTEST_SCALE), math.log(_LONGEST_SCALE), count))
         self._scaling = _RangeScaling()
         self._learned = MlpFeatures(tf.TensorSpec([inputs]), fc_layer_params, "relu", seed)
         self._fourier = tf.keras.layers.Dense(

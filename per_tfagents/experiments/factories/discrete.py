@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import gin
 import tensorflow as tf
@@ -241,7 +242,7 @@ def bdqn_agent(
     observations = Observations(
         time_step_spec.observation, features, encode_observations, normalize_observations, splitter
     )
-    scale = {} if value_scale is None else {"value_scale": value_scale}
+    scale: dict[str, Any] = {} if value_scale is None else {"value_scale": value_scale}
     in_loops = {"resample_in_loops": True} if scale else {}
     rule = rules.ThompsonSampling(**in_loops) if exploration is None else exploration
     if isinstance(rule, rules.Exploration):  # Other runs of the experiment must not share it.
