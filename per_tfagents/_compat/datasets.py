@@ -84,14 +84,7 @@ class _PassIterator(_Iterator):
 
     def __init__(self, dataset: tf.data.Dataset, elements: Iterator[types.NestedTensor]) -> None:
         self._taken = 0
-
-        def next_eagerly() -> types.NestedTensor:
-            for element in elements:
-                self._taken += 1
-                return element
-            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-
-        super().__init__(dataset, next_eagerly)
+        super().__init__(dataset, elements.__next__)
 
     def __getattr__(self, name: str) -> object:
         if name in _SET_AT_START and "_unstarted" in vars(self):
@@ -100,9 +93,14 @@ class _PassIterator(_Iterator):
         return super().__getattr__(name)
 
     def _next_internal(self) -> types.NestedTensor:
-        if "_unstarted" in vars(self):
-            return super()._next_internal()
-        return iterator_ops.OwnedIterator._next_internal(self)
+        if "_unstarted" not in vars(self) or not tf.executing_eagerly():
+            return iterator_ops.OwnedIterator._next_internal(self)
+        try:
+            element = self._next_eagerly()
+        except StopIteration:
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence") from None
+        self._taken += 1
+        return element
 
 
 class WithEagerPass(WithEagerIterator):

@@ -42,6 +42,8 @@ def destroy_resource(handle: tf.Tensor) -> None:
 
 def read(source: tf.Variable) -> np.ndarray:
     """Returns `source.numpy()`, at a third of the cost."""
+    if isinstance(source, tf.distribute.DistributedValues):
+        return tf.convert_to_tensor(source).numpy()
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
 
 

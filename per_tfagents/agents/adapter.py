@@ -81,6 +81,14 @@ class AgentAdapter:
 
         return tracing.call_on_copies(errors, experience)
 
+    def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
+        """Returns what remote actors get for `td_errors`, besides the collect policy's variables.
+
+        Args:
+            agent: The agent. By default these are its trainable variables.
+        """
+        return list(agent.trainable_variables)
+
     def greedy_policy(self, agent: TFAgent) -> TFPolicy:
         """Returns the deterministic policy that runs evaluate and export.
 

@@ -32,14 +32,14 @@ def needs_resizing(
         ValueError: If any setting differs that must not.
     """
     sizes = {name: current[name] for name in SIZES if name in current and name in saved}
-    archive.require_same(saved | sizes, current, source)
-    if not resize:
+    if not resize and saved != current and saved | sizes == current:
         try:
             archive.require_same(saved, current, source)
         except ValueError as error:
             raise ValueError(
                 f"{error} restore(resize=True) keeps the newest items that fit."
             ) from None
+    archive.require_same(saved | sizes if resize else saved, current, source)
     return saved != current
 
 

@@ -199,7 +199,7 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
     monkeypatch.setattr("per_tfagents.experiments.gin_files.BUNDLED", bundled)
     text = "Experiment.eval_every = 32\nExperiment.eval_episodes = 1\nExperiment.steps = 64\n"
     (bundled / "tuned.gin").write_text(text + "Experiment.capacity = 50")
-    (bundled / "other.gin").write_text(text + "Experiment.capacity = 60")
+    (bundled / "other.gin").write_text(text + "Experiment.capacity = 40")
     with monkeypatch.context() as without_reverb:
         without_reverb.setattr("per_tfagents.replay.reverb_backend.library.is_available", bool)
         per.train(per.load_config("tuned", steps=32), tmp_path / "run").close()
@@ -211,7 +211,7 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
         assert len(run.metrics) == 2  # The number of steps had been the user's, and is no longer.
     assert "keeps its own settings over the config's: " in caplog.text
     assert "Experiment.capacity = 50" in caplog.text
-    for other in (per.load_config("other"), per.load_config("tuned", capacity=70)):
+    for other in (per.load_config("other"), per.load_config("tuned", capacity=30)):
         with pytest.raises(ValueError, match="capacity was 50"):
             per.train(other, tmp_path / "run")
 

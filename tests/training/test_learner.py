@@ -4,7 +4,7 @@ import tensorflow as tf
 from tf_agents.train import interval_trigger
 
 import per_tfagents as per
-from tests.episodes import priorities
+from tests.episodes import SPEC, priorities
 from tests.training import agent_zoo as zoo
 
 
@@ -111,3 +111,27 @@ def test_td3_is_refused_on_two_replicas(in_graph_buffer, tmp_path, strategy):
     replay = in_graph_buffer(agent.collect_data_spec)
     with pytest.raises(ValueError, match="several replicas"):
         per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, strategy=strategy)
+
+
+def test_a_bdqn_with_a_value_scale_refits_on_two_replicas(in_graph_buffer, tmp_path, strategy):
+    with strategy.scope():
+        counter = tf.Variable(
+            0, dtype=tf.int64, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA
+        )
+        agent = per.BdqnAgent(
+            zoo.TIME_STEP,
+            SPEC.action,
+            per.MlpFourierFeatures(zoo.OBSERVATION, (8,), 8),
+            tf.keras.optimizers.SGD(),
+            exploration=per.ThompsonSampling(),
+            value_scale=10.0,
+            refit_period=2,
+            max_refit_period=4,
+            train_step_counter=counter,
+        )
+        replay = in_graph_buffer(agent.collect_data_spec)
+    replay.add_episode(zoo.data("bdqn", 40))
+    per.PrioritizedLearner(tmp_path, counter, agent, replay, 8, strategy=strategy).run(2)
+    assert agent.refit_metrics["noise_std"] == pytest.approx(agent.noise_variance**0.5)
+    sent = per.adapter_for(agent).error_variables(agent)
+    assert set(map(id, agent.feature_network.variables)) <= set(map(id, sent))

@@ -103,8 +103,8 @@ def break_off(replay, monkeypatch):
         with tf.control_dependencies([check]):
             return tf.nest.map_structure(tf.identity, tensors)
 
-    def batch_source(batch_size):
-        source = make_source(batch_size)
+    def batch_source(batch_size, **options):
+        source = make_source(batch_size, **options)
         fetch, commit, run = source.fetch, source.commit, source.run
 
         def interruptible(*arguments):
@@ -172,7 +172,7 @@ def test_an_error_after_the_first_step_is_not_taken_for_xla_refusing(reverb_buff
         raise tf.errors.InvalidArgumentError(None, None, "something about XLA")
 
     source.run = run_then_fail
-    monkeypatch.setattr(replay, "batch_source", lambda _: source)
+    monkeypatch.setattr(replay, "batch_source", lambda _, **options: source)
     with pytest.raises(tf.errors.InvalidArgumentError):
         per.make_train_step(agent, replay, 4, 2)()
     assert agent.train_step_counter == 2

@@ -38,6 +38,11 @@ class BdqnAdapter(AgentAdapter):
             "action_statistics": lambda observation: agent.action_statistics(observation)._asdict()
         }
 
+    def error_variables(self, agent: BdqnAgent) -> list[tf.Variable]:
+        """With `value_scale`, adds the whole trained network, which the policy does not hold."""
+        fixed = [] if agent.value_scale is None else agent.feature_network.non_trainable_variables
+        return [*agent.trainable_variables, *fixed]
+
     def metrics(self, agent: BdqnAgent) -> dict[str, float | None]:
         """Returns the agent's `refit_metrics`."""
         return agent.refit_metrics

@@ -37,6 +37,7 @@ from per_tfagents.agents.bdqn.scaled.states import StateReader
 
 _HISTOGRAM_STATES = 256
 _STATES_AT_FIRST_PERIOD = 1000
+_SCALED_SWEEPS = 4
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
 gin.external_configurable(common.element_wise_huber_loss)
@@ -157,14 +158,15 @@ class BdqnAgent(tf_agent.TFAgent):
         checks.positive("prior_variance", prior_variance)
         is_scaled = value_scale is not None
         self._value_scale = checks.positive("value_scale", value_scale) if is_scaled else None
-        defaults: tuple[float | str, float, int] = ("auto", 1.0, 4) if is_scaled else (1.0, 0.0, 1)
-        given_noise = noise.checked(defaults[0] if noise_variance is None else noise_variance)
-        optimism = checks.number("optimism", defaults[1] if optimism is None else optimism)
-        sweeps = defaults[2] if refit_sweeps is None else refit_sweeps
-        sweeps = checks.integer("refit_sweeps", sweeps, 1, limits.REFIT_SWEEPS)
-        if is_scaled and (
-            checks.boolean("thompson_targets", thompson_targets) or forgetting_factor
-        ):
+        if noise_variance is None:
+            noise_variance = "auto" if is_scaled else 1.0
+        given_noise = noise.checked(noise_variance)
+        optimism = checks.number("optimism", float(is_scaled) if optimism is None else optimism)
+        if refit_sweeps is None:
+            refit_sweeps = _SCALED_SWEEPS if is_scaled else 1
+        sweeps = checks.integer("refit_sweeps", refit_sweeps, 1, limits.REFIT_SWEEPS)
+        thompson_targets = checks.boolean("thompson_targets", thompson_targets)
+        if is_scaled and (thompson_targets or forgetting_factor):
             raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
         self._max_refit_period = max_refit_period
         if max_refit_period is not None:
@@ -288,7 +290,17 @@ class BdqnAgent(tf_agent.TFAgent):
     @property
     def noise_variance(self) -> float:
         """The variance of a target, in scaled reward units: as given, or as last estimated."""
-        return float(self._refit.noise_variance) * self._acting.scale**2
+        return noise.read(self._refit.noise_variance) * self._acting.scale**2
+
+    @property
+    def value_scale(self) -> float | None:
+        """The size of the values, if the agent was given one."""
+        return self._value_scale
+
+    @property
+    def feature_network(self) -> network.Network:
+        """The network that `train` changes."""
+        return self._online.network
 
     @property
     def refit_metrics(self) -> dict[str, float | None]:

@@ -32,6 +32,11 @@ def variable(first: float) -> tf.Variable:
     return tf.Variable(first, dtype=tf.float64, trainable=False, name="noise_variance")
 
 
+def read(noise_variance: float | tf.Variable) -> float:
+    """Returns the present value, also of a mirrored variable."""
+    return float(tf.convert_to_tensor(noise_variance, tf.float64))
+
+
 def estimate(
     squares: float, rows: int, whitening: np.ndarray, prior_variance: float, value_square: float
 ) -> float:

@@ -41,6 +41,14 @@ class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
         return step._replace(action=tfp.distributions.Deterministic(step.action))
 
 
+class _Estimate(tf.Module):
+    """Holds a variable, which a policy would list before those of its modules if it held it."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        super().__init__(name="estimate")
+        self.variable = variable
+
+
 class ExploringPolicy(tf_policy.TFPolicy):
     """Takes the allowed action that an exploration rule scores highest."""
 
@@ -74,6 +82,8 @@ class ExploringPolicy(tf_policy.TFPolicy):
         is_ids = isinstance(exploration, rules.InformationDirected)
         self._ids = exploration if is_ids else rules.InformationDirected()
         self._added_variance = added_variance
+        if isinstance(added_variance, tf.Variable):
+            self._added_variance = _Estimate(added_variance)
         self._emit_statistics = emit_statistics
         self._seeds = randomness.SeedStream(seed)
 
@@ -86,8 +96,9 @@ class ExploringPolicy(tf_policy.TFPolicy):
     def _belief(self, features: tf.Tensor, mask: tf.Tensor | None) -> rules.Belief:
         scale = self._q.scale
         whitened = q_function.whiten(features, self._q.whitening) * scale
-        added = tf.cast(self._added_variance, tf.float32) * scale**2
-        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added
+        added = self._added_variance
+        added = tf.cast(added.variable, tf.float32) if isinstance(added, _Estimate) else added
+        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added * scale**2
         return rules.Belief(self._q.values(features) * scale, variance, whitened, mask)
 
     def statistics(self, belief: rules.Belief) -> rules.ActionStatistics:

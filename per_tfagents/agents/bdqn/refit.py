@@ -151,7 +151,7 @@ class Refit(tf.Module):
             estimate = noise.estimate(
                 squares, sums.rows, whitening, heads.prior_variance, value_square
             )
-            if noise.is_close(estimate, float(variable)):
+            if noise.is_close(estimate, noise.read(variable)):
                 return
             variable.assign(estimate)
 
@@ -166,7 +166,7 @@ class Refit(tf.Module):
             bonuses,
             whitening.numpy(),
             self._heads.prior_variance,
-            float(self._heads.noise_variance),
+            noise.read(self._heads.noise_variance),
             sums.most_reward - sums.least_reward,
         )
 

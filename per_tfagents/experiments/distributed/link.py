@@ -16,6 +16,7 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import archive
+from per_tfagents.agents import registry
 from per_tfagents.experiments import building, comparison
 from per_tfagents.experiments.distributed import lease
 from per_tfagents.experiments.factories import observations
@@ -37,7 +38,7 @@ def _shared_variables(
     """The policy's variables hold a BDQN's posterior; critics are there for actors' priorities."""
     shared = [
         *agent.collect_policy.variables(),
-        *agent.trainable_variables,
+        *registry.adapter_for(agent).error_variables(agent),
         agent.train_step_counter,
     ]
     return [*{id(variable): variable for variable in shared}.values(), insert_priority, allowance]

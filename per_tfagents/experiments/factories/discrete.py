@@ -238,6 +238,11 @@ def bdqn_agent(
         ValueError: If the actions are not discrete, or a setting is wrong.
     """
     _count_actions("BDQN", action_spec)
+    if value_scale is not None and normalize_observations:
+        raise ValueError(
+            "With value_scale, the features must not change between refits, as they would under "
+            "normalize_observations. MlpFourierFeatures scales its own inputs."
+        )
     splitter = options.find_splitter(observation_and_action_constraint_splitter, BdqnAgent)
     observations = Observations(
         time_step_spec.observation, features, encode_observations, normalize_observations, splitter

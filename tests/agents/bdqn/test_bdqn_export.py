@@ -1,6 +1,7 @@
 """Actors load the policies and checkpoints that TF-Agents' own trigger writes."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from tf_agents.policies import policy_loader
 from tf_agents.train import triggers
@@ -23,11 +24,18 @@ class Biased(per.Exploration):
         return belief.mean + self.bias + noise, state
 
 
-def test_exported_policies_load_the_triggers_checkpoint(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"value_scale": 5.0, "include_noise": True}])
+def test_exported_policies_load_the_triggers_checkpoint(tmp_path, options):
     rule, step = Biased(), tf.Variable(0, dtype=tf.int64)
     features, optimizer = per.MlpFeatures(zoo.OBSERVATION, (8,), seed=0), tf.keras.optimizers.SGD()
     agent = per.BdqnAgent(
-        zoo.TIME_STEP, SPEC.action, features, optimizer, exploration=rule, train_step_counter=step
+        zoo.TIME_STEP,
+        SPEC.action,
+        features,
+        optimizer,
+        exploration=rule,
+        train_step_counter=step,
+        **options,
     )
     trigger = triggers.PolicySavedModelTrigger(str(tmp_path), agent, step, interval=1)
     agent.fit_posterior(tf.data.Dataset.from_tensors(zoo.windows(zoo.data("bdqn"), range(4))))

@@ -196,3 +196,11 @@ def test_thompson_targets_choose_the_next_action_under_a_draw():
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         make_agent(**options)
+
+
+def test_a_given_noise_wins_over_a_restored_estimate(tmp_path):
+    saved, agent = make_agent(value_scale=2.0), make_agent(value_scale=2.0, noise_variance=9.0)
+    path = tf.train.Checkpoint(agent=saved).write(str(tmp_path / "agent"))
+    tf.train.Checkpoint(agent=agent).read(path).assert_consumed()
+    agent.fit_posterior(items(random_windows()))
+    assert agent.noise_variance == pytest.approx(9.0)

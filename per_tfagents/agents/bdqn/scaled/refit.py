@@ -102,9 +102,8 @@ class ScaledRefit(tf.Module):
         super().__init__(name="refit")
         self._reader, self._online, self._fitted = reader, online, fitted
         self._prior_variance, self._optimism, self._sweeps = prior_variance, optimism, sweeps
-        self._estimates_noise = noise_variance is None
-        first = max(noise_variance or _FIRST_NOISE_VARIANCE, _LEAST_GIVEN_NOISE_VARIANCE)
-        self.noise_variance = noise.variable(first)
+        self._given_noise = noise_variance and max(noise_variance, _LEAST_GIVEN_NOISE_VARIANCE)
+        self.noise_variance = noise.variable(self._given_noise or _FIRST_NOISE_VARIANCE)
         self.distinct_states = tf.Variable(0, dtype=tf.int64, trainable=False, name="states")
 
     def __call__(self, read: chunks.Reader) -> health.Fit:
@@ -122,7 +121,7 @@ class ScaledRefit(tf.Module):
 
     def _fit(self, states: States, windows: backups.Windows) -> health.Fit:
         regression = _Regression(states, windows, self._prior_variance)
-        regression.factorize(float(self.noise_variance))
+        regression.factorize(self._given_noise or noise.read(self.noise_variance))
         noise_std = regression.noise_variance**0.5
         backup = backups.Backup(
             windows, regression.std(), states.allowed, noise_std, self._optimism
@@ -133,7 +132,7 @@ class ScaledRefit(tf.Module):
             weights = regression.solve(targets)
             means = regression.predict(weights)
 
-        for _ in range(noise.MOST_ROUNDS if self._estimates_noise else 0):
+        for _ in range(0 if self._given_noise else noise.MOST_ROUNDS):
             squares = np.sum((targets[0] - means[0].ravel()[regression.cells]) ** 2)
             estimate = noise.estimate(
                 squares, len(regression.cells), regression.whitening, self._prior_variance, 1.0
