@@ -10,34 +10,29 @@ from tf_agents.agents import tf_agent
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.networks import network
 from tf_agents.specs import tensor_spec
-from tf_agents.trajectories import policy_step, trajectory
 from tf_agents.trajectories import time_step as ts
+from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
 from per_tfagents._compat import graphs
-from per_tfagents._util import checks, gin_names, limits
+from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import sample_losses
 from per_tfagents.agents.bdqn import (
+    assembly,
     chunks,
     health,
     noise,
     policies,
-    posterior,
     q_function,
-    randomness,
-    refit,
+    settings,
     specs,
-    targets,
 )
 from per_tfagents.agents.bdqn import exploration as rules
-from per_tfagents.agents.bdqn.scaled.q_function import FittedQFunction, UnitQFunction
 from per_tfagents.agents.bdqn.scaled.refit import ScaledRefit
-from per_tfagents.agents.bdqn.scaled.states import StateReader
 
 _HISTOGRAM_STATES = 256
 _STATES_AT_FIRST_PERIOD = 1000
-_SCALED_SWEEPS = 4
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
 gin.external_configurable(common.element_wise_huber_loss)
@@ -145,7 +140,7 @@ class BdqnAgent(tf_agent.TFAgent):
             )
         self._optimizer = optimizer
         self._gamma = checks.fraction("gamma", gamma)
-        self._n_step_update = n_step_update = checks.integer("n_step_update", n_step_update)
+        n_step_update = checks.integer("n_step_update", n_step_update)
         self._refit_period = checks.integer("refit_period", refit_period)
         self._refit_items = checks.integer("refit_items", refit_items)
         self._refit_coverage = checks.number("refit_coverage", refit_coverage, 0, 1, above=True)
@@ -155,22 +150,19 @@ class BdqnAgent(tf_agent.TFAgent):
             checks.positive("gradient_clipping", gradient_clipping)
         checks.fraction("target_update_tau", target_update_tau)
         target_update_period = checks.integer("target_update_period", target_update_period)
-        checks.positive("prior_variance", prior_variance)
-        is_scaled = value_scale is not None
-        self._value_scale = checks.positive("value_scale", value_scale) if is_scaled else None
-        if noise_variance is None:
-            noise_variance = "auto" if is_scaled else 1.0
-        given_noise = noise.checked(noise_variance)
-        optimism = checks.number("optimism", float(is_scaled) if optimism is None else optimism)
-        if refit_sweeps is None:
-            refit_sweeps = _SCALED_SWEEPS if is_scaled else 1
-        sweeps = checks.integer("refit_sweeps", refit_sweeps, 1, limits.REFIT_SWEEPS)
-        thompson_targets = checks.boolean("thompson_targets", thompson_targets)
-        if is_scaled and (thompson_targets or forgetting_factor):
-            raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
+        model = settings.checked(
+            value_scale=value_scale,
+            prior_variance=prior_variance,
+            noise_variance=noise_variance,
+            optimism=optimism,
+            thompson_targets=thompson_targets,
+            refit_sweeps=refit_sweeps,
+            forgetting_factor=forgetting_factor,
+        )
+        self._value_scale = model.value_scale
         self._max_refit_period = max_refit_period
         if max_refit_period is not None:
-            if not is_scaled:
+            if value_scale is None:
                 raise ValueError("max_refit_period needs value_scale.")
             self._max_refit_period = checks.integer(
                 "max_refit_period", max_refit_period, self._refit_period
@@ -185,66 +177,30 @@ class BdqnAgent(tf_agent.TFAgent):
         target_network = common.maybe_copy_target_network_with_checks(
             feature_network, target_feature_network, "TargetFeatures", input_spec
         )
-
-        def thompson_seed() -> tf.Tensor:
-            return tf.stack([first_seed + 1, tf.cast(self.train_step_counter, tf.int64)])
-
-        if self._value_scale is None:
-            noise_or_estimate = noise.variable(1.0) if given_noise is None else given_noise
-            heads = posterior.Posterior(
-                shape[1], num_actions, prior_variance, noise_or_estimate, forgetting_factor, seed=0
-            )
-            # Under the prior's mean, zero, the features would get no gradient until a refit.
-            first_seed = randomness.resolve_seed(seed)
-            mean = tf.random.stateless_normal(shape, [first_seed, 0], stddev=shape[1] ** -0.5)
-            self._online, self._target = online, target = [
-                q_function.QFunction(net, splitter, use_bias, mean, prior_variance)
-                for net in (feature_network, target_network)
-            ]
+        layout = assembly.Layout(
+            time_step_spec,
+            action_spec,
+            splitter,
+            feature_network,
+            target_network,
+            use_bias,
+            shape,
+            self._gamma,
+            n_step_update,
+            reward_scale_factor,
+        )
+        if model.value_scale is None:
+            parts = assembly.unscaled(layout, model, seed, lambda: self.train_step_counter)
 
             def update_target() -> tf.Operation:
-                target.update_towards(online, target_update_tau, uncertainty=optimism > 0)
+                parts.target.update_towards(parts.online, target_update_tau, model.optimism > 0)
                 return tf.no_op()
 
             self._update_target = common.Periodically(update_target, target_update_period)
         else:
-            # A regression with little noise has large weights that cancel, under which gradient
-            # steps go astray. So the features are trained under a head of their own.
-            self._online = UnitQFunction(
-                feature_network, splitter, use_bias, tf.zeros(shape), prior_variance, trainable=True
-            )
-            self._target = FittedQFunction(
-                target_network, splitter, use_bias, shape, prior_variance, self._value_scale
-            )
+            parts = assembly.scaled(layout, model, model.value_scale)
+        self._online, self._target, self._bellman, self._refit = parts
         acting = self._acting
-        self._bellman = targets.BellmanTargets(
-            acting,
-            self._target,
-            time_step_spec,
-            action_spec,
-            gamma=self._gamma,
-            n_step_update=n_step_update,
-            reward_scale_factor=reward_scale_factor / acting.scale,
-            optimism=0.0 if is_scaled else optimism,
-            thompson_seed=thompson_seed if thompson_targets else None,
-        )
-        self._refit: refit.Refit | ScaledRefit
-        if isinstance(acting, FittedQFunction):
-            rewards = reward_scale_factor / acting.scale
-            self._refit = ScaledRefit(
-                StateReader(self._online, acting, time_step_spec.observation, self._gamma, rewards),
-                self._online,
-                acting,
-                prior_variance=prior_variance,
-                noise_variance=given_noise and given_noise / acting.scale**2,
-                optimism=optimism,
-                sweeps=sweeps,
-            )
-        else:
-            window_spec = trajectory.from_transition(
-                time_step_spec, policy_step.PolicyStep(action_spec), time_step_spec
-            )
-            self._refit = refit.Refit(heads, self._bellman, window_spec, n_step_update + 1, sweeps)
         self._health = health.Health(self._value_scale)
 
         super().__init__(
