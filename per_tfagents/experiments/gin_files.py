@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import os
 import re
 import tokenize
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gin
@@ -22,6 +23,8 @@ from per_tfagents.experiments.provenance import Source
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, and a clone has them beside it.
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# It names a folder with copies of them, which are read in their place. Child processes inherit it.
+_COPIES = "_PER_TFAGENTS_BUNDLED_COPIES"
 # Comments and strings, or else one character that gin cannot read outside them.
 _NOT_ASCII = re.compile(r"""#.*|'[^'\n]*'|"[^"\n]*"|([^\x00-\x7f])""")
 
@@ -29,6 +32,20 @@ _NOT_ASCII = re.compile(r"""#.*|'[^'\n]*'|"[^"\n]*"|([^\x00-\x7f])""")
 def bundled_names() -> str:
     """Returns the names of the bundled configs, separated by commas."""
     return ", ".join(sorted(path.stem for path in BUNDLED.glob("*.gin")))
+
+
+@contextlib.contextmanager
+def reading_copies(copies: Path) -> Iterator[None]:
+    """Reads bundled configs from a folder that has them, also in processes that start meanwhile."""
+    os.environ[_COPIES] = str(copies.resolve())
+    try:
+        yield
+    finally:
+        os.environ.pop(_COPIES, None)
+
+
+def _bundled_folders() -> list[Path]:
+    return [Path(os.environ[_COPIES]), BUNDLED] if _COPIES in os.environ else [BUNDLED]
 
 
 def parse(
@@ -54,7 +71,8 @@ def parse(
 
 
 def _find(name: str, beside: Path) -> Path | None:
-    places = (beside / folder.path_of(name), Path(name), BUNDLED / name, BUNDLED / f"{name}.gin")
+    bundled = (each / file for each in _bundled_folders() for file in (name, f"{name}.gin"))
+    places = (beside / folder.path_of(name), Path(name), *bundled)
     return next((place for place in places if os.path.isfile(place)), None)
 
 
@@ -101,7 +119,8 @@ class _Parser:
         if real in map(Path.resolve, self._open_files):
             raise ValueError(f"{path} includes itself.")
         outer = self._source
-        self._source = Source(str(real), real.parent == BUNDLED, folder.is_saved_config(real))
+        is_bundled = real.parent in _bundled_folders()
+        self._source = Source(str(real), is_bundled, folder.is_saved_config(real))
         self._open_files.append(path)
         self.parse_text(_read(path), str(path))
         self._open_files.pop()

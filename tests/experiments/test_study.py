@@ -1,15 +1,17 @@
-"""`study`. One test trains; in the others a small script stands in for `train`."""
+"""`study`. Two tests train; in the others a small script stands in for `train`."""
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
+import per_tfagents as per
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import gin_text, metrics_file, report, study
+from per_tfagents.experiments import gin_files, gin_text, metrics_file, report, study
 from per_tfagents.experiments.study import child, plan, state, variations
 from tests.support import processes
 
@@ -137,6 +139,26 @@ def test_a_bad_variation_is_refused_before_anything_starts(cli, stand_in, flags,
     assert code == 1
     assert message in output
     assert not Path("runs").exists()
+
+
+def test_a_study_keeps_the_bundled_config_that_it_began_with(
+    cli, small_flags, monkeypatch, tmp_path, caplog
+):
+    earlier = shutil.copytree(gin_files.BUNDLED, tmp_path / "earlier_release")
+    with (earlier / "cartpole_per.gin").open("a") as file:
+        file.write("Experiment.gamma = 0.875\n")
+    shared = *STUDY, *small_flags, "--steps=8", "--seeds=1", "--env=Acrobot-v1"
+    with monkeypatch.context() as patch:
+        patch.setattr(gin_files, "BUNDLED", earlier)
+        patch.setattr(child, "TRAIN_COMMAND", (sys.executable, "-c", STAND_IN))
+        assert cli(*shared)[0] == 0
+    monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
+    assert cli(*shared, "--seed=1")[0] == 0
+    settings = gin_text.read(Path("runs/base/seed_1/config.gin"))
+    assert settings["Experiment.gamma"] == 0.875
+    assert settings["Experiment.target_return"] is None  # The copy still counts as bundled.
+    assert "have changed since the study began: cartpole_per." in caplog.text
+    assert per.load_config("cartpole_in_graph").gamma == 0.99
 
 
 def test_a_folder_holds_one_study_which_may_grow(cli, stand_in):

@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from per_tfagents._util import checks
-from per_tfagents.experiments import console
+from per_tfagents.experiments import console, folder
 from per_tfagents.experiments.study import child, plan, state
 
 _POLL_SECONDS = 0.1
@@ -86,9 +86,10 @@ def run(study: plan.Study, jobs: int = 1) -> Outcome:
             No run has started then.
     """
     jobs = checks.integer("jobs", jobs)
-    planned = plan.make(study)
-    state.claim_folder(planned)
-    return _Runner(planned, jobs).run()
+    with state.own_configs(folder.path_of(study.root_dir)):
+        planned = plan.make(study)
+        state.claim_folder(planned)
+        return _Runner(planned, jobs).run()
 
 
 class _Runner:

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 
+from absl import logging
+
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import folder, gin_text, metrics_file
+from per_tfagents.experiments import folder, gin_files, gin_text, metrics_file
 from per_tfagents.experiments.study.plan import Plan, PlannedRun
 
 STAMP = "study.json"
+_CONFIGS = "bundled_configs"
+
+
+def _has_begun(root: Path) -> bool:
+    """Until a run has begun there is nothing to mix, and a mistake can still be corrected."""
+    return any(root.glob(f"*/seed_*/{folder.CONFIG}"))
+
+
+def own_configs(root: Path) -> contextlib.AbstractContextManager[None]:
+    """Makes a study that has begun read the bundled configs as they were then.
+
+    A release may retune them, and the study's later runs must be like its earlier ones.
+    """
+    copies = root / _CONFIGS
+    if not (copies.is_dir() and _has_begun(root)):
+        return contextlib.nullcontext()
+    return gin_files.reading_copies(copies)
 
 
 def claim_folder(plan: Plan) -> None:
-    """Records the shared settings in the study's folder, which is made if it does not exist.
+    """Records the shared settings and the bundled configs in the study's folder, making it first.
 
     Raises:
         ValueError: If the folder is a run's, or holds the runs of a study with other settings.
@@ -26,12 +46,28 @@ def claim_folder(plan: Plan) -> None:
         raise ValueError(f"{root} is a run's folder. Give the study its own.")
     if path.exists():
         before = _read_shared(path)
-        # Until a run has begun there is nothing to mix, and a mistake can still be corrected.
-        if any(root.glob(f"*/seed_*/{folder.CONFIG}")):
+        if _has_begun(root):
             _require_same(before, plan.shared, root)
-    root.mkdir(parents=True, exist_ok=True)
+    _copy_configs(root)
     stamp = {"format": "per_tfagents.study", "version": formats.STUDY.version}
     archive.write_atomically(path, json.dumps({**stamp, "shared": plan.shared}, indent=1) + "\n")
+
+
+def _copy_configs(root: Path) -> None:
+    (root / _CONFIGS).mkdir(parents=True, exist_ok=True)
+    has_begun, changed = _has_begun(root), []
+    for config in sorted(gin_files.BUNDLED.glob("*.gin")):
+        copy, text = root / _CONFIGS / config.name, config.read_text(encoding="utf-8")
+        if not (has_begun and copy.exists()):
+            archive.write_atomically(copy, text)
+        elif copy.read_text(encoding="utf-8") != text:
+            changed.append(config.stem)
+    if changed:
+        logging.warning(
+            "Bundled configs have changed since the study began: %s. It keeps its own, in %s.",
+            ", ".join(changed),
+            root / _CONFIGS,
+        )
 
 
 def _read_shared(path: Path) -> dict[str, str]:
