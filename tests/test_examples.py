@@ -89,8 +89,9 @@ def execute(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_a_page_runs(page, execute):
-    """A page's blocks run in order, after the set-up that docs/migration.md opens with."""
-    code = blocks(ROOT / "docs/migration.md")[:1] + blocks(page)
+    """A page's blocks run in order, most after the set-up that docs/migration.md opens with."""
+    stands_alone = page.name in ("README.md", "migration.md")
+    code = ([] if stands_alone else blocks(ROOT / "docs/migration.md")[:1]) + blocks(page)
     code = [re.sub(r"range\([\d_]{5,}\)", "range(20)", block) for block in code]
     if not CAN_HAVE_REVERB:
         code = [re.sub(r"Reverb(?=Replay)|, uniform_view=True", in_graph, block) for block in code]

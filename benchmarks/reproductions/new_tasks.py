@@ -64,7 +64,7 @@ def _train(job: tuple[dict[str, Any], list[str]]) -> tuple[dict[str, Any], dict[
         f"Experiment.log_info = {['on_optimal_path'] * is_deep_sea}",
     ]
     config = {"bdqn": "bdqn", "ddqn": "cartpole_in_graph"}[case["agent"]]
-    if config == "bdqn":
+    if case["agent"] == "bdqn":
         bindings.append(f"bdqn_agent.value_scale = {task.value_scale}")
     experiment = per.load_config(config, [*bindings, *more], env=task.env, seed=case["seed"])
     with tempfile.TemporaryDirectory() as root, per.train(experiment, root, verbose=False) as run:

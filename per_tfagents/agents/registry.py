@@ -55,6 +55,12 @@ class _FunctionAdapter(AgentAdapter):
             result = self._train_fn(agent, experience, weights)
         return result
 
+    def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
+        return self._parent.error_variables(agent)
+
+    def metrics(self, agent: TFAgent) -> dict[str, float | None]:
+        return self._parent.metrics(agent)
+
     def greedy_policy(self, agent: TFAgent) -> TFPolicy:
         return self._parent.greedy_policy(agent)
 
@@ -79,7 +85,7 @@ def register_agent(
             `train_fn(agent, experience, weights)` that does what `AgentAdapter.train` does: it
             takes one step with the `[B]` weights applied to the loss, and returns
             `(loss_info, td_errors)`, the errors being unweighted and `[B]` or `[B, steps]`. With a
-            function, the agent keeps its parent class's greedy policy and work between steps.
+            function, the agent keeps all else from the adapter of its parent class.
 
     Raises:
         TypeError: If an argument is none of these, or the adapter would drop the work between

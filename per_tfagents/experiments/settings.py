@@ -81,7 +81,8 @@ class Experiment:
         checkpoint_every: The steps between checkpoints.
         keep_checkpoints: The number of intact checkpoints that are kept.
         actor_priorities: Whether first priorities come from the collector's own TD errors.
-        actor_lead: How many steps remote actors may be ahead of the learner, or None.
+        actor_lead: How many steps remote actors may be ahead of the learner, or None. It is
+            raised to `sync_every`, and to the steps that earn two calls of the train step.
         sync_every: The steps after which a remote actor fetches the weights.
         server_checkpoint_seconds: The time between a server's saves.
         action_mask: The key of a Dict observation whose entry is nonzero for each legal action.

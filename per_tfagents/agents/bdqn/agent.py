@@ -68,6 +68,9 @@ class BdqnAgent(tf_agent.TFAgent):
         optimism: This many posterior standard deviations are added to the next state's values in
             every target, so that distant uncertainty draws the agent to it. The default is 0. With
             `value_scale` it multiplies a bonus that only the collect policy sees, and is 1.
+        advantage_learning: With `value_scale`, a refit lowers each action's target by this share of
+            its gap to the best action. That steadies the greedy policy, and understates the values
+            of the other actions.
         thompson_targets: Whether a target's next action is the best under a draw from the
             posterior, rather than under its mean.
         refit_period: The number of train steps between refits.
@@ -108,6 +111,7 @@ class BdqnAgent(tf_agent.TFAgent):
         noise_variance: float | str | None = None,
         use_bias: bool = True,
         optimism: float | None = None,
+        advantage_learning: float = 0.0,
         thompson_targets: bool = False,
         refit_period: int = 1000,
         max_refit_period: int | None = None,
@@ -155,6 +159,7 @@ class BdqnAgent(tf_agent.TFAgent):
             prior_variance=prior_variance,
             noise_variance=noise_variance,
             optimism=optimism,
+            advantage_learning=advantage_learning,
             thompson_targets=thompson_targets,
             refit_sweeps=refit_sweeps,
             forgetting_factor=forgetting_factor,

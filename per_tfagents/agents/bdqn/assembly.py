@@ -92,6 +92,7 @@ def scaled(layout: Layout, model: settings.Model, value_scale: float) -> Parts:
         prior_variance=prior,
         noise_variance=model.noise_variance and model.noise_variance / value_scale**2,
         optimism=model.optimism,
+        advantage_learning=model.advantage_learning,
         sweeps=model.refit_sweeps,
     )
     return Parts(online, fitted, _targets(layout, fitted, fitted, 0.0, None), refit)

@@ -17,6 +17,7 @@ class Model(NamedTuple):
     prior_variance: float
     noise_variance: float | None
     optimism: float
+    advantage_learning: float
     thompson_targets: bool
     refit_sweeps: int
     forgetting_factor: float
@@ -28,6 +29,7 @@ def checked(
     prior_variance: float,
     noise_variance: float | str | None,
     optimism: float | None,
+    advantage_learning: float,
     thompson_targets: bool,
     refit_sweeps: int | None,
     forgetting_factor: float,
@@ -47,10 +49,13 @@ def checked(
         prior_variance=checks.positive("prior_variance", prior_variance),
         noise_variance=noise.checked(noise_variance),
         optimism=checks.number("optimism", float(is_scaled) if optimism is None else optimism),
+        advantage_learning=checks.fraction("advantage_learning", advantage_learning),
         thompson_targets=checks.boolean("thompson_targets", thompson_targets),
         refit_sweeps=checks.integer("refit_sweeps", refit_sweeps, 1, limits.REFIT_SWEEPS),
         forgetting_factor=forgetting_factor,
     )
     if is_scaled and (model.thompson_targets or forgetting_factor):
         raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
+    if model.advantage_learning and not is_scaled:
+        raise ValueError("advantage_learning needs value_scale.")
     return model

@@ -92,6 +92,16 @@ def test_optimism_leads_to_the_untried_and_leaves_the_greedy_values_alone():
     np.testing.assert_allclose(optimistic, [-0.1 + 0.9 * 1.7, -0.1 + 0.9 * 2.0], atol=0.08)
 
 
+def test_advantage_learning_widens_small_gaps_and_keeps_the_best_value():
+    agent = make_agent(1, 3, value_scale=10.0, advantage_learning=0.5, refit_sweeps=20)
+    experience = windows(one_hot([[0, 0]] * 3, 1), [0, 1, 2], [10.0, 9.8, 0.0], 0)
+    for _ in range(2):
+        agent.fit_posterior(items(experience).repeat(50))
+    mean = agent.action_statistics(one_hot([0], 1)).mean
+    # A gap g settles at g / (1 - 0.5). Of a wide gap, only a tenth of the value scale counts.
+    np.testing.assert_allclose(mean, [[10.0, 9.6, -0.5]], atol=0.01)
+
+
 def test_a_masked_action_earns_no_bonus():
     agent, experience = chain([0.0, 0.5], value_scale=2.0, masked=True)
     mask = np.broadcast_to(np.int32([1, 0]), (2, 2, 2))
@@ -190,6 +200,7 @@ def test_thompson_targets_choose_the_next_action_under_a_draw():
         ({"value_scale": -70}, "value_scale must be a finite number above 0"),
         ({"noise_variance": "automatic"}, "a number or 'auto'"),
         ({"value_scale": 1, "thompson_targets": True}, "need value_scale=None"),
+        ({"advantage_learning": 0.5}, "advantage_learning needs value_scale"),
         ({"max_refit_period": 5000}, "needs value_scale"),
     ],
 )

@@ -11,6 +11,9 @@ because a single observation of it already brings s below the noise. Two values 
 
 The first does not trust what the regression extrapolates, which is what makes fitted value
 iteration diverge. The second is held to the value scale, so that bonuses cannot add up without end.
+
+Advantage learning (Bellemare et al. 2016) lowers an action's greedy target by a share of its gap to
+the best action. That action keeps its value, and errors of the fit displace it less often.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ _UNTRIED_STDS = 2.0
 # The rest of s adds up along a path, although its errors largely cancel, so it counts for less.
 _NOISE_STDS = 0.3
 _GREEDY_WITHIN_STDS = 2.0
+_WIDEST_GAP = 0.1  # One this wide is safe from errors, and widening it would only strain the fit.
 
 
 class Windows(NamedTuple):
@@ -86,6 +90,7 @@ class Backup:
         allowed: The action masks, [S, A].
         noise_std: The square root of the noise variance.
         optimism: Scales the bonus.
+        advantage_learning: The share of an action's gap that its greedy target loses.
     """
 
     def __init__(
@@ -95,9 +100,11 @@ class Backup:
         allowed: np.ndarray,
         noise_std: float,
         optimism: float,
+        advantage_learning: float,
     ) -> None:
         self._windows = windows
         self._allowed = allowed
+        self._advantage_learning = advantage_learning
         self._penalty = _UNTRIED_STDS * np.maximum(std - noise_std, 0)
         self._bonus = optimism * (self._penalty + _NOISE_STDS * std)
         self._tolerance = _GREEDY_WITHIN_STDS * np.minimum(std, noise_std)
@@ -115,4 +122,11 @@ class Backup:
     def __call__(self, means: np.ndarray) -> np.ndarray:
         """Returns both targets, [2, N], from both means, [2, S, A]."""
         pairs = zip((means[0], means[1] + self._bonus), self.state_values(means), strict=True)
-        return np.stack([window_returns(self._windows, *pair, self._tolerance) for pair in pairs])
+        greedy, optimistic = (window_returns(self._windows, *x, self._tolerance) for x in pairs)
+        return np.stack([greedy - self._advantage_learning * self._gaps(means[0]), optimistic])
+
+    def _gaps(self, mean: np.ndarray) -> np.ndarray:
+        """Returns how far each window's first action is below the best of its state, [N]."""
+        states, actions = self._windows.states[:, 0], self._windows.actions[:, 0]
+        trusted = mean - self._penalty
+        return np.clip(self._best(trusted)[states] - trusted[states, actions], 0, _WIDEST_GAP)

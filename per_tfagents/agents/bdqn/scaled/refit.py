@@ -85,6 +85,7 @@ class ScaledRefit(tf.Module):
         prior_variance: The variance of a value before any evidence.
         noise_variance: The variance of a target, or None to estimate it.
         optimism: Scales the bonus.
+        advantage_learning: The share of an action's gap that its greedy target loses.
         sweeps: The number of Bellman backups in a refit.
     """
 
@@ -97,11 +98,13 @@ class ScaledRefit(tf.Module):
         prior_variance: float,
         noise_variance: float | None,
         optimism: float,
+        advantage_learning: float,
         sweeps: int,
     ) -> None:
         super().__init__(name="refit")
         self._reader, self._online, self._fitted = reader, online, fitted
         self._prior_variance, self._optimism, self._sweeps = prior_variance, optimism, sweeps
+        self._advantage_learning = advantage_learning
         self._given_noise = noise_variance and max(noise_variance, _LEAST_GIVEN_NOISE_VARIANCE)
         self.noise_variance = noise.variable(self._given_noise or _FIRST_NOISE_VARIANCE)
         self.distinct_states = tf.Variable(0, dtype=tf.int64, trainable=False, name="states")
@@ -124,7 +127,12 @@ class ScaledRefit(tf.Module):
         regression.factorize(self._given_noise or noise.read(self.noise_variance))
         noise_std = regression.noise_variance**0.5
         backup = backups.Backup(
-            windows, regression.std(), states.allowed, noise_std, self._optimism
+            windows,
+            regression.std(),
+            states.allowed,
+            noise_std,
+            self._optimism,
+            self._advantage_learning,
         )
         means = states.means.swapaxes(0, 1)
         for _ in range(self._sweeps):
