@@ -2,7 +2,7 @@
 
 from per_tfagents._compat import start_up as _start_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 with _start_up.importing(__version__):
     from per_tfagents.agents.adapter import AgentAdapter
