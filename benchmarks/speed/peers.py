@@ -81,15 +81,17 @@ def _torchrl(size: int) -> Iterator[Callable[[int], Side]]:
 
 def against_peers() -> None:
     size = 2**20
-    replay = filled(per.PrioritizedTFReplayBuffer, size)
+    # A buffer stops staging its updates once a `tf.function` has been traced on it, so each side
+    # has its own.
+    traced, untraced = (filled(per.PrioritizedTFReplayBuffer, size) for _ in range(2))
     with contextlib.ExitStack() as stack:
         peers = {"cpprb": _cpprb(size)}
         if peer_process.PYTHON.value:
             peers["TorchRL"] = stack.enter_context(_torchrl(size))
         for batch_size in (64, 512):
             ours = {
-                "in-graph, compiled": _compiled(replay, batch_size),
-                "in-graph, from Python": _from_python(replay, batch_size),
+                "in-graph, compiled": _compiled(traced, batch_size),
+                "in-graph, from Python": _from_python(untraced, batch_size),
             }
             times = race(ours | {name: side(batch_size) for name, side in peers.items()})
             for peer in peers:
