@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "per_tfagents/__init__.py").read_text())[0]
 PLOT = ["matplotlib>=3.7"]
+PYGAME = "pygame-ce>=2.4; python_version >= '3.12'"  # Before that, TF-Agents brings pygame.
 
 # Reverb has wheels for these Pythons only, and is built against this TensorFlow.
 TENSORFLOW_2_15 = [
@@ -57,12 +58,9 @@ setup(
     ],
     extras_require={
         "plot": PLOT,
-        "video": [
-            *PLOT,
-            "imageio>=2.28",
-            "imageio-ffmpeg>=0.4",
-            "pygame-ce>=2.4; python_version >= '3.12'",  # Before that, TF-Agents brings pygame.
-        ],
+        "video": [*PLOT, "imageio>=2.28", "imageio-ffmpeg>=0.4", PYGAME],
+        # Gymnasium's own extra would put pygame-ce on top of TF-Agents' pygame.
+        "box2d": ["box2d>=2.3.10", PYGAME],
         "bsuite": ["bsuite>=0.3.5"],
         "minatar": ["minatar>=1.0.15"],
         "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],

@@ -9,6 +9,7 @@ from per_tfagents._compat import versions
 
 _PACKAGES = {
     "atari": "ale-py opencv-python-headless",
+    "box2d": "box2d",
     "bsuite": "bsuite",
     "minari": '"minari[hdf5]"',
     "minatar": "minatar",

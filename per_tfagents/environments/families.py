@@ -16,11 +16,14 @@ from per_tfagents._util import checks, extras, limits
 from per_tfagents.environments import bit_flip
 
 _DEEP_SEA = "bsuite/DeepSea-v0"
+_BOX2D = ("LunarLander", "BipedalWalker", "CarRacing")
 _ROBOTICS = ("Fetch", "HandManipulate", "HandReach", "PointMaze", "AntMaze")
 
 
 def register(name: str) -> None:
     """Makes sure that Gymnasium knows `name`, if it belongs to one of the families."""
+    if name.startswith(_BOX2D):  # Gymnasium's own advice would replace TF-Agents' pygame.
+        extras.require("Box2D", "box2d", name)
     if name in gymnasium.registry:
         return
     if name.startswith("MinAtar/"):

@@ -106,7 +106,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
 WITHOUT_EXTRAS = """
 import os, sys, threading
 os.environ["TF_USE_LEGACY_KERAS"] = str(sys.version_info >= (3, 12))
-sys.modules.update(dict.fromkeys(["reverb", "minatar", "ale_py", "bsuite"]))
+sys.modules.update(dict.fromkeys(["reverb", "minatar", "ale_py", "bsuite", "Box2D"]))
 import numpy as np, tensorflow as tf, tf_agents
 from absl import flags
 before = set(flags.FLAGS), threading.active_count()
@@ -116,7 +116,7 @@ replay = per.PrioritizedTFReplayBuffer(tf.TensorSpec([]), capacity=2)
 replay.add_items(np.float32([7]))
 print("drew", replay.get_next()[0].numpy())
 attempts = [lambda: per.PrioritizedReverbReplayBuffer(tf.TensorSpec([]), capacity=2)]
-for name in ["MinAtar/Breakout-v1", "ALE/Pong-v5", "bsuite/DeepSea-v0"]:
+for name in ["MinAtar/Breakout-v1", "ALE/Pong-v5", "bsuite/DeepSea-v0", "LunarLander-v3"]:
     attempts.append(lambda name=name: per.suite_gymnasium.load(name))
 for attempt in attempts:
     try:
@@ -133,6 +133,6 @@ def test_without_reverb_or_extras_the_rest_works_and_errors_say_what_to_do():
         "drew 7.0",
         "Python 3.10 and 3.11",
         "use PrioritizedTFReplayBuffer",
-        *(f"pip install {p}" for p in ("minatar", "ale-py", "bsuite")),
+        *(f"pip install {p}" for p in ("minatar", "ale-py", "bsuite", "box2d")),
     ]
     assert [text for text in wanted if text not in python.output] == []
