@@ -1,6 +1,6 @@
 """A peer's side of `whole_runs`, in its own Python. Each input line is a number of steps to take.
 
-The settings are those of the config cartpole_per. The arguments are the library and its threads.
+The settings are those of the config ddqn. The arguments are the library and its threads.
 """
 
 import sys

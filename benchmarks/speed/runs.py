@@ -98,9 +98,7 @@ def against_peers() -> None:
     """Each peer runs with every number of threads, and is compared at its best."""
     with contextlib.ExitStack() as stack:
         ours = {
-            name + suffix: _run(
-                stack, _TURN_STEPS, ["cartpole_per"], buffer=buffer, overlap=not suffix
-            )
+            name + suffix: _run(stack, _TURN_STEPS, ["ddqn"], buffer=buffer, overlap=not suffix)
             for name, buffer in _BUFFERS.items()
             for suffix in ("", ", no overlap")
         }
@@ -112,7 +110,7 @@ def against_peers() -> None:
                 side = Side(functools.partial(request, _TURN_STEPS), _TURN_STEPS)
                 theirs[f"{name}, threads={threads}"] = side
         times = race(ours | theirs, 2)
-    measure = f"cartpole_per: whole run on TensorFlow {tf.__version__}"
+    measure = f"CartPole: whole run on TensorFlow {tf.__version__}"
     for name in libraries:
         best = min((s for s in theirs if s.startswith(name)), key=lambda s: np.median(times[s]))
         print(f"The best of {name} is {best}.")

@@ -55,7 +55,8 @@ def _full_name(key: Key) -> str:
 def record(stamp: dict[str, Any]) -> dict[str, Any]:
     """Returns, for a folder's stamp, which bundled configs are in use and what the user has set."""
     statements = provenance.history()
-    configs = sorted({Path(s.source.name).stem for s in statements if s.source.is_bundled})
+    # What those configs include is left out, since a release may change that too.
+    configs = sorted({s.source.config for s in statements if s.source.is_bundled})
     chosen = {
         _full_name(s.key)
         for s in statements

@@ -120,7 +120,8 @@ class _Parser:
             raise ValueError(f"{path} includes itself.")
         outer = self._source
         is_bundled = real.parent in _bundled_folders()
-        self._source = Source(str(real), is_bundled, folder.is_saved_config(real))
+        config = (outer.config or real.stem) if is_bundled else ""
+        self._source = Source(str(real), is_bundled, folder.is_saved_config(real), config)
         self._open_files.append(path)
         self.parse_text(_read(path), str(path))
         self._open_files.pop()

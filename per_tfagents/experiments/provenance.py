@@ -23,11 +23,14 @@ class Source:
         name: A file's path, or a description.
         is_bundled: Whether it is one of our configs, whose bindings are only defaults.
         is_saved: Whether it is a run folder's config, which also spells out every default.
+        config: For a bundled config, the name that the user gave to reach it: its own, or that
+            of a bundled config which includes it.
     """
 
     name: str
     is_bundled: bool = False
     is_saved: bool = False
+    config: str = ""
 
 
 COMMAND_LINE = Source("the command line")

@@ -205,7 +205,8 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
         per.train(per.load_config("tuned", steps=32), tmp_path / "run").close()
     assert json.loads((tmp_path / "run/run.json").read_text())["buffer"] == "in_graph"
 
-    (bundled / "tuned.gin").write_text(text + "Experiment.capacity = 70\ndqn_agent.dueling = True")
+    (bundled / "base.gin").write_text(text + "Experiment.capacity = 70")
+    (bundled / "tuned.gin").write_text("include 'base.gin'\ndqn_agent.dueling = True")
     with per.train(per.load_config("tuned"), tmp_path / "run") as run:
         assert (type(run.replay), run.replay.capacity) == (per.PrioritizedTFReplayBuffer, 50)
         assert len(run.metrics) == 2  # The number of steps had been the user's, and is no longer.
