@@ -1,9 +1,11 @@
 """Environments in worker processes."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -17,6 +19,7 @@ import per_tfagents as per
 from tests import tasks
 
 load = per.suite_gymnasium.load
+POINTER = ctypes.pointer(ctypes.c_int())
 
 
 class Faulty(gymnasium.Wrapper):
@@ -30,7 +33,7 @@ class Faulty(gymnasium.Wrapper):
         if action:
             self._fault()
         *step, _ = self.env.step(action)
-        return *step, {"noise": np.random.rand(), "lock": threading.Lock()}
+        return *step, {"noise": np.random.rand(), "lock": threading.Lock(), "pointer": POINTER}
 
 
 def play(env, steps=30):
@@ -142,3 +145,23 @@ def test_mistakes_are_refused():
         env.reset()
         with pytest.raises(ValueError, match="3 actions for 2 environments"):
             env.step(np.zeros(3, int))
+
+
+class Simulated(gymnasium.Wrapper):
+    """CartPole with a process of its own, whose end a worker reports as an error."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self._simulator = subprocess.Popen(["sleep", "20"])
+
+    def close(self):
+        self._simulator.terminate()
+        code = self._simulator.wait()
+        if multiprocessing.parent_process():
+            raise RuntimeError(f"The simulator ended with {code}.")
+
+
+def test_a_workers_environment_can_end_its_simulator_and_a_failed_close_is_logged(caplog):
+    load(Simulated, batch_size=1, workers=1).close()
+    assert "Environment worker 0" in caplog.text
+    assert f"The simulator ended with {-signal.SIGTERM}." in caplog.text

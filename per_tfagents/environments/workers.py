@@ -24,6 +24,7 @@ import gymnasium
 import numpy as np
 import psutil
 import tensorflow as tf
+from absl import logging
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
@@ -31,7 +32,7 @@ from tf_agents.typing import types
 from per_tfagents.environments.wrappers import BatchedGymnasium, seeds_for
 
 START_METHODS = ("fork", "spawn", "forkserver")
-_CLOSE_SECONDS = 5.0
+_EXIT_SECONDS = 5.0
 _LEAST_START_SECONDS = 120.0
 
 MakeEnvironment = Callable[[], PyEnvironment]
@@ -68,7 +69,8 @@ class _Share(gymnasium.Env[Any, Any]):
     def _on_start(self, seed: int, gin_config: str, registry: dict[str, Any]) -> None:
         # The parent decides when to stop, so that it can first save a checkpoint.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # A simulator that the environment starts would inherit SIG_IGN, and outlive `terminate`.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         threading.Thread(target=_end_with_parent, daemon=True).start()
         gc.freeze()  # Collecting the parent's objects would call into threads that are not here.
         gymnasium.registry.update(registry)
@@ -116,7 +118,7 @@ def _end_with_parent() -> None:
 def _can_pickle(value: object) -> bool:
     try:
         pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except Exception:  # noqa: BLE001
         return False
     return True
 
@@ -247,7 +249,7 @@ class WorkerBatch(PyEnvironment):
 
     def _death(self, method: str) -> WorkerError:
         processes = self._vector.processes
-        ended = connection.wait([process.sentinel for process in processes], _CLOSE_SECONDS)
+        ended = connection.wait([process.sentinel for process in processes], _EXIT_SECONDS)
         for index, process in enumerate(processes):
             if process.sentinel in ended:
                 process.join()
@@ -273,9 +275,12 @@ class WorkerBatch(PyEnvironment):
 
     def close(self) -> None:
         """Closes every environment, and ends the workers. It may be called twice."""
-        with contextlib.suppress(WorkerError):
-            self._call("close", timeout=_CLOSE_SECONDS)
-            self._end_workers()
+        if not self._vector.closed:
+            try:
+                self._call("close")
+                self._end_workers()
+            except WorkerError as error:
+                logging.warning("%s", error)
         self.prototype.close()
 
 

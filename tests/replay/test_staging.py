@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import per_tfagents as per
 from per_tfagents._compat import graphs
+from per_tfagents.replay.items.item_format import ItemFormat
 from tests.episodes import ITEM_SPEC, add_ids, episode, stack
 
 STEPS = [step for first in range(0, 400, 10) for step in episode(first % 7 + 1, first)]
@@ -172,3 +173,20 @@ def test_items_stay_whole_after_a_write_is_lost_to_an_interruption(in_graph_buff
         other(step)
     observer(steps[2])
     assert replay.gather_all().observation[..., 0].numpy().tolist() == [[50, 51], [1, 2]]
+
+
+def test_items_stay_whole_after_an_interruption_within_a_window(in_graph_buffer, monkeypatch):
+    replay = in_graph_buffer()
+    observer, other, steps = replay.observer(), replay.observer(), episode(4)
+    observer(steps[0]), observer(steps[1])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ItemFormat, "padded", interrupt)
+        observer(steps[2])
+    for step in episode(1, 50):
+        other(step)
+    observer(steps[3])
+    assert replay.gather_all().observation[..., 0].numpy().tolist() == [[0, 1], [50, 51], [2, 3]]

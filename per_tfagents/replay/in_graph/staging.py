@@ -146,10 +146,10 @@ class Staging:
         self.known.least_size -= writes
 
     def _close_batch(self) -> None:
-        batch, self._batch = self._batch, None
-        if batch is not None:
+        if self._batch is not None:
             with self.known:
-                self._waiting.append(batch.close())
+                self._waiting.append(self._batch.close())
+            self._batch = None
 
     def current(self, known: int | None, variable: tf.Variable) -> int:
         """Returns a field of `known` if it holds, and otherwise reads it. It needs the lock."""
@@ -175,8 +175,8 @@ class Staging:
     def _run_first(self) -> list[tf.Tensor]:
         call = self._waiting[0]
         compiled = None if call.alone else self._compiled(call)
-        del self._waiting[0]
         with self.known:
+            del self._waiting[0]
             if compiled is not None:
                 return compiled.flat(*call.arguments)
             assert call.alone is not None
@@ -211,8 +211,8 @@ class Staging:
                 self.apply()
                 return self._compiled(draw)()
             arguments = [tensor for call in self._waiting for tensor in call.arguments]
-            self._waiting.clear()
             with self.known:
+                self._waiting.clear()
                 return joined(*arguments)
 
     def _join(self, draw: Call) -> graphs.Direct | None:

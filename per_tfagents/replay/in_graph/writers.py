@@ -52,7 +52,8 @@ class _Windows:
         if rows:
             data[: len(rows)] = [row.data for row in rows]
         entries = np.zeros((size, self._format.rows), np.int64)
-        entries[: len(items)] = items
+        if items:
+            entries[: len(items)] = items
         entries = np.where(entries > self.base, self.base - entries, entries)
         values = np.zeros(size)
         values[: len(items)] = priorities
@@ -97,15 +98,22 @@ class InGraphItemWriter:
         failures, oldest = staging.known.failures, window.rows[0].place
         stale = head - self._programs.storage.ring // 2
         again = oldest is None or oldest[0] != failures or oldest[1] <= stale
-        for row in window.rows:
-            if again or row.place is None:
-                head += 1
-                row.place = (failures, head)
-                gathered.rows.append(row)
-        gathered.items.append(self._format.padded([row.place[1] for row in window.rows]))
-        gathered.priorities.append(priority)
-        staging.known.row_head = head
-        staging.gather(gathered, head - before + 1)
+        rows, items = len(gathered.rows), len(gathered.items)
+        try:
+            for row in window.rows:
+                if again or row.place is None:
+                    head += 1
+                    row.place = (failures, head)
+                    gathered.rows.append(row)
+            gathered.items.append(self._format.padded([row.place[1] for row in window.rows]))
+            gathered.priorities.append(priority)
+            staging.known.row_head = head
+            staging.gather(gathered, head - before + 1)
+        except BaseException:  # After Ctrl-C, half a window would shift the rows of all later ones.
+            del gathered.rows[rows:], gathered.items[items:], gathered.priorities[items:]
+            staging.known.row_head = before
+            staging.known.failures += 1
+            raise
         return head
 
     def _apply(self, head: int) -> int:
