@@ -218,7 +218,7 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
 
 
 def test_replacing_the_bindings_keeps_the_config_and_replaces_the_statements():
-    config = per.load_config("cartpole_per", ["GAME = 'CartPole-v1'", "Experiment.env = %GAME"])
+    config = per.load_config("cartpole_c51_per", ["GAME = 'CartPole-v1'", "Experiment.env = %GAME"])
     assert config.target_return == 475
     first = dataclasses.replace(config, seed=2, bindings=["Experiment.n_step = 5"])
     second = dataclasses.replace(first, bindings=["Proportional.alpha = 0.25"])
