@@ -15,7 +15,7 @@ from benchmarks import results
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
 
-_STEPS = flags.DEFINE_integer("steps", 1_000_000, "Environment steps.")
+_STEPS = flags.DEFINE_integer("steps", 5_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
 _CONFIGS = flags.DEFINE_list("configs", ["cartpole_per", "cartpole_rank"], "Their schemes.")
 _CAPACITY = 50_000
@@ -45,11 +45,13 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
 
         with contextlib.redirect_stdout(io.StringIO()):
             run.train(until=watch)
+    halfway = len(sizes) // 2
     return {
         "full_mb": round(sizes[0]),
-        "halfway_mb": round(sizes[len(sizes) // 2]),
+        "halfway_mb": round(sizes[halfway]),
         "end_mb": round(sizes[-1]),
         "peak_growth_percent": round(100 * (max(sizes) / sizes[0] - 1), 1),
+        "second_half_growth_percent": round(100 * (max(sizes[halfway:]) / sizes[halfway] - 1), 1),
     }
 
 

@@ -1,6 +1,6 @@
 """A run that saves all the time, and prints what it holds when it starts and when it saves.
 
-usage: python -m tests.support.kill_victim ROOT BUFFER
+usage: python -m tests.support.kill_victim ROOT BUFFER [BINDING...]
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ class Victim(loop.Trainer):
     def announce(self, event: str) -> None:
         optimizer = self.agent._optimizer.variables if self.train_steps else []
         weights = b"".join(v.numpy().tobytes() for v in (*self.agent.variables, *optimizer))
-        state = contents.digest(self.replay), hashlib.sha256(weights).hexdigest()[:16]
+        buffers = [self.replay, *([self._dataset.protected] if self._dataset else [])]
+        state = *map(contents.digest, buffers), hashlib.sha256(weights).hexdigest()[:16]
         print(event, self.source.env_steps, *state, self.replay.stats()["beta"], flush=True)
 
     def save(self) -> None:
@@ -28,9 +29,8 @@ class Victim(loop.Trainer):
 
 if __name__ == "__main__":
     view = ["PrioritizedReverbReplayBuffer.uniform_view = True"]
-    gin_files.parse(
-        ["cartpole_rank"], view if sys.argv[2] != "in_graph" and library.is_available() else []
-    )
+    is_reverb = sys.argv[2] != "in_graph" and library.is_available()
+    gin_files.parse(["cartpole_rank"], [*(view if is_reverb else []), *sys.argv[3:]])
     experiment = Experiment(
         buffer=sys.argv[2],
         capacity=1000,

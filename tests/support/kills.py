@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from per_tfagents.experiments import metrics_file
@@ -14,14 +14,19 @@ def is_saving(root: Path) -> bool:
     return any(root.glob("checkpoints/*.partial"))
 
 
-def kill_and_resume(root: Path, buffer: str, kills: int, pause: Callable[[Process], object]) -> int:
+def kill_and_resume(
+    root: Path,
+    buffer: str,
+    kills: int,
+    pause: Callable[[Process], object],
+    bindings: Sequence[str] = (),
+) -> int:
     """Kills after each `pause`. Raises if a resume differs. Returns the kills that hit a save."""
     saved: list[str] = []
     during_saves = 0
     for kill in range(kills + 1):
-        with Process(
-            "-m", "tests.support.kill_victim", root / "run", buffer, env={"TMPDIR": str(root)}
-        ) as victim:
+        arguments = "-m", "tests.support.kill_victim", root / "run", buffer, *bindings
+        with Process(*arguments, env={"TMPDIR": str(root)}) as victim:
             state = victim.expect(r"starting (.*)\n")[1]
             # Only the last save that began can be missing.
             if kill and state not in saved[-2:]:
