@@ -14,7 +14,13 @@ from absl import app, flags
 
 from benchmarks.reproductions import pool
 
-STEPS = {"cartpole_per": 50_000, "pendulum_sac_per": 20_000}
+STEPS = {
+    "cartpole_per": 50_000,
+    "acrobot_per": 100_000,
+    "mountain_car_per": 120_000,
+    "lunar_lander_per": 100_000,
+    "pendulum_sac_per": 20_000,
+}
 _EVALUATIONS = 20
 _FINAL_EPISODES = 100
 _NEW_EPISODES = 1_000_000  # Added to the seed of the episodes that training evaluates.
