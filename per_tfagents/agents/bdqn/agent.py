@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import gin
-import numpy as np
 import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.agents.dqn import dqn_agent
@@ -22,6 +21,7 @@ from per_tfagents.agents.bdqn import (
     assembly,
     chunks,
     health,
+    histograms,
     noise,
     policies,
     q_function,
@@ -31,7 +31,6 @@ from per_tfagents.agents.bdqn import (
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.scaled.refit import ScaledRefit
 
-_HISTOGRAM_STATES = 256
 _STATES_AT_FIRST_PERIOD = 1000
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
@@ -228,10 +227,7 @@ class BdqnAgent(tf_agent.TFAgent):
         )
         exploration.follow(self.train_step_counter)
         self.policy.share_checkpoints_with(self.collect_policy)
-        windows = tensor_spec.add_outer_dims_nest(time_step_spec, [None, None])
-        self._first_statistics = tf.function(
-            self._statistics_at_starts, [windows.observation, windows.step_type], autograph=False
-        )
+        self._histograms = histograms.Histograms(self.collect_policy)
 
     @property
     def _acting(self) -> q_function.QFunction:
@@ -305,7 +301,7 @@ class BdqnAgent(tf_agent.TFAgent):
 
         self._health.update(self._refit(read_and_keep))
         if self.summaries_enabled and tf.summary.should_record_summaries():
-            self._write_histograms(sample[0])
+            self._histograms.write(sample[0], self.train_step_counter)
 
     def action_statistics(self, observation: types.NestedTensor) -> rules.ActionStatistics:
         """Returns `mean`, `std`, `regret`, `information_gain` and `ids_score`, each [B, A].
@@ -326,26 +322,6 @@ class BdqnAgent(tf_agent.TFAgent):
         if nest_utils.get_outer_rank(observation, spec) != 1:
             raise ValueError("action_statistics takes a batch of observations, shaped [B, ...].")
         return self.collect_policy.statistics(self.collect_policy.belief(observation))
-
-    def _statistics_at_starts(
-        self, observation: types.NestedTensor, step_type: tf.Tensor
-    ) -> tuple[rules.ActionStatistics, tf.Tensor | None]:
-        starts = tf.nest.map_structure(lambda x: x[:_HISTOGRAM_STATES, 0], (observation, step_type))
-        belief = self.collect_policy.belief(*starts)
-        return self.collect_policy.statistics(belief), belief.mask
-
-    def _write_histograms(self, sample: trajectory.Trajectory) -> None:
-        statistics, mask = self._first_statistics(sample.observation, sample.step_type)
-        allowed = True if mask is None else mask.numpy()
-        for name, tensor in statistics._asdict().items():
-            values = tensor.numpy()
-            shown = allowed & np.isfinite(values)
-            for action in range(values.shape[1]):
-                # One op, where `tf.summary.histogram` runs dozens and would outweigh a small refit.
-                histogram = tf.raw_ops.HistogramSummary(
-                    tag=f"Posterior/{name}/action_{action}", values=values[shown[:, action], action]
-                )
-                tf.summary.experimental.write_raw_pb(histogram, step=self.train_step_counter)
 
     def _initialize(self) -> None:
         if self._value_scale is None:
