@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import random
-import signal
 import time
 from pathlib import Path
 
-import tensorflow as tf
 from reverb.cc import schema_pb2
 
 from per_tfagents.replay.reverb_backend import tables
 from tests.support.cluster import Cluster
+from tests.support.contents import saved_records
 from tests.support.processes import Process
 
 _SHARDS = 2
@@ -28,18 +27,13 @@ _FLAGS = [
 ]
 
 
-def _records(save: Path, name: str) -> list[bytes]:
-    dataset = tf.data.TFRecordDataset(str(save / "tables" / f"{name}.tfrecord"), "ZLIB")
-    return list(dataset.as_numpy_iterator())
-
-
 def _contents(save: Path) -> dict[int, tuple[float, str]]:
     """Returns each item's priority and a hash of its data, by its key."""
     chunks = {
-        c.chunk_key: c for c in map(schema_pb2.ChunkData.FromString, _records(save, "chunks"))
+        c.chunk_key: c for c in saved_records(save / "tables", "chunks", schema_pb2.ChunkData)
     }
     contents = {}
-    for item in map(schema_pb2.PrioritizedItem.FromString, _records(save, "items")):
+    for item in saved_records(save / "tables", "items", schema_pb2.PrioritizedItem):
         if item.table == tables.DEFAULT_NAME:
             data = hashlib.sha256(item.flat_trajectory.SerializeToString())
             for column in item.flat_trajectory.columns:
@@ -56,9 +50,8 @@ def _restart(cluster: Cluster, shard: int) -> Process:
     server = cluster.serve(shard)
     served = int(server.expect(r"Serving ([\d,]+) items")[1].replace(",", ""))
     server.until(lambda: cluster.server_saves(shard)[-1] != last)
-    server.popen.send_signal(signal.SIGSTOP)  # It would soon delete the save that is read here.
-    restored = _contents(cluster.server_saves(shard)[-1])
-    server.popen.send_signal(signal.SIGCONT)
+    with server.paused():  # It would soon delete the save that is read here.
+        restored = _contents(cluster.server_saves(shard)[-1])
     if not expected or served != len(expected) or restored != expected:
         raise AssertionError(f"{last} had {len(expected)} items, and came back as {served} others.")
     return server
@@ -85,10 +78,7 @@ def kill_and_restart(root: Path, kills: int, moments: random.Random) -> int:
             shard = moments.randrange(_SHARDS)
             servers[shard].kill()
             during_saves += any(root.glob(f"server_{shard}/replay/*.partial"))
-            for client in (learner, actor):
-                client.popen.send_signal(signal.SIGSTOP)
-            servers[shard] = _restart(cluster, shard)
-            for client in (learner, actor):
-                client.popen.send_signal(signal.SIGCONT)
+            with learner.paused(), actor.paused():
+                servers[shard] = _restart(cluster, shard)
         wait_for_training()
     return during_saves

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 import per_tfagents as per
+
+
+def saved_records(checkpoint: Path, name: str, message: Any) -> list[Any]:
+    """The "items" or "chunks" of a Reverb checkpoint, each parsed as a `message`."""
+    records = tf.data.TFRecordDataset(str(checkpoint / f"{name}.tfrecord"), "ZLIB")
+    return [message.FromString(record) for record in records.as_numpy_iterator()]
 
 
 def priorities(replay: Any) -> dict[int, float]:
@@ -22,8 +29,7 @@ def priorities(replay: Any) -> dict[int, float]:
     from reverb.cc import schema_pb2
 
     replay.flush()
-    records = tf.data.TFRecordDataset(f"{replay.py_client.checkpoint()}/items.tfrecord", "ZLIB")
-    items = [schema_pb2.PrioritizedItem.FromString(r) for r in records.as_numpy_iterator()]
+    items = saved_records(Path(replay.py_client.checkpoint()), "items", schema_pb2.PrioritizedItem)
     replay._connection.embedded.discard_checkpoints()
     return {item.key: item.priority for item in items if item.table == replay.table_name}
 
