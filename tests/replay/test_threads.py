@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import gc
 import itertools
+import multiprocessing
 import threading
 import time
 from pathlib import Path
@@ -131,25 +132,32 @@ def open_sockets():
     return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
 
 
-@pytest.mark.parametrize("updated", [False, True])
-def test_closed_buffers_leave_no_threads_or_descriptors(reverb_buffer, updated):
-    process, kept, usage = psutil.Process(), [], []
+def growth_over_four_buffers(updated):
+    """Returns how many more threads and descriptors there are after four more closed buffers."""
+    make, process, kept, usage = per.PrioritizedReverbReplayBuffer, psutil.Process(), [], []
     for _ in range(6):
-        replay = reverb_buffer(ITEM_SPEC, uniform_view=True)
-        add_ids(replay, range(3))
-        kept.append(iter(replay.as_dataset(4)))  # A reference must not keep anything running.
-        _, info = next(kept[-1])
-        if updated:
-            replay.update_from_td_errors(info.key, info.weight)
-        replay.snapshot(3)
-        replay.close()
+        with make(ITEM_SPEC, capacity=100, uniform_view=True) as replay:
+            add_ids(replay, range(3))
+            kept.append(iter(replay.as_dataset(4)))  # A reference must not keep anything running.
+            _, info = next(kept[-1])
+            if updated:
+                replay.update_from_td_errors(info.key, info.weight)
+            replay.snapshot(3)
         gc.collect()
         time.sleep(0.2)
         # gRPC closes the socket that carried updates only when it next polls, seconds later.
         usage.append((process.num_threads(), process.num_fds() - updated * open_sockets()))
-    threads, descriptors = np.subtract(usage[-1], usage[1])
-    assert threads <= 8  # Each buffer had about 40. gRPC's own pool varies by a few.
-    assert descriptors <= 2
+    return np.subtract(usage[-1], usage[1])
+
+
+@pytest.mark.reverb
+def test_closed_buffers_leave_no_threads_or_descriptors():
+    # In this process, the clients that earlier tests left behind open sockets at any moment.
+    with multiprocessing.get_context("spawn").Pool(1) as new_process:
+        growth = new_process.map(growth_over_four_buffers, [False, True], chunksize=2)
+    for threads, descriptors in growth:
+        assert threads <= 8  # Each buffer had about 40. gRPC's own pool varies by a few.
+        assert descriptors <= 2
 
 
 def test_a_blocked_wait_is_cancelled_on_request_and_the_time_out_stays(reverb_buffer):
