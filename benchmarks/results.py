@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import threading
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 _DIRECTORY = flags.DEFINE_string("results_dir", "runs/results", "Where results and plots go.")
+_WRITING = threading.Lock()
 
 
 def path(name: str) -> Path:
@@ -23,7 +25,8 @@ def load(benchmark: str) -> list[dict[str, Any]]:
 
 def record(benchmark: str, case: dict[str, Any], outcome: dict[str, Any]) -> None:
     """Prints an outcome, and stores it in place of any earlier one of the same case."""
-    rows = [row for row in load(benchmark) if not case.items() <= row.items()]
-    rows.append(case | outcome)
-    path(f"{benchmark}.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    with _WRITING:
+        rows = [row for row in load(benchmark) if not case.items() <= row.items()]
+        rows.append(case | outcome)
+        path(f"{benchmark}.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     print(json.dumps(rows[-1]), flush=True)
