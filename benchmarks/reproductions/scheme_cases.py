@@ -54,8 +54,11 @@ MINATAR = {
 }
 TASKS = CLASSIC | MINATAR
 
+UNIFORM = "uniform"  # With the config's settings, as all the other schemes have them.
+TUNED_UNIFORM = "tuned uniform"  # With the best of a task's `changes`.
 SCHEMES = {
-    "uniform": ["Experiment.prioritization = @Uniform()"],
+    UNIFORM: ["Experiment.prioritization = @Uniform()"],
+    TUNED_UNIFORM: ["Experiment.prioritization = @Uniform()"],
     "proportional": ["Experiment.prioritization = @Proportional()"],
     "rank-based": ["Experiment.prioritization = @RankBased()"],
     "loss-adjusted": [

@@ -11,12 +11,19 @@ from matplotlib.figure import Figure
 
 from benchmarks import results
 from benchmarks.reproductions import scheme_scores
-from benchmarks.reproductions.scheme_cases import CLASSIC, MINATAR, SCHEMES, TASKS
+from benchmarks.reproductions.scheme_cases import (
+    CLASSIC,
+    MINATAR,
+    SCHEMES,
+    TASKS,
+    TUNED_UNIFORM,
+    UNIFORM,
+)
 from per_tfagents.experiments.report import statistics
 
-_BASELINE = "uniform"
 _SCORES = ("Whole run", "Last fifth", "Equal time: whole", "Equal time: last fifth")
-_COLORS = dict(zip(SCHEMES, ("#000000", "#0072B2", "#009E73", "#D55E00", "#CC79A7"), strict=True))
+_PALETTE = ("#999999", "#000000", "#0072B2", "#009E73", "#D55E00", "#CC79A7")
+_COLORS = dict(zip(SCHEMES, _PALETTE, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +83,13 @@ def print_tasks(tasks: dict[str, dict[str, Curves]], digits: int) -> None:
     rows = []
     for task, schemes in tasks.items():
         for scheme, curves in schemes.items():
-            pairs = zip(curves.scores(), schemes[_BASELINE].scores(), strict=True)
+            pairs = zip(curves.scores(), schemes[UNIFORM].scores(), strict=True)
             cells = [_cell(*pair, digits) for pair in pairs]
-            rows.append([task * (scheme == _BASELINE), scheme, *cells, f"{curves.run_seconds:.0f}"])
+            rows.append([task * (scheme == UNIFORM), scheme, *cells, f"{curves.run_seconds:.0f}"])
     _print_table(["Task", "Scheme", *_SCORES, "Seconds"], rows)
 
 
-def print_gains(tasks: dict[str, dict[str, Curves]]) -> None:
+def print_gains(tasks: dict[str, dict[str, Curves]], baseline: str) -> None:
     """Prints each scheme's gain over the baseline, in percent of a task's range of returns."""
 
     def percent(scheme: str, score: int) -> list[np.ndarray]:
@@ -93,13 +100,13 @@ def print_gains(tasks: dict[str, dict[str, Curves]]) -> None:
 
     rows = []
     for scheme in SCHEMES:
-        if scheme != _BASELINE and all(scheme in schemes for schemes in tasks.values()):
+        if scheme != baseline and all({scheme, baseline} <= set(each) for each in tasks.values()):
             gains = [
-                scheme_scores.mean_gain(percent(scheme, score), percent(_BASELINE, score))
+                scheme_scores.mean_gain(percent(scheme, score), percent(baseline, score))
                 for score in range(len(_SCORES))
             ]
             rows.append([scheme, *("{:+.1f} ({:+.1f} to {:+.1f})".format(*g) for g in gains)])
-    _print_table(["Scheme", *_SCORES], rows)
+    _print_table([f"Gain over {baseline}", *_SCORES], rows)
 
 
 def draw(tasks: dict[str, dict[str, Curves]], name: str) -> None:
@@ -128,12 +135,13 @@ def draw(tasks: dict[str, dict[str, Curves]], name: str) -> None:
 
 def main(_: list[str]) -> None:
     for names, plot, digits in ((CLASSIC, "schemes.png", 0), (MINATAR, "schemes_minatar.png", 1)):
-        tasks = {name: schemes for name in names if _BASELINE in (schemes := load(name))}
+        tasks = {name: schemes for name in names if UNIFORM in (schemes := load(name))}
         if tasks:
             print_tasks(tasks, digits)
             draw(tasks, plot)
         if tasks and names is CLASSIC:
-            print_gains(tasks)
+            print_gains(tasks, UNIFORM)
+            print_gains(tasks, TUNED_UNIFORM)
 
 
 if __name__ == "__main__":

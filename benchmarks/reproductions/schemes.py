@@ -1,7 +1,8 @@
 """Trains each scheme on each task with `per-tfagents study`, and records the learning curves.
 
-The tasks' configs were tuned with proportional replay. So uniform replay first gets a search of
-its own, on other seeds, and then runs with the best settings that it found.
+The tasks' configs were tuned with proportional replay. So uniform replay runs twice: with the
+config's settings, and with the best that a search of its own found on other seeds. The search
+does not repeat what its results file already holds.
 `benchmarks.reproductions.scheme_report` turns the curves into tables and figures.
 """
 
@@ -19,7 +20,7 @@ from absl import app, flags
 
 from benchmarks import results
 from benchmarks.reproductions import scheme_scores
-from benchmarks.reproductions.scheme_cases import CLASSIC, SCHEMES, TASKS, Task
+from benchmarks.reproductions.scheme_cases import CLASSIC, SCHEMES, TASKS, TUNED_UNIFORM, Task
 from per_tfagents.experiments import report
 
 _SEARCH_SEEDS = range(100, 102)
@@ -58,25 +59,27 @@ def _study(name: str, task: Task, bindings: list[str], seeds: range) -> list[dic
     ]
 
 
+def _search_score(name: str, index: int, change: list[str]) -> float:
+    """Returns how well uniform replay does on the search's seeds with one change."""
+    case = {"task": name, "change": change}
+    outcome = results.find("schemes_search", case)
+    if outcome is None:
+        bindings = SCHEMES[TUNED_UNIFORM] + change
+        runs = _study(f"{name}/search_{index}", TASKS[name], bindings, _SEARCH_SEEDS)
+        returns = np.array([run["returns"] for run in runs])
+        outcome = {
+            "whole_run": scheme_scores.whole_run(returns).round(1).tolist(),
+            "last_fifth": scheme_scores.last_fifth(returns).round(1).tolist(),
+        }
+        results.record("schemes_search", case, outcome)
+    return float(np.mean([outcome["whole_run"], outcome["last_fifth"]]))
+
+
 def _search_for_uniform(pool: futures.Executor, name: str) -> list[str]:
     """Returns the change that suits uniform replay best, or none if the config itself does."""
-    if not TASKS[name].changes:
-        return []
     choices = [[], *([change] for change in TASKS[name].changes)]
-    studies = [
-        pool.submit(
-            _study, f"{name}/search_{i}", TASKS[name], SCHEMES["uniform"] + choice, _SEARCH_SEEDS
-        )
-        for i, choice in enumerate(choices)
-    ]
-    scores = []
-    for choice, study in zip(choices, studies, strict=True):
-        returns = np.array([run["returns"] for run in study.result()])
-        whole, last = scheme_scores.whole_run(returns), scheme_scores.last_fifth(returns)
-        scores.append(np.mean([whole, last]))
-        outcome = {"whole_run": whole.round(1).tolist(), "last_fifth": last.round(1).tolist()}
-        results.record("schemes_search", {"task": name, "change": choice}, outcome)
-    return choices[int(np.argmax(scores))]
+    scores = [pool.submit(_search_score, name, *choice) for choice in enumerate(choices)]
+    return choices[int(np.argmax([score.result() for score in scores]))]
 
 
 def _compare(name: str, scheme: str, change: list[str]) -> None:
@@ -90,11 +93,10 @@ def main(_: list[str]) -> None:
     with futures.ThreadPoolExecutor(_JOBS.value) as pool:
         studies = []
         for name in _TASKS.value:
-            change = _search_for_uniform(pool, name) if "uniform" in _SCHEMES.value else []
-            studies += [
-                pool.submit(_compare, name, scheme, change if scheme == "uniform" else [])
-                for scheme in _SCHEMES.value
-            ]
+            changes: dict[str, list[str]] = {scheme: [] for scheme in _SCHEMES.value}
+            if TUNED_UNIFORM in changes:
+                changes[TUNED_UNIFORM] = _search_for_uniform(pool, name)
+            studies += [pool.submit(_compare, name, *each) for each in changes.items()]
         for study in studies:
             study.result()
 
