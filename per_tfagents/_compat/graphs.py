@@ -147,9 +147,10 @@ def direct(function: Callable[..., Any], *example: Any) -> Direct:
 
 def compiled(function: Callable[..., Any], examples: Sequence[Any], device: str) -> Direct:
     """Does what `direct` does, for an XLA program whose variables are on `device`."""
-    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-        function = tf.function(function, jit_compile=True, autograph=False)
-    return Direct(function.get_concrete_function(*examples), device)
+    traced: Any = function
+    if not isinstance(traced, tf.types.experimental.PolymorphicFunction):
+        traced = tf.function(function, jit_compile=True, autograph=False)
+    return Direct(traced.get_concrete_function(*examples), device)
 
 
 def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:

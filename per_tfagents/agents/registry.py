@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import cast
 
 import tensorflow as tf
 from tf_agents import agents
@@ -105,7 +106,7 @@ def register_agent(
             )
         _adapters[agent_class] = train_fn
     elif callable(train_fn):
-        _adapters[agent_class] = _FunctionAdapter(train_fn, parent)
+        _adapters[agent_class] = _FunctionAdapter(cast(TrainFn, train_fn), parent)
     else:
         raise TypeError(f"train_fn must be callable or an AgentAdapter, got {train_fn!r}.")
 

@@ -14,7 +14,7 @@ ID = "BitFlip-v0"
 _Observation = dict[str, np.ndarray]
 
 
-class BitFlip(gymnasium.Env[_Observation, int]):
+class BitFlip(gymnasium.Env[Any, Any]):
     """Each action flips one of `bits` bits, and the goal is a random pattern of them.
 
     The reward is -1 until the pattern is reached, which gives 0 and ends the episode. An episode

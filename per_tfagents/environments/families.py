@@ -91,7 +91,7 @@ def atari_preprocessing(
     return gymnasium.wrappers.TransformObservation(env, lambda x: np.stack(x, -1), space)
 
 
-class DeepSea(gymnasium.Env[np.ndarray, int]):
+class DeepSea(gymnasium.Env[np.ndarray, Any]):
     """Bsuite's own `DeepSea`.
 
     Args:

@@ -42,7 +42,7 @@ def is_categorical(spec: types.Spec) -> bool:
     if dtype.kind not in "iu" or not hasattr(spec, "maximum") or np.ndim(spec.minimum):
         return False
     classes = np.sum(np.asarray(spec.maximum, float) - float(spec.minimum) + 1)
-    return np.shape(spec.maximum) == tuple(spec.shape) and classes <= _MOST_CLASSES
+    return np.shape(spec.maximum) == tuple(spec.shape) and bool(classes <= _MOST_CLASSES)
 
 
 def _leaf_spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpec:

@@ -253,7 +253,7 @@ class WorkerBatch(PyEnvironment):
         for index, process in enumerate(processes):
             if process.sentinel in ended:
                 process.join()
-                code = process.exitcode
+                code = process.exitcode or 0
                 cause = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
                 return self._error(index, f"died {cause}, before it had finished {method}.")
         return WorkerError(f"The connection to an environment worker broke during {method}.")

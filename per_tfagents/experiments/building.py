@@ -138,7 +138,7 @@ def make_protected_replay(
 ) -> PrioritizedTFReplayBuffer:
     """Returns a buffer that just holds a dataset's items, given its own number of steps."""
     relabelled = items - items // items_per_step(experiment)
-    arguments = _replay_arguments(experiment) | {
+    arguments: dict[str, Any] = _replay_arguments(experiment) | {
         "capacity": items,
         "step_capacity": steps + (relabelled + 2) * _rows(experiment),
     }

@@ -21,7 +21,7 @@ from per_tfagents.experiments.settings import Experiment
 
 
 def _stacked(space: gymnasium.Space[Any], values: list[Any]) -> Any:
-    empty = gymnasium.vector.utils.create_empty_array(space, len(values))
+    empty: Any = gymnasium.vector.utils.create_empty_array(space, len(values))
     joined = gymnasium.vector.utils.concatenate(space, values, empty)
     return tf.nest.map_structure(np.asarray, joined)
 

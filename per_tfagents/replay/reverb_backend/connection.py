@@ -199,7 +199,8 @@ class Connection:
             BrokenCallError: If `generation` has passed.
         """
         healthy_at = moved_at = time.monotonic()
-        health_check, mark, cause = None, None, None
+        health_check, cause = None, None
+        mark: object = None
         while not done(min(POLL_SECONDS, self._limit)):
             self.require_usable()
             if generation not in (None, self.generation):
