@@ -77,6 +77,8 @@ def _search_score(name: str, index: int, change: list[str]) -> float:
 
 def _search_for_uniform(pool: futures.Executor, name: str) -> list[str]:
     """Returns the change that suits uniform replay best, or none if the config itself does."""
+    if not TASKS[name].changes:
+        return []
     choices = [[], *([change] for change in TASKS[name].changes)]
     scores = [pool.submit(_search_score, name, *choice) for choice in enumerate(choices)]
     return choices[int(np.argmax([score.result() for score in scores]))]
