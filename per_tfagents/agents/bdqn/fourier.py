@@ -21,13 +21,14 @@ _SHORTEST_SCALE, _LONGEST_SCALE = 0.2, 2.0  # Length scales, in units of each in
 _LEAST_RANDOM_FEATURES = 128
 _MOST_FOR_INPUTS = 1024
 _STDS_IN_RANGE = 4.0
-_MEAN_RATE = 0.01
 
 
 class _RangeScaling(tf.keras.layers.Layer):
-    """Centres each input, and divides it by the range of its values in all training batches.
+    """Centres and scales each input, by the mean and the range of all training batches.
 
-    A standard deviation would not do, since that of a rare one-hot entry is almost 0.
+    A standard deviation would not do, since that of a rare one-hot entry is almost 0. Nor would a
+    mean of recent batches: it would keep moving all values, however low the learning rate, and in
+    whatever direction the replay scheme's choice of items pulled it.
     """
 
     def build(self, input_shape: tf.TensorShape) -> None:
@@ -43,16 +44,16 @@ class _RangeScaling(tf.keras.layers.Layer):
                 aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
             )
 
-        self._mean = statistic("mean", 0.0)
-        self._low, self._high = statistic("low", 1.0), statistic("high", -1.0)
+        self._batches, self._mean = statistic("batches", 0.0), statistic("mean", 0.0)
+        self._low, self._high = statistic("low", 0.0), statistic("high", 0.0)
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns [B, N], after taking in the batch if this is training."""
         if training:
-            is_first = self._low > self._high
+            is_first, batches = tf.equal(self._batches, 0), self._batches + 1
             low, high = tf.reduce_min(inputs, 0), tf.reduce_max(inputs, 0)
-            rate = tf.where(is_first, 1.0, _MEAN_RATE)
-            self._mean.assign(self._mean + rate * (tf.reduce_mean(inputs, 0) - self._mean))
+            self._batches.assign(batches)
+            self._mean.assign(self._mean + (tf.reduce_mean(inputs, 0) - self._mean) / batches)
             self._low.assign(tf.where(is_first, low, tf.minimum(self._low, low)))
             self._high.assign(tf.where(is_first, high, tf.maximum(self._high, high)))
         return (inputs - self._mean) / tf.where(self._high > self._low, self._high - self._low, 1.0)

@@ -6,6 +6,7 @@ from tf_agents.networks import sequential
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step as ts
 
+from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
 
 FRAMES = tensor_spec.BoundedTensorSpec([84, 84, 4], tf.uint8, 0, 255)
@@ -49,6 +50,22 @@ def test_frames_are_scaled_to_one():
     for kernel in network.variables[::2]:  # Every unit then averages its inputs.
         kernel.assign(tf.ones_like(kernel) / kernel.shape[:-1].num_elements())
     np.testing.assert_allclose(network(ones(FRAMES, 1) * 255)[0], 1, rtol=1e-3)
+
+
+def test_fourier_features_weigh_recent_training_batches_no_more_than_early_ones():
+    """Otherwise they would never settle, and would follow the replay scheme's latest choices."""
+    random = np.random.default_rng(0)
+    batches = np.float32(random.normal(np.arange(20)[:, None, None], size=(20, 8, 2)))
+
+    def features_after(training_batches):
+        network = MlpFourierFeatures(tf.TensorSpec([2]), (8,), 8, seed=0)
+        for batch in training_batches:
+            network(batch, training=True)
+        return network(batches[0])[0]
+
+    in_order = features_after(batches)
+    np.testing.assert_allclose(features_after(batches[::-1]), in_order, atol=1e-4)
+    assert not np.allclose(features_after(batches[:10]), in_order, atol=0.01)
 
 
 def test_initial_weights_follow_the_seed():
