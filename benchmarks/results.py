@@ -23,12 +23,6 @@ def load(benchmark: str) -> list[dict[str, Any]]:
     return json.loads(file.read_text()) if file.exists() else []
 
 
-def find(benchmark: str, case: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the stored outcome of a case, if it has one."""
-    with _WRITING:
-        return next((row for row in load(benchmark) if case.items() <= row.items()), None)
-
-
 def record(benchmark: str, case: dict[str, Any], outcome: dict[str, Any]) -> None:
     """Prints an outcome, and stores it in place of any earlier one of the same case."""
     with _WRITING:

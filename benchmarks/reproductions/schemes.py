@@ -1,8 +1,7 @@
 """Trains each scheme on each task with `per-tfagents study`, and records the learning curves.
 
 The tasks' configs were tuned with proportional replay. So uniform replay runs twice: with the
-config's settings, and with the best that a search of its own found on other seeds. The search
-does not repeat what its results file already holds.
+config's settings, and with the best that a search of its own found on other seeds.
 `benchmarks.reproductions.scheme_report` turns the curves into tables and figures.
 """
 
@@ -61,17 +60,14 @@ def _study(name: str, task: Task, bindings: list[str], seeds: range) -> list[dic
 
 def _search_score(name: str, index: int, change: list[str]) -> float:
     """Returns how well uniform replay does on the search's seeds with one change."""
-    case = {"task": name, "change": change}
-    outcome = results.find("schemes_search", case)
-    if outcome is None:
-        bindings = SCHEMES[TUNED_UNIFORM] + change
-        runs = _study(f"{name}/search_{index}", TASKS[name], bindings, _SEARCH_SEEDS)
-        returns = np.array([run["returns"] for run in runs])
-        outcome = {
-            "whole_run": scheme_scores.whole_run(returns).round(1).tolist(),
-            "last_fifth": scheme_scores.last_fifth(returns).round(1).tolist(),
-        }
-        results.record("schemes_search", case, outcome)
+    bindings = SCHEMES[TUNED_UNIFORM] + change
+    runs = _study(f"{name}/search_{index}", TASKS[name], bindings, _SEARCH_SEEDS)
+    returns = np.array([run["returns"] for run in runs])
+    outcome = {
+        "whole_run": scheme_scores.whole_run(returns).round(1).tolist(),
+        "last_fifth": scheme_scores.last_fifth(returns).round(1).tolist(),
+    }
+    results.record("schemes_search", {"task": name, "change": change}, outcome)
     return float(np.mean([outcome["whole_run"], outcome["last_fifth"]]))
 
 
