@@ -1,4 +1,4 @@
-"""The scores and intervals behind the study of schemes in docs/results.md."""
+"""The scores and intervals behind the study of schemes in docs/schemes.md."""
 
 import numpy as np
 from scipy import stats

@@ -125,6 +125,9 @@ def draw(tasks: dict[str, dict[str, Curves]], name: str) -> None:
                 axes.fill_between(end * shares, low, high, color=_COLORS[scheme], alpha=0.12, lw=0)
         left.set(ylabel=f"{task} return", xlabel="Thousands of environment steps")
         right.set(xlabel="Seconds of training")
+        # A few crashes on LunarLander would otherwise flatten all its curves.
+        bottom, top = left.get_ylim()
+        left.set_ylim(max(bottom, TASKS[task].floor - 0.2 * (top - TASKS[task].floor)), top)
     for axes in grid.flat:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
