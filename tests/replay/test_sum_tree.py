@@ -39,7 +39,8 @@ def test_the_tree_matches_a_naive_oracle(capacity, jit_compile, seed, writes):
     assert (sums.root(), mins.root()) == (oracle.sum(), oracle.min())
     targets = np.append(random.integers(0, 2 * oracle.sum(), 62) / 2, [0, oracle.sum() - 0.5])
     expected = np.searchsorted(np.cumsum(oracle), targets, side="right")
-    np.testing.assert_array_equal(find(tf.constant(targets)), expected)
+    for count in (64, 4):  # More draws than a level has parents, and fewer.
+        np.testing.assert_array_equal(find(tf.constant(targets[-count:])), expected[-count:])
 
 
 @given(seed=st.integers(0, 2**32 - 1))
@@ -50,7 +51,8 @@ def test_rounding_never_finds_a_slot_without_mass(seed):
     sums.rebuild(tf.constant(masses))
     edges = random.choice(np.cumsum(masses), 31)
     targets = np.concatenate([edges, np.nextafter(edges, 0), [sums.root(), 2 * sums.root()]])
-    assert (masses[find(tf.constant(targets))] > 0).all()
+    for part in (targets, *targets.reshape(-1, 4)):
+        assert (masses[find(tf.constant(part))] > 0).all()
 
 
 def test_error_does_not_build_up():

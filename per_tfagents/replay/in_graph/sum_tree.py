@@ -93,13 +93,23 @@ class SumTree(_Tree):
         Each level takes the last child that has mass and starts at or before the target. So
         while the root is positive, rounding can never lead to a slot without mass.
         """
-        before = tf.constant(np.triu(np.ones((FANOUT, FANOUT)), 1))
         order = tf.range(FANOUT)[None]
         nodes = tf.zeros_like(targets, tf.int32)
         for level in reversed(self._levels):
-            masses = level[None] if level is self._levels[-1] else self._children(level, nodes)
-            starts = tf.matmul(masses, before)
-            reached = (masses > 0) & (starts <= targets[:, None])
-            nodes = nodes * FANOUT + tf.reduce_max(tf.where(reached, order, 0), 1)
-            targets -= tf.reduce_max(tf.where(reached, starts, tf.zeros_like(starts)), 1)
+            # Where draws outnumber parents, each parent's children are summed only once.
+            if level.shape[0] <= FANOUT * (targets.shape[0] or 1):
+                starts, rows = _starts(tf.reshape(level, [-1, FANOUT])), nodes
+                own_starts = tf.gather(starts, rows)
+            else:
+                starts, rows = _starts(self._children(level, nodes)), tf.range(tf.size(nodes))
+                own_starts = starts
+            child = tf.reduce_max(tf.where(own_starts <= targets[:, None], order, 0), 1)
+            targets -= tf.gather(tf.reshape(starts, [-1]), rows * FANOUT + child)
+            nodes = nodes * FANOUT + child
         return nodes
+
+
+def _starts(masses: tf.Tensor) -> tf.Tensor:
+    """Returns the mass before each of `[N, FANOUT]` children, or infinity if the child has none."""
+    before = tf.matmul(masses, np.triu(np.ones((FANOUT, FANOUT)), 1))
+    return tf.where(masses > 0, before, tf.constant(np.inf, tf.float64))
