@@ -66,13 +66,26 @@ def train(
         trainer = on_error.enter_context(Trainer(experiment, root, servers))
         console.say(f"Training on {settings.env_name(trainer.experiment)} in {root}.")
         trainer.train(callbacks=listed)
-        if trainer.reached_target():
-            console.say(f"Reached the target return at {trainer.metrics[-1]['env_steps']:,} steps.")
+        _say_whether_target_was_reached(trainer)
         if trainer.stop.signal is not None:
             signal.raise_signal(trainer.stop.signal)  # The program's own handler is back.
         trainer.release_folder()
         on_error.pop_all()
     return trainer.run
+
+
+def _say_whether_target_was_reached(trainer: Trainer) -> None:
+    if trainer.experiment.target_return is None or not trainer.finished():
+        return
+    steps = trainer.metrics[-1]["env_steps"]
+    if trainer.reached_target():
+        console.say(f"Reached the target return at {steps:,} steps.")
+    else:
+        best = max(record["eval_return"] for record in trainer.metrics)
+        console.say(
+            f"Ended at {steps:,} steps without reaching the target return of "
+            f"{trainer.experiment.target_return:g}. The best evaluation was {best:g}."
+        )
 
 
 def default_root(experiment: Experiment) -> Path:

@@ -38,6 +38,21 @@ def files_of(root):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in root.rglob("*")}
 
 
+@pytest.mark.parametrize(
+    ("target", "callbacks", "last_line"),
+    [
+        (1, [], "Reached the target return at"),
+        (501, [], "without reaching the target return of 501. The best evaluation was"),
+        (501, [lambda *_: True], "step "),
+    ],
+)
+def test_a_finished_run_says_whether_it_reached_its_target(
+    tmp_path, capsys, target, callbacks, last_line
+):
+    per.train(per.load_config("ddqn", target_return=target, **BRIEF), tmp_path, callbacks).close()
+    assert last_line in capsys.readouterr().out.splitlines()[-1]
+
+
 def test_callbacks_add_metrics_and_end_a_run_that_then_loads_and_resumes(tmp_path):
     def stop_early(run, record):
         assert record not in run.metrics
