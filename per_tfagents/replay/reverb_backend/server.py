@@ -24,7 +24,8 @@ from per_tfagents.replay.reverb_backend import library
 def _warn_of_open_port() -> None:
     logging.warning(
         "Reverb listens on all network interfaces, with no authentication. Firewall its port, or "
-        "use PrioritizedTFReplayBuffer, which opens none."
+        "use PrioritizedTFReplayBuffer, which opens none. For the train command, that is "
+        "--gin_param=\"Experiment.buffer='in_graph'\"."
     )
 
 
