@@ -1,4 +1,8 @@
-"""Resident memory over a long run through a small buffer, with evaluations and checkpoints."""
+"""A run's own memory over many steps through a small buffer, with evaluations and checkpoints.
+
+Pages of mapped files, such as TensorFlow's code, do not count. The kernel drops them and reads them
+again as it likes, which moves the resident size by hundreds of MB.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ import io
 import multiprocessing
 import tempfile
 from concurrent import futures
+from typing import Any
 
+import numpy as np
 import psutil
 from absl import app, flags
 
@@ -19,10 +25,11 @@ _STEPS = flags.DEFINE_integer("steps", 5_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
 _CONFIGS = flags.DEFINE_list("configs", ["cartpole_per", "cartpole_rank"], "Their schemes.")
 _CAPACITY = 50_000
+_PARTS = 20
 
 
-def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
-    """The baseline is taken with the buffer full and the first checkpoint of it written."""
+def soak(config: str, buffer: str, steps: int) -> dict[str, Any]:
+    """Measures after each round, from when the buffer is full and has been saved once."""
     gin_files.parse([config])
     experiment = Experiment(
         buffer=buffer,
@@ -40,7 +47,8 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
 
         def watch() -> bool:
             if run.source.env_steps > _CAPACITY + 1000:
-                sizes.append(process.memory_info().rss / 1e6)
+                memory = process.memory_info()
+                sizes.append((memory.rss - memory.shared) / 1e6)
             return False
 
         with contextlib.redirect_stdout(io.StringIO()):
@@ -52,6 +60,8 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, float]:
         "end_mb": round(sizes[-1]),
         "peak_growth_percent": round(100 * (max(sizes) / sizes[0] - 1), 1),
         "second_half_growth_percent": round(100 * (max(sizes[halfway:]) / sizes[halfway] - 1), 1),
+        "least_mb": [round(part.min()) for part in np.array_split(sizes, _PARTS)],
+        "most_mb": [round(part.max()) for part in np.array_split(sizes, _PARTS)],
     }
 
 
