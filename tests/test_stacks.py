@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
 
-from per_tfagents._compat import versions
+from per_tfagents._compat import graphs, versions
 from per_tfagents._util import quiet
 from tests.support.processes import ROOT, Process, command
 
@@ -148,3 +149,17 @@ def test_make_says_in_one_line_which_stack_it_uses(tmp_path):
     (line,) = make("--no-print-directory", "stack", f"VENV={tmp_path}").stdout.splitlines()
     assert f"Python {sys.version.split()[0]} and TensorFlow 2." in line
     assert "without Reverb" in line or sys.version_info < (3, 12)
+
+
+def test_the_calls_of_every_step_leave_no_memory_behind():
+    """TensorFlow on Python 3.11 leaks 16 bytes or more for each eager tensor."""
+    variable, calls = tf.Variable(1.0), 5000
+    double = graphs.direct(lambda x: 2 * x, tf.TensorSpec([]))
+    tracemalloc.start()
+    try:
+        for _ in range(calls):
+            double(graphs.tensor(graphs.read(variable)))
+        left = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert left < 8 * calls

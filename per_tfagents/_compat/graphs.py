@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,6 +25,15 @@ from per_tfagents._util import quiet
 
 # Ends one blocked call. TensorFlow has no public way to do that.
 CancellationManager: TypeAlias = cancelling.CancellationManager
+
+_TENSORS_LEAK = sys.version_info[:2] == (3, 11)
+
+
+def _without_leak(new: tf.Tensor) -> tf.Tensor:
+    """Frees a new eager tensor's empty attribute table, which TensorFlow leaks on Python 3.11."""
+    if _TENSORS_LEAK:
+        del new.__dict__
+    return new
 
 
 def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
@@ -44,7 +54,8 @@ def read(source: tf.Variable) -> np.ndarray:
     """Returns `source.numpy()`, at a third of the cost."""
     if isinstance(source, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(source).numpy()
-    return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype).numpy()
+    value = tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype)
+    return _without_leak(value).numpy()
 
 
 def is_finite(value: tf.Tensor) -> bool:
@@ -57,7 +68,7 @@ def tensor(value: Any) -> tf.Tensor:
     """Converts an array as `tf.convert_to_tensor` does, without its slow dispatch."""
     if isinstance(value, ops.EagerTensor):
         return value
-    return ops.EagerTensor(value, context.context().device_name)
+    return _without_leak(ops.EagerTensor(value, context.context().device_name))
 
 
 def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
@@ -132,8 +143,10 @@ class Direct:
     ) -> list[tf.Tensor]:
         call = (self._name, self._num_outputs, [*tensors, *self._captured], self._attrs)
         if cancellation is None:
-            return execute.execute(*call, context.context()) or []
-        return execute.execute_with_cancellation(*call, context.context(), cancellation) or []
+            outputs = execute.execute(*call, context.context())
+        else:
+            outputs = execute.execute_with_cancellation(*call, context.context(), cancellation)
+        return [*map(_without_leak, outputs or ())]
 
     def __call__(self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None) -> Any:
         """Runs the function, and returns its outputs in their traced structure."""
