@@ -66,6 +66,8 @@ def solve(rule: str, size: int, seed: int, cap: int) -> dict[str, Any]:
         collector.on_episode.append(check)
         with contextlib.redirect_stdout(io.StringIO()):
             run.train(until=lambda: bool(solved))
+        if run.stop.requested():
+            raise SystemExit("A signal cut this run short, so it is not recorded.")
         greedy_return = run.evaluate()
     return {
         "episodes": solved[0] if solved else None,
