@@ -53,6 +53,8 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, Any]:
 
         with contextlib.redirect_stdout(io.StringIO()):
             run.train(until=watch)
+        if run.stop.requested():
+            raise SystemExit("A signal cut this run short, so it is not recorded.")
     halfway = len(sizes) // 2
     return {
         "full_mb": round(sizes[0]),

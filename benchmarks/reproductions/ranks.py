@@ -55,6 +55,8 @@ def drift(buffer: str, period: int) -> dict[str, float]:
 
         with contextlib.redirect_stdout(io.StringIO()):
             run.train(until=watch)
+        if run.stop.requested():
+            raise SystemExit("A signal cut this run short, so it is not recorded.")
     distances, unranked = np.array(samples).T
     return {
         "mean_distance": round(distances.mean(), 3),
