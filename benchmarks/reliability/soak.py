@@ -6,8 +6,6 @@ again as it likes, which moves the resident size by hundreds of MB.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import multiprocessing
 import tempfile
 from concurrent import futures
@@ -17,7 +15,7 @@ import numpy as np
 import psutil
 from absl import app, flags
 
-from benchmarks import results
+from benchmarks import results, training
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
 
@@ -51,10 +49,7 @@ def soak(config: str, buffer: str, steps: int) -> dict[str, Any]:
                 sizes.append((memory.rss - memory.shared) / 1e6)
             return False
 
-        with contextlib.redirect_stdout(io.StringIO()):
-            run.train(until=watch)
-        if run.stop.requested():
-            raise SystemExit("A signal cut this run short, so it is not recorded.")
+        training.train_quietly(run, until=watch)
     halfway = len(sizes) // 2
     return {
         "full_mb": round(sizes[0]),

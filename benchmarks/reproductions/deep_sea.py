@@ -5,8 +5,6 @@ Each seed also gives the environment another action mapping.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import tempfile
 import time
 from typing import Any
@@ -14,7 +12,7 @@ from typing import Any
 import gin
 from absl import app, flags
 
-from benchmarks import results
+from benchmarks import results, training
 from benchmarks.reproductions import plots
 from per_tfagents.experiments import experience, gin_files, loop
 from per_tfagents.experiments.settings import Experiment
@@ -64,10 +62,7 @@ def solve(rule: str, size: int, seed: int, cap: int) -> dict[str, Any]:
                 solved.append(collector.episodes)
 
         collector.on_episode.append(check)
-        with contextlib.redirect_stdout(io.StringIO()):
-            run.train(until=lambda: bool(solved))
-        if run.stop.requested():
-            raise SystemExit("A signal cut this run short, so it is not recorded.")
+        training.train_quietly(run, until=lambda: bool(solved))
         greedy_return = run.evaluate()
     return {
         "episodes": solved[0] if solved else None,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import tempfile
 import time
 from typing import Any
@@ -13,7 +11,7 @@ import numpy as np
 from absl import app
 
 import per_tfagents as per
-from benchmarks import results
+from benchmarks import results, training
 from benchmarks.speed import peers
 from per_tfagents.experiments import gin_files, loop
 from per_tfagents.experiments.settings import Experiment
@@ -53,10 +51,7 @@ def drift(buffer: str, period: int) -> dict[str, float]:
                 samples.append(_distance(run.replay))
             return False
 
-        with contextlib.redirect_stdout(io.StringIO()):
-            run.train(until=watch)
-        if run.stop.requested():
-            raise SystemExit("A signal cut this run short, so it is not recorded.")
+        training.train_quietly(run, until=watch)
     distances, unranked = np.array(samples).T
     return {
         "mean_distance": round(distances.mean(), 3),
