@@ -13,7 +13,7 @@ from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.eager import context, execute
 from tf_agents.typing import types
 
-from per_tfagents._compat.graphs import CancellationManager
+from per_tfagents._compat.graphs import CancellationManager, without_leak
 
 _SET_AT_START = ("_iterator_resource", "_flat_output_types", "_flat_output_shapes")
 
@@ -126,7 +126,7 @@ def next_element(iterator: tf.data.Iterator, cancellation: CancellationManager) 
     """
     dtypes = [dtype.as_datatype_enum for dtype in iterator._flat_output_types]
     shapes = [shape.as_list() for shape in iterator._flat_output_shapes]
-    return execute.execute_with_cancellation(
+    element = execute.execute_with_cancellation(
         "IteratorGetNextSync",
         len(dtypes),
         [iterator._iterator_resource],
@@ -134,3 +134,4 @@ def next_element(iterator: tf.data.Iterator, cancellation: CancellationManager) 
         context.context(),
         cancellation,
     )
+    return [*map(without_leak, element)]

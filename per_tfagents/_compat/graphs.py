@@ -29,7 +29,7 @@ CancellationManager: TypeAlias = cancelling.CancellationManager
 _TENSORS_LEAK = sys.version_info[:2] == (3, 11)
 
 
-def _without_leak(new: tf.Tensor) -> tf.Tensor:
+def without_leak(new: tf.Tensor) -> tf.Tensor:
     """Frees a new eager tensor's empty attribute table, which TensorFlow leaks on Python 3.11."""
     if _TENSORS_LEAK:
         del new.__dict__
@@ -55,7 +55,7 @@ def read(source: tf.Variable) -> np.ndarray:
     if isinstance(source, tf.distribute.DistributedValues):
         return tf.convert_to_tensor(source).numpy()
     value = tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype)
-    return _without_leak(value).numpy()
+    return without_leak(value).numpy()
 
 
 def is_finite(value: tf.Tensor) -> bool:
@@ -68,7 +68,7 @@ def tensor(value: Any) -> tf.Tensor:
     """Converts an array as `tf.convert_to_tensor` does, without its slow dispatch."""
     if isinstance(value, ops.EagerTensor):
         return value
-    return _without_leak(ops.EagerTensor(value, context.context().device_name))
+    return without_leak(ops.EagerTensor(value, context.context().device_name))
 
 
 def require(condition: tf.Tensor, message: str) -> list[tf.Operation]:
@@ -146,7 +146,7 @@ class Direct:
             outputs = execute.execute(*call, context.context())
         else:
             outputs = execute.execute_with_cancellation(*call, context.context(), cancellation)
-        return [*map(_without_leak, outputs or ())]
+        return [*map(without_leak, outputs or ())]
 
     def __call__(self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None) -> Any:
         """Runs the function, and returns its outputs in their traced structure."""
