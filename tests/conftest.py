@@ -7,14 +7,19 @@ import sys
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # The tests' programs are compiled far more than they are run.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+_XLA_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-)
+]
+if sys.version_info >= (3, 12):
+    # Newer TensorFlow splits each program into parts, whose memory mappings it never frees. The
+    # whole suite would pass Linux's limit of 65,530 mappings for a process.
+    _XLA_FLAGS.append("--xla_cpu_parallel_codegen_split_count=1")
+os.environ.setdefault("XLA_FLAGS", " ".join(_XLA_FLAGS))
 # Tracing and compiling make many small objects. This takes effect in pytest's workers.
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000")
-# The tests run in a process for each core.
+# The tests run in several processes.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
