@@ -6,11 +6,13 @@ import contextlib
 import ctypes
 import gc
 import sys
+import warnings
 from pathlib import Path
 
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MOST_MAPPINGS = 0.9  # Of the limit. The rest is enough for about ten runs.
 
 
 def available_bytes() -> int:
@@ -20,6 +22,23 @@ def available_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
             available = min(available, int(Path(path).read_text()))
     return available
+
+
+def warn_if_mappings_run_out() -> None:
+    """Warns when this process nears Linux's limit on memory mappings, at which XLA crashes."""
+    try:
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        used = Path("/proc/self/maps").read_bytes().count(b"\n")
+    except (OSError, ValueError):
+        return
+    if used > _MOST_MAPPINGS * limit:
+        warnings.warn(
+            f"This process has {used:,} of the {limit:,} memory mappings that Linux allows. XLA "
+            "never frees those of its compiled programs, and crashes when none are left. Go on in "
+            "a new process, or raise vm.max_map_count.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def trim() -> None:

@@ -46,6 +46,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             self, item_format.fields.spec, backend.capacity, stateful_dataset=True
         )
         graphs.start_xla()
+        memory.warn_if_mappings_run_out()
         self._format = item_format
         self._backend = backend
         self._writers = Writers(item_format, backend)
