@@ -38,7 +38,7 @@ def _changes(learning_rate: float, n_step: int, target_period: int) -> list[str]
 
 
 CLASSIC = {
-    "CartPole": Task("cartpole_per", "CartPole-v1", 50_000, 0, 500, _changes(0.002, 5, 25)),
+    "CartPole": Task("cartpole_per", "CartPole-v1", 50_000, 0, 500, _changes(0.004, 10, 100)),
     "Acrobot": Task("acrobot_per", "Acrobot-v1", 100_000, -500, -80, _changes(0.001, 3, 200)),
     "MountainCar": Task(
         "mountain_car_per", "MountainCar-v0", 120_000, -200, -110, _changes(0.002, 5, 25)
