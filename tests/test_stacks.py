@@ -1,6 +1,7 @@
 """Importing and installing, on the stack that runs the tests and on made-up others."""
 
 import concurrent.futures
+import gc
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import tensorflow as tf
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
 
-from per_tfagents._compat import graphs, versions
+from per_tfagents._compat import graphs, start_up, versions
 from per_tfagents._util import quiet
 from tests.support.processes import ROOT, Process, command
 
@@ -66,6 +67,14 @@ def test_without_tf_agents_the_import_gives_the_command():
     ) as python:
         assert python.wait() == 1
     assert python.output.endswith("Run: pip install --no-deps tf-agents==0.19.0\n")
+
+
+@pytest.mark.parametrize("program", ["per-tfagents", "mine.py"])
+def test_only_the_command_pauses_the_garbage_collector_and_only_to_import(program, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [program])
+    with start_up.importing("0"):
+        was_collecting = gc.isenabled()
+    assert (was_collecting, gc.isenabled()) == (program == "mine.py", True)
 
 
 def test_the_version_flag_names_the_whole_stack():

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import sys
 from collections.abc import Iterator
 
 from per_tfagents._compat import keras_choice, versions
 from per_tfagents._util import quiet
+
+
+@contextlib.contextmanager
+def _hidden_from_the_collector() -> Iterator[None]:
+    """Keeps the garbage collector from ever visiting the enclosed imports' objects.
+
+    That saves a command about two seconds. A user's own program keeps its collector as it is.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager
@@ -29,6 +44,6 @@ def importing(own_version: str) -> Iterator[None]:
         if is_command:
             sys.exit(f"per-tfagents: {error}")
         raise
-    with quiet.imports():
+    with quiet.imports(), _hidden_from_the_collector() if is_command else contextlib.nullcontext():
         yield
         importlib.import_module("per_tfagents._compat.spec_sampling").mend()
