@@ -111,7 +111,7 @@ def test_plain_dqn_keeps_the_configs_other_settings_also_on_resuming(open_run, t
     open_run(tmp_path, "cartpole_in_graph", *own).close()
     with open_run(tmp_path, str(tmp_path / "config.gin")) as run:
         assert (type(run.agent).__name__, run.agent._gradient_clipping) == ("DqnAgent", 3)
-        assert run.agent._update_target._period == 100
+        assert run.agent._update_target._period == 25
     assert "changed settings" not in caplog.text
 
 

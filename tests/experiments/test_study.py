@@ -158,7 +158,7 @@ def test_a_study_keeps_the_bundled_config_that_it_began_with(
     assert settings["Experiment.gamma"] == 0.875
     assert settings["Experiment.target_return"] is None  # The copy still counts as bundled.
     assert "have changed since the study began: cartpole_per." in caplog.text
-    assert per.load_config("cartpole_in_graph").gamma == 0.99
+    assert per.load_config("cartpole_in_graph").gamma == 0.995
 
 
 def test_a_folder_holds_one_study_which_may_grow(cli, stand_in):
