@@ -18,9 +18,8 @@ PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.versi
 train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
 
-# Three processes keep two cores busy, because many tests wait for a server or a time-out.
 test: stack dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

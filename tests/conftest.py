@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import platform
@@ -7,19 +8,22 @@ import sys
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # The tests' programs are compiled far more than they are run.
-_XLA_FLAGS = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-]
-if sys.version_info >= (3, 12):
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
     # Newer TensorFlow splits each program into parts, whose memory mappings it never frees. The
-    # whole suite would pass Linux's limit of 65,530 mappings for a process.
-    _XLA_FLAGS.append("--xla_cpu_parallel_codegen_split_count=1")
-os.environ.setdefault("XLA_FLAGS", " ".join(_XLA_FLAGS))
+    # suite would then pass Linux's limit for a process.
+    + (
+        " --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_disable_hlo_passes=simplify-while-loops,while-loop-invariant-code-motion"
+        if sys.version_info >= (3, 12)
+        else ""
+    ),
+)
 # Tracing and compiling make many small objects. This takes effect in pytest's workers.
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000")
-# The tests run in several processes.
+# The tests run in a process for each core.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -27,11 +31,14 @@ import gin
 import hypothesis
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
 import per_tfagents as per
 from tests import episodes
 
 gc.set_threshold(100_000, 20, 100)
+# The Python stack that TensorFlow keeps with every op would be a third of the tests' memory.
+ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Two devices for the strategy tests. It has to be said before TensorFlow starts.
