@@ -146,7 +146,7 @@ def test_settings_that_would_mix_two_runs_are_refused_and_others_are_named(
     for change, message in {
         "Experiment.seed = 1": "seed was 0 and is now 1",
         "Experiment.gamma = 0.5": "gamma was 0.995 and is now 0.5",
-        "Experiment.n_step = 1": "sequence_length was 11 and is now 2",
+        "Experiment.n_step = 1": "sequence_length was 6 and is now 2",
         "DdqnAgent.reward_scale_factor = 0.1": "reward_scale_factor was '1' and is now '0.1'",
         "suite_gymnasium.load.max_episode_steps = 9": "max_episode_steps was None",
         options.replace("False", "True"): "gym_kwargs was .*False.* and is now .*True",
