@@ -172,3 +172,10 @@ def test_the_calls_of_every_step_leave_no_memory_behind():
     finally:
         tracemalloc.stop()
     assert left < 8 * calls
+
+
+def test_a_count_that_changes_with_every_step_is_not_cached():
+    count = np.float64(1234.0)
+    references = sys.getrefcount(count)
+    assert graphs.tensor(count).numpy() == 1234
+    assert sys.getrefcount(count) == references

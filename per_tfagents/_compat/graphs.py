@@ -68,6 +68,8 @@ def tensor(value: Any) -> tf.Tensor:
     """Converts an array as `tf.convert_to_tensor` does, without its slow dispatch."""
     if isinstance(value, ops.EagerTensor):
         return value
+    if isinstance(value, np.float64):  # TensorFlow caches the tensor of each Python float for ever.
+        value = np.asarray(value)
     return without_leak(ops.EagerTensor(value, context.context().device_name))
 
 
