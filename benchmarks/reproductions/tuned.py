@@ -16,6 +16,7 @@ from benchmarks.reproductions import pool
 
 STEPS = {
     "cartpole_per": 50_000,
+    "cartpole_uniform": 50_000,
     "acrobot_per": 100_000,
     "mountain_car_per": 120_000,
     "lunar_lander_per": 100_000,
