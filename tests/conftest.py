@@ -13,7 +13,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
     # Newer TensorFlow splits each program into parts, whose memory mappings it never frees. The
-    # suite would then pass Linux's limit for a process.
+    # suite would then pass Linux's limit for a process. Its passes over loops are also slow.
     + (
         " --xla_cpu_parallel_codegen_split_count=1"
         " --xla_disable_hlo_passes=simplify-while-loops,while-loop-invariant-code-motion"
