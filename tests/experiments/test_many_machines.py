@@ -67,6 +67,28 @@ def test_a_killed_server_is_named_by_every_call_and_all_work_once_it_is_back(rev
         replay.close()
 
 
+GIVES_UP = """
+import sys, time
+import per_tfagents as per
+from tests.episodes import SPEC
+class SlowToShutDown:
+    def __del__(self, sleep=time.sleep):
+        sleep(1.5)
+slow = SlowToShutDown()
+try:
+    per.PrioritizedReverbReplayBuffer(SPEC, server_address=sys.argv[1], timeout=0.1)
+except per.ReplayTimeoutError:
+    print("gave up")
+"""
+
+
+def test_a_program_that_gives_up_on_its_server_exits_cleanly():
+    """Its last question to the server is still open, and ends while Python would shut down."""
+    with Process("-c", GIVES_UP, f"localhost:{portpicker.pick_unused_port()}") as python:
+        assert python.wait() == 0, python.output
+    assert "gave up" in python.output
+
+
 def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learner(
     tmp_path, small_flags
 ):

@@ -5,14 +5,28 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 _Result = TypeVar("_Result")
 
-# A thread that returns from C++ while Python is shutting down can abort the process, so closing
-# gives busy threads this long to end.
 _CLOSING_SECONDS = 0.25
+_EXIT_SECONDS = 3.0  # Longer than a health check waits for a server that is gone.
+
+
+def _join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in list(threads):
+        if thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+# A thread that returns from C++ while Python is shutting down aborts the process, so the exit waits
+# for the threads of closed pools. This finalizer runs after those that close the pools, since it is
+# older than they are.
+_closed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+weakref.finalize(_closed_threads, _join, _closed_threads, _EXIT_SECONDS)
 
 
 class Job(Generic[_Result]):
@@ -120,7 +134,5 @@ class Workers:
             threads, self._threads, self._idle = self._threads, {}, []
         for inbox in threads:
             inbox.put(None)
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        for thread in threads.values():
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
+        _closed_threads.update(threads.values())
+        _join(threads.values(), _CLOSING_SECONDS)
