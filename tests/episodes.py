@@ -1,6 +1,6 @@
 """Small episodes whose observations number their steps, and ways to read a buffer."""
 
-import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -66,12 +66,10 @@ def ids_of(experience):
 
 
 def fresh_draws(replay, *arguments):
-    """An iterator that has drawn nothing ahead. In-graph that is any, and a new one is slow."""
-    if not isinstance(replay, per.PrioritizedTFReplayBuffer):
-        return iter(replay.as_dataset(*arguments))
-    if "dataset_cache" not in vars(replay):
-        vars(replay)["dataset_cache"] = functools.cache(replay.as_dataset)
-    return iter(replay.dataset_cache(*arguments))
+    """An iterator that has drawn nothing ahead. In-graph it skips the tracing of a dataset."""
+    if isinstance(replay, per.PrioritizedTFReplayBuffer):
+        return (replay.get_next(*arguments) for _ in itertools.count())
+    return iter(replay.as_dataset(*arguments))
 
 
 def draw(replay, batches=1, batch_size=500):

@@ -100,7 +100,8 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
                 return
             victim.popen.send_signal(signal.SIGCONT)
 
-    assert kills.kill_and_resume(tmp_path, "auto", 1, freeze_inside_a_save) == 1
+    bindings = ["make_train_step.jit_compile = False"]  # Compiling would outlast these runs.
+    assert kills.kill_and_resume(tmp_path, "auto", 1, freeze_inside_a_save, bindings) == 1
 
 
 WITHOUT_EXTRAS = """
