@@ -190,6 +190,7 @@ for count in range(1, 31):
 
 
 def test_many_lengths_of_writes_updates_and_reads_take_few_compilations(tmp_path):
-    with Process("-c", COMPILING, env={"XLA_FLAGS": f"--xla_dump_to={tmp_path}"}) as python:
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path}"
+    with Process("-c", COMPILING, env={"XLA_FLAGS": flags}) as python:
         assert python.wait() == 0, python.output
     assert 4 <= len(list(tmp_path.glob("*before_optimizations.txt"))) <= 15  # Of 150 calls.
