@@ -83,7 +83,7 @@ except per.ReplayTimeoutError:
 
 
 def test_a_program_that_gives_up_on_its_server_exits_cleanly():
-    """Its last question to the server is still open, and ends while Python would shut down."""
+    """Its last health check is still waiting, and the slow shutdown outlasts that wait."""
     with Process("-c", GIVES_UP, f"localhost:{portpicker.pick_unused_port()}") as python:
         assert python.wait() == 0, python.output
     assert "gave up" in python.output

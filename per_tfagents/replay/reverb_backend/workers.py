@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 _Result = TypeVar("_Result")
 
-_CLOSING_SECONDS = 0.25
+_CLOSING_SECONDS = 0.25  # Enough for threads that are not stuck. Only the exit waits for the rest.
 _EXIT_SECONDS = 3.0  # Longer than a health check waits for a server that is gone.
 
 
@@ -23,8 +23,8 @@ def _join(threads: Iterable[threading.Thread], seconds: float) -> None:
 
 
 # A thread that returns from C++ while Python is shutting down aborts the process, so the exit waits
-# for the threads of closed pools. This finalizer runs after those that close the pools, since it is
-# older than they are.
+# a while for the threads of closed pools. At exit, finalizers run newest first, so this one runs
+# after those that close the pools.
 _closed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 weakref.finalize(_closed_threads, _join, _closed_threads, _EXIT_SECONDS)
 
@@ -88,6 +88,7 @@ class Workers:
             inbox.put(job)
             if self._closed:
                 inbox.put(None)
+                _closed_threads.add(self._threads[inbox])
         return job
 
     def _start_thread(self) -> _Inbox:
