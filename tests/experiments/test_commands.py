@@ -35,7 +35,8 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
         "import gymnasium\n"
         "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
     )
-    options = {"cwd": empty, "env": {"PYTHONPATH": str(site), "XLA_FLAGS": ""}}  # As a user's.
+    as_a_users = {"PYTHONPATH": str(site), "XLA_FLAGS": "", "LD_PRELOAD": ""}
+    options = {"cwd": empty, "env": as_a_users}
 
     with Process(
         site / "bin/per-tfagents",
