@@ -23,10 +23,10 @@ def _join(threads: Iterable[threading.Thread], seconds: float) -> None:
 
 
 # A thread that returns from C++ while Python is shutting down aborts the process, so the exit waits
-# a while for the threads of closed pools. At exit, finalizers run newest first, so this one runs
-# after those that close the pools.
-_closed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-weakref.finalize(_closed_threads, _join, _closed_threads, _EXIT_SECONDS)
+# a while for every pool's threads. At exit, finalizers run newest first, so this one runs after
+# those that close the pools.
+_all_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+weakref.finalize(_all_threads, _join, _all_threads, _EXIT_SECONDS)
 
 
 class Job(Generic[_Result]):
@@ -88,7 +88,6 @@ class Workers:
             inbox.put(job)
             if self._closed:
                 inbox.put(None)
-                _closed_threads.add(self._threads[inbox])
         return job
 
     def _start_thread(self) -> _Inbox:
@@ -96,6 +95,7 @@ class Workers:
         thread = threading.Thread(target=self._work, args=[inbox], name="per_tfagents", daemon=True)
         self._threads[inbox] = thread
         thread.start()
+        _all_threads.add(thread)
         return inbox
 
     def _work(self, inbox: _Inbox) -> None:
@@ -135,5 +135,4 @@ class Workers:
             threads, self._threads, self._idle = self._threads, {}, []
         for inbox in threads:
             inbox.put(None)
-        _closed_threads.update(threads.values())
         _join(threads.values(), _CLOSING_SECONDS)
