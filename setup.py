@@ -47,7 +47,7 @@ setup(
         "absl-py>=1.4,<3",
         "filelock>=3.12",
         "gin-config~=0.5.0",
-        "psutil>=5.9",
+        "psutil>=6.0",
         "scipy>=1.11",
         "threadpoolctl>=3.1",
         "tqdm>=4.60,<5",

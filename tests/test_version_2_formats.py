@@ -47,7 +47,9 @@ class PlusTotal(per.Scheme):
 
 def make(any_buffer, **options):
     spec = SPEC._replace(observation=tf.TensorSpec((2, 2)))
-    return any_buffer(spec, capacity=8, frame_stack=2, prioritization=PlusTotal(), **options)
+    return any_buffer(
+        spec, capacity=8, frame_stack=2, beta=0.4, prioritization=PlusTotal(), **options
+    )
 
 
 def items(replay):

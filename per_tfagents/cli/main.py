@@ -72,6 +72,7 @@ flags.DEFINE_multi_string("gin_file", [], f"A gin file, or one of {gin_files.bun
 flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, such as 'Experiment.n_step=3'.")
 flags.DEFINE_alias("gin_param", "gin_bindings")
 flags.DEFINE_string("env", None, "Any id that gymnasium.make takes.")
+flags.DEFINE_enum("buffer", None, ["auto", "in_graph", "reverb"], "Where the replay is kept.")
 _define_whole_number("steps", None, "Environment steps to train for.")
 _define_whole_number("checkpoint_every", None, "Environment steps between checkpoints.")
 _define_whole_number("seed", None, "The seed. For collect, the default is random.", least=0)
@@ -86,6 +87,7 @@ flags.DEFINE_string("table", None, "report: the .csv or .md to write.")
 flags.DEFINE_string("panel", None, "report: the one metric to draw and score, such as eval_return.")
 flags.DEFINE_enum("statistic", "mean", ["mean", "iqm"], "report: what the curves show.")
 _define_whole_number("port", 8008, "serve: the port to listen on.")
+flags.DEFINE_string("interface", None, "serve: the network interface, or all. Default: loopback.")
 flags.DEFINE_list("server_address", [], "collect, learn: HOST:PORT of each shard, with commas.")
 
 
@@ -99,7 +101,7 @@ def _experiment(*first_bindings: str) -> settings.Experiment:
     if not files:
         saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
         files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
-    overrides = _overrides("env", "steps", "checkpoint_every", "seed", "dataset")
+    overrides = _overrides("env", "steps", "checkpoint_every", "seed", "dataset", "buffer")
     return settings.load_config(files, [*first_bindings, *FLAGS.gin_bindings], **overrides)
 
 
@@ -136,7 +138,10 @@ def _study() -> runner.Outcome:
     study = plan.Study(
         _required("root_dir"),
         FLAGS.gin_file or ["cartpole_per"],
-        [*FLAGS.gin_bindings, *(f"Experiment.dataset = {d!r}" for d in [FLAGS.dataset] if d)],
+        [
+            *FLAGS.gin_bindings,
+            *(f"Experiment.{n} = {v!r}" for n, v in _overrides("dataset", "buffer").items()),
+        ],
         vary=FLAGS.vary,
         seeds=FLAGS.seeds,
         first_seed=FLAGS.seed or 0,
@@ -165,7 +170,9 @@ _COMMANDS: dict[str, Callable[[], Stop | runner.Outcome | None]] = {
     "eval": _eval,
     "record": _record,
     "study": _study,
-    "serve": lambda: server.serve(_experiment(), _required("root_dir"), FLAGS.port),
+    "serve": lambda: server.serve(
+        _experiment(), _required("root_dir"), FLAGS.port, interface=FLAGS.interface
+    ),
     "collect": _collect,
     "learn": lambda: _train(_required("server_address")),
 }

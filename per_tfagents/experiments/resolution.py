@@ -23,7 +23,7 @@ from per_tfagents.experiments import (
     settings,
 )
 from per_tfagents.experiments.settings import Experiment
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +101,9 @@ def _write_down(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _buffer(root: Path | None, stamp: dict[str, Any], remote: bool) -> str:
-    """Returns the buffer that the run already has, or else the best that there is."""
+    """Returns the buffer that the run already has, or else the one that its settings need."""
     if remote:
         return "reverb"
     if root and stamp:  # A stamp of version 1 does not name it.
         return stamp.get("buffer") or gin_text.read(root / folder.CONFIG)["Experiment.buffer"]
-    return "reverb" if library.is_available() else "in_graph"
+    return "reverb" if gin.get_bindings(PrioritizedReverbReplayBuffer, False) else "in_graph"

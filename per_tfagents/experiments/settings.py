@@ -63,7 +63,8 @@ class Experiment:
         agent: A factory, such as `functools.partial(dqn_agent, learning_rate=3e-4)`.
         gamma: The discount factor, for both the agent and the buffer.
         n_step: The length of the targets, likewise.
-        buffer: "reverb", "in_graph", or "auto", which is Reverb wherever that is installed.
+        buffer: "in_graph", "reverb", or "auto". That is the in-graph buffer, unless the run is on
+            many machines or binds an option of the Reverb buffer.
         capacity: The most items in the buffer.
         prioritization: The scheme. The default is `Proportional()`.
         beta: The exponent of the importance weights, or a `LinearSchedule` over train steps.

@@ -50,6 +50,8 @@ class LinearSchedule:
 
 Scheduled = float | LinearSchedule
 Beta = Scheduled
+# Only at 1 do the weights remove all the bias of prioritized draws (Schaul et al. 2016).
+DEFAULT_BETA = LinearSchedule(0.4, 1.0, 100_000)
 
 
 def checked(name: str, value: Scheduled, high: float = math.inf) -> Scheduled:

@@ -13,6 +13,8 @@ from tests.conftest import CAN_HAVE_REVERB
 from tests.support import kills
 from tests.support.processes import ROOT, Process
 
+BUFFER = "reverb" if CAN_HAVE_REVERB else "in_graph"
+
 
 def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     tmp_path, command, cli, small_flags
@@ -50,8 +52,6 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     ) as train:
         assert train.wait() == 0, train.output
     lines = train.output.splitlines()
-    if CAN_HAVE_REVERB:
-        assert "Reverb listens on all network interfaces" in lines.pop(0)
     assert [line.split()[0] for line in lines] == ["Training", "step", "step"]
     root = empty / "runs/only_here/seed_0"
     assert (root / "policy/saved_model.pb").exists()
@@ -80,7 +80,7 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
 ):
     scratch, root = tmp_path / "tmp", tmp_path / "run"
     scratch.mkdir()
-    flags = [f"--root_dir={root}", "--gin_file=cartpole_per", "--steps=10000000", *small_flags]
+    flags = [f"--root_dir={root}", f"--buffer={BUFFER}", "--steps=10000000", *small_flags]
     train = command("train", *flags, env={"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1"})
     train.expect(r"step +4\d\d")
     assert not psutil.Process(train.popen.pid).children()
@@ -102,7 +102,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
             victim.popen.send_signal(signal.SIGCONT)
 
     bindings = ["make_train_step.jit_compile = False"]  # Compiling would outlast these runs.
-    assert kills.kill_and_resume(tmp_path, "auto", 1, freeze_inside_a_save, bindings) == 1
+    assert kills.kill_and_resume(tmp_path, BUFFER, 1, freeze_inside_a_save, bindings) == 1
 
 
 WITHOUT_EXTRAS = """

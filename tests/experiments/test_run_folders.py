@@ -32,13 +32,14 @@ def tensorboard_steps(root):
     return steps
 
 
-@pytest.mark.parametrize("config", ["cartpole_in_graph", "cartpole_per"])
+@pytest.mark.parametrize("buffer", ["in_graph", pytest.param("reverb", marks=pytest.mark.reverb)])
 def test_a_run_trains_through_a_full_disk_and_catches_up(
-    open_run, full_disk, tmp_path, caplog, config
+    open_run, full_disk, tmp_path, caplog, buffer
 ):
     # Outside XLA the agent writes summaries of its own, from inside the train step.
     settings = "Experiment.checkpoint_every = 200", "make_train_step.jit_compile = False"
-    with open_run(tmp_path, config, *settings, "Experiment.steps = 800") as run:
+    settings += "Experiment.steps = 800", f"Experiment.buffer = {buffer!r}"
+    with open_run(tmp_path, "cartpole_per", *settings) as run:
         run.train(until=lambda: run.source.env_steps > 150)
         before = sorted(tmp_path.glob("checkpoints/*"))
         with full_disk(), pytest.raises(OSError, match="File too large"):

@@ -25,7 +25,7 @@ from per_tfagents.replay.reverb_backend import weights_table
 from per_tfagents.replay.reverb_backend.buffer import DEFAULT_TIMEOUT, PrioritizedReverbReplayBuffer
 
 # The buffer's settings that only `serve` uses, each with the value that a client must pass.
-_CLIENT_OPTIONS = {"port": None, "min_size": 1, "samples_per_insert": None}
+_CLIENT_OPTIONS = {"port": None, "interface": None, "min_size": 1, "samples_per_insert": None}
 SERVER_SETTINGS = tuple(f"PrioritizedReverbReplayBuffer.{name}" for name in _CLIENT_OPTIONS)
 # The configurables that only `learn` calls.
 LEARNER_SETTINGS = ("make_train_step", "GreedyPolicy")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import gin
 from absl import logging
 from tf_agents.agents import TFAgent
 
@@ -21,7 +22,11 @@ _POLL_SECONDS = 0.1
 
 
 def host(
-    experiment: Experiment, agent: TFAgent, port: int | None = None, saves: Path | None = None
+    experiment: Experiment,
+    agent: TFAgent,
+    port: int | None = None,
+    saves: Path | None = None,
+    interface: str | None = None,
 ) -> PrioritizedReverbReplayBuffer:
     """Starts a server with the tables that actors and a learner need.
 
@@ -30,6 +35,7 @@ def host(
         agent: An agent like the learner's, for the shapes of its weights and its steps.
         port: The port to listen on. The default is a free one.
         saves: A folder whose newest intact save the server starts from.
+        interface: The network interface to answer on, or "all". The default is loopback.
 
     Returns:
         The buffer that owns the server.
@@ -38,8 +44,9 @@ def host(
     # A save must be opened with the tables that it has, and the first release had no lease.
     if not saves or lease.TABLE in archive.Archive(saves, formats.REPLAY).newest().meta["tables"]:
         tables.append(lease.make_table(comparison.task(experiment)))
+    named = {} if interface is None else {"interface": interface}  # Or else a binding may name it.
     return building.make_reverb_replay(
-        experiment, agent, port=port, extra_tables=tables, restore_from=saves
+        experiment, agent, port=port, extra_tables=tables, restore_from=saves, **named
     )
 
 
@@ -48,6 +55,7 @@ def serve(
     root: str | os.PathLike[str],
     port: int,
     until: Callable[[], bool] = bool,
+    interface: str | None = None,
 ) -> Stop:
     """Hosts the replay and the weights. It saves them now and then and at the end, and resumes.
 
@@ -56,6 +64,7 @@ def serve(
         root: The server's folder.
         port: The port to listen on.
         until: Ends it, as a signal does, by returning true.
+        interface: As for `host`.
 
     Returns:
         Whether a signal ended it.
@@ -75,11 +84,16 @@ def serve(
             agent = building.make_agent(experiment, env, resolved.raw_observations)
         if resumes:
             comparison.require_same_run(root, run_folder.stamp, experiment)
-        with host(experiment, agent, port, saves if resumes else None) as replay, stop.listening():
+        replay = host(experiment, agent, port, saves if resumes else None, interface)
+        with replay, stop.listening():
             audit = bindings.Audit(link.LEARNER_SETTINGS)
             audit.refuse_ignored()
             comparison.record_settings(run_folder, resolved, audit.config_text())
-            console.say(f"Serving {replay.num_frames():,} items on port {port}.")
+            where = interface or gin.get_bindings(type(replay)).get("interface")
+            console.say(
+                f"Serving {replay.num_frames():,} items on port {port}, "
+                + (f"interface {where}." if where else "to this machine only; see --interface.")
+            )
             saved_at = time.monotonic()
             while not (stop.requested() or until()):
                 time.sleep(_POLL_SECONDS)

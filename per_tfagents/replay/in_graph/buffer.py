@@ -66,7 +66,8 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         capacity: The most items held, over all environments.
         sequence_length: Steps in an item: by default 2 for a `Trajectory`, and otherwise 1.
         prioritization: The scheme; `Proportional()` by default.
-        beta: The exponent of the importance weights, a float or a `LinearSchedule`.
+        beta: The exponent of the importance weights, a float or a `LinearSchedule`. By default it
+            rises from 0.4 to 1 over 100,000 batches.
         gamma: The agent's discount factor. Needed if `sequence_length` is above 2.
         normalize: Divides weights by the largest in the "batch" or the "buffer", or None.
         batch_size: The number of environments that `add_batch` takes.
@@ -95,7 +96,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         capacity: int,
         sequence_length: int | None = None,
         prioritization: schemes.Scheme | None = None,
-        beta: schedules.Beta = 0.4,
+        beta: schedules.Beta = schedules.DEFAULT_BETA,
         gamma: float | None = None,
         normalize: str | None = "batch",
         batch_size: int = 1,

@@ -48,7 +48,8 @@ class PrioritizedReverbReplayBuffer(
         sequence_length: Steps in an item: by default 2 for a `Trajectory`, and otherwise 1.
         prioritization: The scheme. The default is `Proportional()`, at the alpha of the table if
             that already exists.
-        beta: The exponent of the importance weights, a float or a `LinearSchedule`.
+        beta: The exponent of the importance weights, a float or a `LinearSchedule`. By default it
+            rises from 0.4 to 1 over 100,000 batches.
         gamma: The agent's discount factor. Needed if `sequence_length` is above 2.
         normalize: "batch" divides the weights by the batch's largest; None leaves them.
         timeout: Seconds after which a blocked call raises `ReplayTimeoutError`, or None.
@@ -62,6 +63,8 @@ class PrioritizedReverbReplayBuffer(
         insert_priority_decay: Multiplies the insert priority at each update.
         eta: The share of the maximum in a sequence's error; the mean has the rest.
         port: The embedded server's port. The default is a free one.
+        interface: The network interface on which the embedded server answers, such as a VPN's
+            "wg0", or "all". The default is loopback. Whoever reaches the port can read and erase.
         layout: The embedded table's layout: "packed", or "columns" for stock observers.
         min_size: The embedded table cannot be sampled until it holds this many items.
         samples_per_insert: Has the embedded table hold back whichever side runs ahead.
@@ -84,7 +87,7 @@ class PrioritizedReverbReplayBuffer(
         capacity: int | None = None,
         sequence_length: int | None = None,
         prioritization: schemes.Scheme | None = None,
-        beta: schedules.Beta = 0.4,
+        beta: schedules.Beta = schedules.DEFAULT_BETA,
         gamma: float | None = None,
         normalize: str | None = "batch",
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -97,6 +100,7 @@ class PrioritizedReverbReplayBuffer(
         insert_priority_decay: float = 1.0,
         eta: float = 0.9,
         port: int | None = None,
+        interface: str | None = None,
         layout: str = "packed",
         min_size: int = 1,
         samples_per_insert: float | None = None,
@@ -117,7 +121,7 @@ class PrioritizedReverbReplayBuffer(
         if prioritization is not None:
             schemes.checked(prioritization)
         options = hosting.ServerOptions(
-            port, min_size, samples_per_insert, tuple(extra_tables), restore_from
+            port, interface, min_size, samples_per_insert, tuple(extra_tables), restore_from
         )
         with contextlib.ExitStack() as on_error:
             server = save = None
@@ -131,8 +135,8 @@ class PrioritizedReverbReplayBuffer(
                 server_address = server.address
             elif options != hosting.ServerOptions():
                 raise ValueError(
-                    "port, min_size, samples_per_insert, extra_tables and restore_from set up an "
-                    "embedded server, so they cannot go with server_address."
+                    "port, interface, min_size, samples_per_insert, extra_tables and restore_from "
+                    "set up an embedded server, so they cannot go with server_address."
                 )
             addresses = [server_address] if isinstance(server_address, str) else [*server_address]
             connection = Connection(addresses, table_name or tables.DEFAULT_NAME, timeout, server)

@@ -19,6 +19,7 @@ class ServerOptions(NamedTuple):
     """The buffer's arguments that only an embedded server can honour, with their defaults."""
 
     port: int | None = None
+    interface: str | None = None
     min_size: int = 1
     samples_per_insert: float | None = None
     extra_tables: tuple[types.ReverbTable, ...] = ()
@@ -53,10 +54,10 @@ def start(
     )
     all_tables = [*own_tables, *options.extra_tables]
     if options.restore_from is None:
-        return EmbeddedServer(all_tables, options.port, None), None
+        return EmbeddedServer(all_tables, options.port, options.interface, None), None
     save = archive.Archive(options.restore_from, formats.REPLAY).newest()
     ours = settings.describe(item_format, capacity, scheme)
     ours |= tables.settings({table.name: table.info for table in all_tables}, table_name)
     grows = settings.needs_resizing(save.meta, ours, save.path, capacity > save.meta["capacity"])
     with saves.opened(save.path, save.version, table_name, capacity if grows else None) as path:
-        return EmbeddedServer(all_tables, options.port, path), save
+        return EmbeddedServer(all_tables, options.port, options.interface, path), save

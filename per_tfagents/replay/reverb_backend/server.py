@@ -12,21 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from absl import logging
 from tf_agents.typing import types
 
 from per_tfagents._compat import reverb_internals
 from per_tfagents._util import checks, paths
-from per_tfagents.replay.reverb_backend import library
-
-
-@functools.cache
-def _warn_of_open_port() -> None:
-    logging.warning(
-        "Reverb listens on all network interfaces, with no authentication. Firewall its port, or "
-        "use PrioritizedTFReplayBuffer, which opens none. For the train command, that is "
-        "--gin_param=\"Experiment.buffer='in_graph'\"."
-    )
+from per_tfagents.replay.reverb_backend import interfaces, library
 
 
 @functools.cache
@@ -63,8 +53,14 @@ class EmbeddedServer:
     """
 
     def __init__(
-        self, tables: Sequence[types.ReverbTable], port: int | None, checkpoint: Path | None
+        self,
+        tables: Sequence[types.ReverbTable],
+        port: int | None,
+        interface: str | None,
+        checkpoint: Path | None,
     ) -> None:
+        self._interface = interfaces.LOOPBACK if interface is None else interface
+        host = interfaces.host_of(self._interface)
         if port is not None:
             port = checks.integer("port", port, 1, 65535)
             _require_free(port)
@@ -72,15 +68,20 @@ class EmbeddedServer:
         self.scratch = paths.plain_temporary_directory() / f"per_tfagents-{secrets.token_hex(8)}"
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
         self.server = self._start(port, checkpoint)
-        self.address = f"localhost:{self.server.port}"
-        _warn_of_open_port()
+        self.address = f"{host}:{self.server.port}"
 
     def _start(self, port: int | None, checkpoint: Path | None) -> types.ReverbServer:
         with paths.plain_alias(checkpoint) if checkpoint else contextlib.nullcontext() as alias:
             checkpointer = library.load().checkpointers.DefaultCheckpointer(
                 str(self.scratch), fallback_checkpoint_path=alias and str(alias)
             )
-            return _server_class()([table.replace() for table in self._tables], port, checkpointer)
+            server = _server_class()([t.replace() for t in self._tables], port, checkpointer)
+        try:
+            interfaces.confine(server.port, self._interface)
+        except BaseException:
+            server.stop()
+            raise
+        return server
 
     @property
     def stopped(self) -> bool:

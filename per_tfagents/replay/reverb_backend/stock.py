@@ -24,13 +24,17 @@ def real_steps(experience: types.NestedTensor, shape: tf.Tensor) -> tf.Tensor:
 
 
 def with_importance_weights(
-    dataset: tf.data.Dataset, beta: schedules.Beta = 0.4, *, normalize: str | None = "batch"
+    dataset: tf.data.Dataset,
+    beta: schedules.Beta = schedules.DEFAULT_BETA,
+    *,
+    normalize: str | None = "batch",
 ) -> tf.data.Dataset:
     """Adds importance weights to the dataset of a stock `ReverbReplayBuffer`.
 
     Args:
         dataset: What its `as_dataset(sample_batch_size)` returned.
-        beta: The exponent of the weights, a float or a `LinearSchedule`.
+        beta: The exponent of the weights, a float or a `LinearSchedule`. By default it
+            rises from 0.4 to 1 over 100,000 batches.
         normalize: "batch" divides the weights by the batch's largest; None leaves them.
 
     Returns:
