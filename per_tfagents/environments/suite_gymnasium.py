@@ -13,9 +13,9 @@ from tf_agents.environments import py_environment
 from tf_agents.environments import wrappers as stock_wrappers
 
 from per_tfagents._util import checks, limits
-from per_tfagents.environments import families
+from per_tfagents.environments import families, seeding
 from per_tfagents.environments.workers import START_METHODS, WorkerBatch
-from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper, seed_if_possible
+from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper
 
 __all__ = ["load"]
 
@@ -73,7 +73,8 @@ def load(
         The environment, or the batch of them.
 
     Raises:
-        ValueError: If the name is unknown, an argument is wrong, or a space is not supported.
+        ValueError: If the name is unknown, an argument is wrong, a space is not supported, or
+            the copies of an environment cannot be seeded apart.
         ImportError: If the environment needs a package that is not installed.
     """
     if not is_source(environment_name):
@@ -105,7 +106,7 @@ def load(
             raise ValueError("A PyEnvironment takes no gym_env_wrappers and no discount.")
         else:
             env = stock_wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
-            seed_if_possible(env, seed)
+            seeding.seed_if_possible(env, seed)
         for wrapper in env_wrappers:
             env = wrapper(env)
         return env
@@ -116,6 +117,16 @@ def load(
             raise ValueError("workers share a batch of environments, so they need batch_size.")
         return make()
     batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
+    if batch_size > 1 and isinstance(
+        environment_name, gymnasium.Env | py_environment.PyEnvironment
+    ):
+        copies = [_make(environment_name, options) for _ in range(2)]
+        seeding.require_seedable(
+            *(
+                GymnasiumWrapper(each) if isinstance(each, gymnasium.Env) else each
+                for each in copies
+            )
+        )
     if workers:
         checks.one_of("worker_start_method", worker_start_method, (None, *START_METHODS))
         return WorkerBatch(

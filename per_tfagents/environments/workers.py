@@ -9,7 +9,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -29,7 +28,8 @@ from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
-from per_tfagents.environments.wrappers import BatchedGymnasium, seeds_for
+from per_tfagents.environments import seeding
+from per_tfagents.environments.wrappers import BatchedGymnasium
 
 START_METHODS = ("fork", "spawn", "forkserver")
 _EXIT_SECONDS = 5.0
@@ -80,9 +80,7 @@ class _Share(gymnasium.Env[Any, Any]):
 
     def _seed_globally(self, seed: int) -> None:
         """Gives this worker its own global generators, which a fork makes the same in all."""
-        own = int(np.random.SeedSequence([seed, self._share.start]).generate_state(1)[0])
-        np.random.seed(own)
-        random.seed(own)
+        seeding.seed_global_generators([seed, self._share.start])
 
     def _on_seed(self, seed: int | None, seeds: list[int | None]) -> None:
         if seed is not None:
@@ -194,7 +192,7 @@ class WorkerBatch(PyEnvironment):
 
     def seed(self, seed: int | None) -> None:
         """Gives each environment the seed that it would get without workers."""
-        self._call("seed", seed, seeds_for(seed, self._batch_size))
+        self._call("seed", seed, seeding.seeds_for(seed, self._batch_size))
 
     def _reset(self) -> TimeStep:
         return _joined(self._call("reset"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
-from per_tfagents.environments import spaces
+from per_tfagents.environments import seeding, spaces
 
 _FIRST, _MID, _LAST = int(StepType.FIRST), int(StepType.MID), int(StepType.LAST)
 # The fields of a `TimeStep`, before they are made into arrays.
@@ -72,6 +71,7 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
 
     def plain_reset(self) -> PlainStep:
         """Does what `reset` does, but returns a plain tuple, which a batch stacks faster."""
+        seeding.seed_spaces(self.gym, self._seed)
         observation, self._info = self.gym.reset(seed=self._seed)
         self._seed, self._over = None, False
         return _FIRST, 0.0, 1.0, self._converted(observation)
@@ -183,12 +183,12 @@ class BatchedGymnasium(py_environment.PyEnvironment):
 
     def seed(self, seed: int | None) -> None:
         """Gives each environment its own seed. Batches with nearby seeds share none."""
-        self.seed_each(seeds_for(seed, len(self.envs)))
+        self.seed_each(seeding.seeds_for(seed, len(self.envs)))
 
     def seed_each(self, seeds: Sequence[int | None]) -> None:
         """Gives the environments these seeds."""
         for env, own in zip(self.envs, seeds, strict=True):
-            seed_if_possible(env, own)
+            seeding.seed_if_possible(env, own)
 
     def _reset(self) -> TimeStep:
         return self._stack(
@@ -226,20 +226,6 @@ class BatchedGymnasium(py_environment.PyEnvironment):
         """Closes every environment."""
         for env in self.envs:
             env.close()
-
-
-def seeds_for(seed: int | None, count: int) -> list[int | None]:
-    """Returns the seeds of a batch's environments."""
-    if seed is None:
-        return [None] * count
-    return np.random.SeedSequence(seed).generate_state(count).tolist()
-
-
-def seed_if_possible(env: py_environment.PyEnvironment, seed: int | None) -> None:
-    """Seeds an environment, unless it is a `PyEnvironment` that has no `seed` of its own."""
-    if seed is not None or isinstance(env, GymnasiumWrapper):
-        with contextlib.suppress(NotImplementedError):
-            env.seed(seed)
 
 
 def attribute_of(env: py_environment.PyEnvironment, name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,7 @@ from tf_agents.typing import types
 from typing_extensions import Self
 
 from per_tfagents._compat import graphs, lagged_variables
+from per_tfagents.environments import seeding
 from per_tfagents.experiments import masks, settings
 from per_tfagents.experiments.info_log import Info
 from per_tfagents.experiments.settings import Experiment
@@ -193,8 +194,12 @@ class Evaluator:
         """Returns the evaluator of a run."""
         return cls(env, policy, settings.eval_seed(experiment), experiment.eval_max_steps)
 
-    def play(self) -> Iterator[tuple[TimeStep, np.ndarray]]:
+    def play(self) -> Generator[tuple[TimeStep, np.ndarray], None, None]:
         """Yields each time step, with the returns so far."""
+        with seeding.own_global_generators(self._seed):
+            yield from self._play()
+
+    def _play(self) -> Iterator[tuple[TimeStep, np.ndarray]]:
         self.env.seed(self._seed)
         self._actor.reset()
         time_step = self.env.reset()
@@ -215,7 +220,8 @@ class Evaluator:
 
     def returns(self, cancelled: Callable[[], bool] = bool) -> np.ndarray:
         """Returns each episode's return, which is incomplete if `cancelled()` became true."""
-        for _, returns in self.play():  # noqa: B007
-            if cancelled():
-                break
+        with contextlib.closing(self.play()) as steps:
+            for _, returns in steps:  # noqa: B007
+                if cancelled():
+                    break
         return returns

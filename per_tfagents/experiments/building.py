@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gin
+import numpy as np
 import tensorflow as tf
 from tf_agents.agents import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
@@ -31,9 +32,10 @@ from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 
 
-def seed_globally(experiment: Experiment) -> None:
-    """Seeds the global generators of TensorFlow, NumPy and Python."""
-    tf.keras.utils.set_random_seed(experiment.seed % 2**32)
+def seed_globally(experiment: Experiment, env_steps: int = 0) -> None:
+    """Seeds the global generators of TensorFlow, NumPy and Python, for a start at `env_steps`."""
+    entropy = np.random.SeedSequence([experiment.seed, env_steps]).generate_state(1)
+    tf.keras.utils.set_random_seed(int(entropy[0]) if env_steps else experiment.seed % 2**32)
 
 
 def make_env(experiment: Experiment) -> PyEnvironment:

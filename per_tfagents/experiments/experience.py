@@ -89,6 +89,7 @@ class LocalExperience(ExperienceSource):
 
     def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
         self._experiment = experiment
+        self._policy = agent.collect_policy
         # Workers that were forked after the buffer was made would keep a copy of its memory.
         env = stack.enter_context(building.make_env(experiment))
         self.replay = stack.enter_context(building.make_replay(experiment, agent))
@@ -127,11 +128,13 @@ class LocalExperience(ExperienceSource):
         return {"env_steps": self.env_steps, "episodes": self.collector.episodes}
 
     def resume(self, counters: Counters) -> None:
-        """Goes on from those counts, with other episodes than the run began with."""
+        """Goes on from those counts, with new episodes and new noise."""
         self.env_steps = self.collector.env_steps = counters["env_steps"]
         self.collector.episodes = counters["episodes"]
         if self.env_steps:
             self.collector.env.seed(self._experiment.seed * 2**32 + self.env_steps)
+            # A random op takes the global seed when it is traced.
+            self.collector.actor = acting.Actor(self._policy, self.collector.env)
 
     def report(self) -> Record:
         """Returns the count of episodes, and the means over those since the last report."""

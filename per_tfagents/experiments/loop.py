@@ -137,6 +137,7 @@ class Trainer:
         counters = self._checkpoints.restore()
         self._seconds_before = counters["seconds"]
         self._updates.owed = counters.get("updates_owed", 0.0)
+        building.seed_globally(self.experiment, counters["env_steps"])
         self.source.resume(counters)
         console.say(f"Resumed {self.folder.root} at {self.source.env_steps:,} steps.")
 
@@ -253,7 +254,8 @@ class Trainer:
         """Collects a round of steps, and takes the updates that are owed.
 
         With overlap, a round's updates are taken while the next round is collected. The first ones
-        and those before an evaluation are taken at once, as all are without it.
+        and those before an evaluation are taken at once, as all are without it. So are those that
+        follow a refit: where each round has one, a stale posterior would try old actions again.
         """
         experiment, source, updates = self.experiment, self.source, self._updates
         before = source.env_steps
@@ -265,7 +267,7 @@ class Trainer:
         finally:
             steps_after_warm_up = max(source.env_steps - max(before, experiment.initial_steps), 0)
             updates.owed += steps_after_warm_up * experiment.updates_per_step
-        if not self._advance_beside or source.env_steps >= eval_at:
+        if not self._advance_beside or updates.had_other_work or source.env_steps >= eval_at:
             is_first = updates.loss is None
             updates.take(source.calls_to_make(updates.owed))
             if is_first and updates.loss is not None:

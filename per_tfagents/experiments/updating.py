@@ -24,6 +24,7 @@ class Updates:
         train_step: What it calls.
         owed: The gradient steps that are earned and not yet taken.
         loss: The loss of the last step, or None if this process has taken none.
+        had_other_work: Whether the last calls brought work between steps, such as a refit.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Updates:
         self.train_step.around_between_steps = stop.at_once
         self.owed = 0.0
         self.loss: tf.Tensor | None = None
+        self.had_other_work = False
         self._counter = agent.train_step_counter
         self._replay = replay
         self._stop = stop
@@ -57,7 +59,7 @@ class Updates:
                 with self._stop.at_once():
                     self._replay.flush()
                     self.train_step.prepare()
-            self._calls_left = calls
+            self._calls_left, self.had_other_work = calls, False
             self._finish()
 
     @contextlib.contextmanager
@@ -67,7 +69,7 @@ class Updates:
         The agent's work between steps, and the calls after it, wait for the end of the block. They
         run on this thread, where signals arrive and where the run's gin config is active.
         """
-        self._calls_left = calls
+        self._calls_left, self.had_other_work = calls, False
         self.train_step.allow_lag()
         background = self._thread.submit(self._train_until_other_work)
         try:
@@ -92,6 +94,7 @@ class Updates:
             with self._paying():
                 self.loss = self.train_step.take_gradient_steps().loss
             if self.train_step.has_work_between_steps():
+                self.had_other_work = True
                 return True
         return False
 

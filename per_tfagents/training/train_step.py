@@ -14,7 +14,7 @@ from absl import logging
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
-from per_tfagents._compat import graphs, tracing, versions
+from per_tfagents._compat import graphs, random_ops, tracing, versions
 from per_tfagents._util import checks, limits
 from per_tfagents.replay.batch_source import Handle, PriorityUpdate, RawBatch
 from per_tfagents.replay.mixture.mixture import Replay
@@ -176,8 +176,10 @@ class TrainStep:
         return self._round.progress.steps(), int(self._agent.train_step_counter)
 
     def _learn(self, batch: RawBatch) -> tuple[LossInfo, PriorityUpdate]:
-        summaries = tf.summary.record_if(False) if self._jit else contextlib.nullcontext()
-        with summaries, tracing.without_retracing():
+        with tracing.without_retracing(), contextlib.ExitStack() as under_xla:
+            if self._jit:
+                under_xla.enter_context(tf.summary.record_if(False))
+                under_xla.enter_context(random_ops.seeded(self._agent.train_step_counter))
             return self._round.learn(batch)
 
     def _trace(self, handle: Handle) -> graphs.Direct:
@@ -257,9 +259,9 @@ def make_train_step(
         batch_size: The number of items in each gradient step, at most 1,000,000.
         steps_per_call: The number of gradient steps in each call, at most 100,000. Each draws a
             new batch.
-        jit_compile: Whether the agent runs under XLA, which writes no summaries, skips assertions
-            and ignores the seeds of stateful random ops. By default it does if XLA can compile it,
-            unless it has convolutions and runs on a CPU under TensorFlow 2.15, where XLA is slower.
+        jit_compile: Whether the agent runs under XLA, which writes no summaries and skips
+            assertions. By default it does if XLA can compile it, unless it has convolutions and
+            runs on a CPU under TensorFlow 2.15, where XLA is slower.
         large_batch: Turns on LaBER. Each step draws this many times `batch_size` uniformly, and
             trains on a batch drawn from those by their present errors. No priority changes.
 

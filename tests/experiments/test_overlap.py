@@ -83,6 +83,19 @@ def test_the_acting_weights_lack_one_round_at_most(tmp_path, overlap, writes, ex
     assert not [thread for thread in threading.enumerate() if "training" in thread.name]
 
 
+@pytest.mark.parametrize(("refit_period", "lags"), [(8, False), (1000, True)])
+def test_nothing_lags_while_each_round_brings_a_refit(tmp_path, refit_period, lags):
+    def actions(overlap):
+        bindings = [f"BdqnAgent.refit_period = {refit_period}", "bdqn_agent.learning_rate = 0.1"]
+        settings = {"agent": per.bdqn_agent, "steps": 320, "overlap": overlap, **SMALL}
+        bindings += ["MlpFeatures.fc_layer_params = (8,)", "make_train_step.jit_compile = False"]
+        experiment = per.Experiment(bindings=bindings, **settings)
+        with per.train(experiment, tmp_path / str(overlap), verbose=False) as run:
+            return run.replay.gather_all().action.numpy().tolist()
+
+    assert (actions(True) != actions(False)) == lags
+
+
 def test_an_error_on_the_training_thread_ends_the_run(open_run, tmp_path):
     with open_run(tmp_path, "cartpole_in_graph", "Experiment.eval_every = 600") as run:
 
@@ -98,6 +111,7 @@ def test_an_error_on_the_training_thread_ends_the_run(open_run, tmp_path):
 @pytest.mark.reverb
 def test_on_reverb_a_large_table_is_drawn_ahead_and_every_step_updates_it(open_run, tmp_path):
     settings = "Experiment.batch_size = 4", "make_train_step.jit_compile = None"
+    settings += ("Experiment.buffer = 'reverb'",)
     with open_run(tmp_path, "cartpole_per", *settings) as run:
         sent, table = [], run.replay._backend._table
         write = table.write_priorities
