@@ -5,13 +5,13 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "per_tfagents/__init__.py").read_text())[0]
-PLOT = ["matplotlib>=3.7"]
+PLOT = ["matplotlib>=3.10"]
 PYGAME = "pygame-ce>=2.4; python_version >= '3.12'"  # Before that, TF-Agents brings pygame.
 
 # Reverb has wheels for these Pythons only, and is built against this TensorFlow.
 TENSORFLOW_2_15 = [
     # 1.4 needs a newer typing-extensions than TF-Agents allows.
-    "gymnasium>=1.0,<1.4",
+    "gymnasium>=1.3,<1.4",
     "numpy>=1.24,<2",
     "tensorflow~=2.15.0",
     "tf-agents~=0.19.0",
@@ -22,7 +22,7 @@ REVERB_PLATFORM = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 CURRENT_TENSORFLOW = [
     "cloudpickle>=1.3",
     "gym==0.23.0",
-    "gymnasium>=1.0,<2",
+    "gymnasium>=1.3,<2",
     "numpy>=1.26,<3",
     "pillow",
     "setuptools",  # It provides distutils.
@@ -47,8 +47,10 @@ setup(
         "absl-py>=1.4,<3",
         "filelock>=3.12",
         "gin-config~=0.5.0",
+        "pandas>=2.3",
         "psutil>=6.0",
         "scipy>=1.11",
+        "tabulate>=0.10",
         "threadpoolctl>=3.1",
         "tqdm>=4.60,<5",
         "typing-extensions>=4.5",

@@ -27,7 +27,7 @@ STUDY = {
         "dqn_agent.dueling = True",
     ],
     "seeds": 1,
-    "steps": 200,
+    "overrides": {"steps": 200},
 }
 # Step i observes the frames i and i + 1, along the last axis. Frame i is [10 i, 10 i + 1].
 STACKS = np.float32([[[10 * i, 10 * i + 10], [10 * i + 1, 10 * i + 11]] for i in range(4)])

@@ -19,7 +19,6 @@ from benchmarks.reproductions.scheme_cases import (
     TUNED_UNIFORM,
     UNIFORM,
 )
-from per_tfagents.experiments.report import statistics
 
 _SCORES = ("Whole run", "Last fifth", "Equal time: whole", "Equal time: last fifth")
 _PALETTE = ("#999999", "#000000", "#0072B2", "#009E73", "#D55E00", "#CC79A7")
@@ -73,7 +72,7 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def _cell(scores: np.ndarray, baseline: np.ndarray, digits: int) -> str:
     """Returns the mean and its interval, in bold if it differs from the baseline's."""
-    mean, low, high = (f"{each:.{digits}f}" for each in statistics.estimate(scores, "mean"))
+    mean, low, high = (f"{each:.{digits}f}" for each in scheme_scores.bootstrap(scores))
     _, least_gain, most_gain = scheme_scores.mean_gain([scores], [baseline])
     mark = "" if least_gain <= 0 <= most_gain else "**"
     return f"{mark}{mean}{mark} ({low} to {high})"
@@ -120,7 +119,7 @@ def draw(tasks: dict[str, dict[str, Curves]], name: str) -> None:
                 (left, TASKS[task].steps / 1000, curves.by_steps),
                 (right, curves.budget_seconds, curves.by_time),
             ):
-                mean, low, high = statistics.estimate(returns.T, "mean", 2000)
+                mean, low, high = scheme_scores.bootstrap(returns.T, 2000)
                 axes.plot(end * shares, mean, color=_COLORS[scheme], label=scheme)
                 axes.fill_between(end * shares, low, high, color=_COLORS[scheme], alpha=0.12, lw=0)
         left.set(ylabel=f"{task} return", xlabel="Thousands of environment steps")

@@ -35,6 +35,17 @@ def by_time(returns: np.ndarray, seconds: np.ndarray, budget: float, floor: floa
     return np.take_along_axis(padded, evaluations_done, axis=-1)
 
 
+def bootstrap(scores: np.ndarray, resamples: int = 10_000) -> tuple[np.ndarray, ...]:
+    """Returns the mean over the last axis, and the ends of its 95% percentile bootstrap interval.
+
+    The study's published tables and figures use it. With few seeds it is too narrow.
+    """
+    seeds = scores.shape[-1]
+    draws = np.random.default_rng(0).integers(0, seeds, (resamples, seeds))
+    means = np.sort(scores)[..., draws].mean(axis=-1)
+    return scores.mean(axis=-1), *np.percentile(means, [2.5, 97.5], axis=-1)
+
+
 def mean_gain(
     scores: Sequence[np.ndarray], baselines: Sequence[np.ndarray]
 ) -> tuple[float, float, float]:

@@ -47,14 +47,14 @@ def _study(name: str, task: Task, bindings: list[str], seeds: range) -> list[dic
     ]
     one_thread = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     subprocess.run(command, check=True, env=one_thread | os.environ)
-    (group,) = report.load([root])
+    (runs,) = report.load([root]).groups.values()
     return [
         {
             "seed": run.seed,
-            "returns": run.series("eval_return")[1].round(1).tolist(),
-            "seconds": run.series("seconds")[1].round(1).tolist(),
+            "returns": [round(record["eval_return"], 1) for record in run.records],
+            "seconds": [round(record["seconds"], 1) for record in run.records],
         }
-        for run in group.runs
+        for run in runs
     ]
 
 

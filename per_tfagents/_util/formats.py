@@ -85,6 +85,11 @@ def _with_raw_observations(save: Save) -> Save:
     return dataclasses.replace(save, meta={**save.meta, "raw_observations": True})
 
 
+def _with_nothing_written(save: Save) -> Save:
+    """Migrates a study that did not note which of its shared settings the user wrote."""
+    return dataclasses.replace(save, meta={**save.meta, "written": []})
+
+
 # Version 2 may hold a scheme's variables, and frames that are stacked along their other axis.
 REPLAY = Format("replay", (_only_additions,))
 # A run's checkpoint contains a replay, so its version rises with the replay's.
@@ -93,4 +98,4 @@ CHECKPOINT = Format("checkpoint", (_only_additions,))
 POLICY = Format("policy", (_only_additions,))
 RUN_FOLDER = Format("run", (_with_raw_observations,))
 PACKED_TABLE = Format("packed table")
-STUDY = Format("study")
+STUDY = Format("study", (_with_nothing_written,))

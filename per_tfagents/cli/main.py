@@ -35,7 +35,6 @@ from per_tfagents.experiments import (
     evaluation,
     folder,
     gin_files,
-    report,
     settings,
     stopping,
 )
@@ -138,16 +137,11 @@ def _study() -> runner.Outcome:
     study = plan.Study(
         _required("root_dir"),
         FLAGS.gin_file or ["cartpole_per"],
-        [
-            *FLAGS.gin_bindings,
-            *(f"Experiment.{n} = {v!r}" for n, v in _overrides("dataset", "buffer").items()),
-        ],
+        FLAGS.gin_bindings,
         vary=FLAGS.vary,
         seeds=FLAGS.seeds,
         first_seed=FLAGS.seed or 0,
-        env=FLAGS.env,
-        steps=FLAGS.steps,
-        checkpoint_every=FLAGS.checkpoint_every,
+        overrides=_overrides("env", "steps", "checkpoint_every", "dataset", "buffer"),
     )
     outcome = runner.run(study, FLAGS.jobs)
     console.say(outcome.summary())
@@ -155,6 +149,8 @@ def _study() -> runner.Outcome:
 
 
 def _report(roots: list[str]) -> None:
+    from per_tfagents.experiments import report  # The other commands do without its imports.
+
     output, table = (folder.path_of(path) if path else None for path in (FLAGS.output, FLAGS.table))
     paths = [folder.path_of(root) for root in roots]
     print(report.make(paths, output, table, FLAGS.panel, FLAGS.statistic))

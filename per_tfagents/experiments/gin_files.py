@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import io
 import os
 import re
 import tokenize
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import gin
@@ -23,8 +22,8 @@ from per_tfagents.experiments.provenance import Source
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, and a clone has them beside it.
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-# It names a folder with copies of them, which are read in their place. Child processes inherit it.
-_COPIES = "_PER_TFAGENTS_BUNDLED_COPIES"
+# A study writes these beside its runs. They count as bundled.
+STUDY_DEFAULTS = "defaults.gin"
 # Comments and strings, or else one character that gin cannot read outside them.
 _NOT_ASCII = re.compile(r"""#.*|'[^'\n]*'|"[^"\n]*"|([^\x00-\x7f])""")
 
@@ -32,20 +31,6 @@ _NOT_ASCII = re.compile(r"""#.*|'[^'\n]*'|"[^"\n]*"|([^\x00-\x7f])""")
 def bundled_names() -> str:
     """Returns the names of the bundled configs, separated by commas."""
     return ", ".join(sorted(path.stem for path in BUNDLED.glob("*.gin")))
-
-
-@contextlib.contextmanager
-def reading_copies(copies: Path) -> Iterator[None]:
-    """Reads bundled configs from a folder that has them, also in processes that start meanwhile."""
-    os.environ[_COPIES] = str(copies.resolve())
-    try:
-        yield
-    finally:
-        os.environ.pop(_COPIES, None)
-
-
-def _bundled_folders() -> list[Path]:
-    return [Path(os.environ[_COPIES]), BUNDLED] if _COPIES in os.environ else [BUNDLED]
 
 
 def parse(
@@ -71,8 +56,7 @@ def parse(
 
 
 def _find(name: str, beside: Path) -> Path | None:
-    bundled = (each / file for each in _bundled_folders() for file in (name, f"{name}.gin"))
-    places = (beside / folder.path_of(name), Path(name), *bundled)
+    places = (beside / folder.path_of(name), Path(name), BUNDLED / name, BUNDLED / f"{name}.gin")
     return next((place for place in places if os.path.isfile(place)), None)
 
 
@@ -119,7 +103,8 @@ class _Parser:
         if real in map(Path.resolve, self._open_files):
             raise ValueError(f"{path} includes itself.")
         outer = self._source
-        is_bundled = real.parent in _bundled_folders()
+        is_in_study = (real.parent.parent / "study.json").exists()
+        is_bundled = real.parent == BUNDLED or (is_in_study and real.name == STUDY_DEFAULTS)
         config = (outer.config or real.stem) if is_bundled else ""
         self._source = Source(str(real), is_bundled, folder.is_saved_config(real), config)
         self._open_files.append(path)

@@ -167,7 +167,7 @@ def test_a_run_made_from_objects_needs_its_experiment_and_is_told_apart_by_them(
         per.train(make(9), root)
     with per.load_run(root, make(8)) as run:
         assert run.replay.stats() == run.metrics[-1]["replay"]
-    assert len(report.load([tmp_path])) == 2
+    assert len(report.load([tmp_path]).groups) == 2
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def test_a_network_that_took_a_discrete_observation_as_one_float(tmp_path, cli, 
     serve = tf.saved_model.load(str(root / "policy")).signatures["serving_default"]
     assert serve(observation=tf.range(16, dtype=tf.int64))["action"].numpy().tolist() == actions
     for folder in (root, FIXTURES / "run_discrete"):  # Neither is grouped with one-hot runs.
-        assert report.load([folder])[0].runs[0].settings["dqn_agent.encode_observations"] == "False"
+        ((reported,),) = report.load([folder]).groups.values()
+        assert reported.settings["dqn_agent.encode_observations"] == "False"
     assert "midway" not in caplog.text
 
 

@@ -3,7 +3,9 @@
 import csv
 import json
 import math
+import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from scipy import stats
 
 from per_tfagents._util import names
 from per_tfagents.experiments import report
-from per_tfagents.experiments.report import curves, statistics
+from per_tfagents.experiments.report import statistics
 
 RELEASED = Path(__file__).parents[1] / "fixtures/version_1"
 SCORES = [3.0, 41.0, 12.0, 97.0, 25.0, 18.0, 33.0, 8.0]
@@ -40,7 +42,7 @@ def write_run(tmp_path):
 
 
 def sizes(*roots):
-    return {group.label: len(group.runs) for group in report.load(roots)}
+    return {label: len(runs) for label, runs in report.load(roots).groups.items()}
 
 
 def csv_rows(root, **options):
@@ -49,10 +51,11 @@ def csv_rows(root, **options):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.filterwarnings("ignore:Precision loss")  # SciPy says so of a constant sample.
 def test_the_command_writes_scipys_intervals_and_a_pdf_with_truetype_fonts(cli, write_run):
     for score in SCORES:
         write_run("Experiment.n_step = 3", returns=[100.0, score])
-    for score in (-5.0, -7.0):
+    for score in (-5.0, -5.0, -5.0):
         write_run("Experiment.n_step = 10", returns=[score])
     flags = "--output=out/figure.pdf", "--panel=eval_return", "--table=out/results.csv"
     code, output = cli("report", "runs", *flags)
@@ -60,27 +63,32 @@ def test_the_command_writes_scipys_intervals_and_a_pdf_with_truetype_fonts(cli, 
     large, small = csv.DictReader(Path("out/results.csv").read_text().splitlines())
     assert (large["group"], large["runs"], large["best"]) == ("n_step=3", "8", "100.0")
     assert (float(large["mean"]), float(large["iqm"])) == (29.625, 22.0)
-
-    def iqm(scores, axis):
-        return stats.trim_mean(scores, 0.25, axis=axis)
-
-    np.random.seed(1)  # SciPy draws from this, in every version, if it is given no generator.
-    for prefix, function in (("", np.mean), ("iqm_", iqm)):
-        expected = stats.bootstrap((SCORES,), function, n_resamples=100_000, method="percentile")
-        found = [float(large[f"{prefix}ci_{end}"]) for end in ("low", "high")]
-        assert found == pytest.approx(list(expected.confidence_interval), rel=0.05)
-    assert (small["mean"], small["ci_low"], small["iqm_ci_high"]) == ("-6.0", "", "")
-    assert "n_step=10: too few runs for an interval" in output
+    interval = stats.ttest_1samp(SCORES, 0).confidence_interval()
+    assert (float(large["ci_low"]), float(large["ci_high"])) == pytest.approx(interval)
+    # Yuen's test against a constant is the test of one trimmed mean.
+    for end in ("iqm_ci_low", "iqm_ci_high"):
+        test = stats.ttest_ind(SCORES, [float(large[end])] * 8, trim=0.25, equal_var=False)
+        assert test.pvalue == pytest.approx(0.05)
+    assert (small["mean"], small["ci_low"], small["iqm_ci_high"]) == ("-5.0", "", "")
+    assert "n_step=10: no interval, as all seeds are equal." in output
     assert f"29.6 +- {np.std(SCORES):.1f}" in output
     pdf = Path("out/figure.pdf").read_bytes()
     assert b"/FontFile2" in pdf
     assert b"/Type3" not in pdf
 
 
-def test_an_interval_repeats_in_any_order_and_at_each_step_of_a_curve():
-    one = statistics.estimate(np.array(SCORES), "iqm")
-    many = statistics.estimate(np.array([SCORES[::-1], [7.0] * 8]), "iqm")
-    np.testing.assert_allclose(np.transpose(many), [one, [7, 7, 7]])
+@pytest.mark.parametrize("seeds", [2, 3, 4, 5, 10, 30])
+@pytest.mark.parametrize(("statistic", "tolerance"), [("mean", 0.005), ("iqm", 0.025)])
+def test_an_interval_covers_the_truth_95_times_in_100(statistic, tolerance, seeds):
+    scores = np.random.default_rng(0).normal(7, 3, (40_000, seeds))
+    _, low, high = statistics.estimate(scores, statistic)
+    assert np.mean((low <= 7) & (high >= 7)) == pytest.approx(0.95, abs=tolerance)
+
+
+def test_equal_scores_have_no_interval_whatever_their_rounding():
+    scores = np.array([[0.1] * 7, [0, 0.1, 0.1, 0.1, 0.1, 0.1, 9]])
+    assert np.isnan(statistics.estimate(scores, "mean").low).tolist() == [True, False]
+    assert np.isnan(statistics.estimate(scores, "iqm").low).all()
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -92,53 +100,40 @@ def test_a_score_that_is_not_finite_is_not_trimmed_away(write_run, tmp_path, bad
     assert "1 run with a score that is not finite" in row["note"]
     figure = report.draw(report.load([tmp_path]), tmp_path / "a.svg", "eval_return")
     np.testing.assert_equal(figure.axes[0].lines[0].get_ydata(), [1, 2, math.nan])
-    assert "not finite" in figure.texts[0].get_text()
+    assert "not finite" in figure.legends[0].get_title().get_text().replace("\n", " ")
 
 
-def test_runs_of_unequal_length_are_marked_and_never_drawn_past_their_ends(write_run, tmp_path):
+def test_a_curve_ends_with_its_shortest_run(write_run, tmp_path):
     config = "Experiment.steps = 400", "Experiment.target_return = 90"
-    for returns in ([0.0, 90.0], [3.0, 30.0, 40.0], [6.0, 0.0, 20.0, 10.0], []):
+    curves = [0.0, 90.0], [3.0, 30.0, 40.0], [6.0, 0.0, 20.0, 10.0]
+    for returns in (*curves, []):
         write_run(*config, returns=returns)
     (row,) = csv_rows(tmp_path)
     assert (row["runs"], row["steps_min"], row["steps_max"]) == ("3", "200", "400")
     assert row["note"] == (
-        "1 run ended early at the target return; 1 run unfinished; "
-        "1 run left out with no evaluation yet"
+        "1 run ended early at the target return; 1 run left out with no eval_return; "
+        "1 run unfinished"
     )
     figure = report.draw(report.load([tmp_path]), tmp_path / "a.png", "eval_return")
     (axes,), (legend,) = figure.axes, figure.legends
-    drawn = [(line.get_linestyle(), line.get_xydata().tolist()) for line in axes.lines]
-    assert drawn == [
-        ("-", [[100, 3], [200, 40]]),
-        ("None", [[200, 40]]),
-        ("--", [[200, 15], [300, 30]]),
-        ("None", [[300, 30]]),
-        ("--", [[300, 20], [400, 10]]),
-    ]
+    *singles, mean = axes.lines
+    assert mean.get_xydata().tolist() == [[100, 3], [200, 40]]
+    assert tuple(line.get_ydata().tolist() for line in singles) == curves
     (band,) = axes.collections
-    assert band.get_paths()[0].vertices[:, 0].max() == 200
-    assert legend.get_texts()[0].get_text() == "dqn (3 of 4 runs)"
-    note = " ".join(figure.texts[0].get_text().split())
-    assert "95% percentile bootstrap" in note
-    assert "Dotted" in note
+    x, y = band.get_paths()[0].vertices.T
+    interval = stats.ttest_1samp([90, 30, 0], 0).confidence_interval()
+    assert (x.max(), y.min(), y.max()) == pytest.approx((200, *interval))
+    assert legend.get_texts()[0].get_text() == "dqn (3 seeds)"
     assert legend.get_window_extent().y1 <= axes.get_tightbbox().y0
 
 
-@pytest.mark.parametrize(
-    ("steps", "expected"),
-    [
-        ([[100, 200, 300], [200, 300]], [(100, 200, False), (200, 300, True)]),
-        ([[103, 201, 307], [100, 205, 300]], [(103, 300, True)]),
-        ([[100], [100]], [(100, 100, True)]),
-        ([[100], [100, 200]], [(100, 100, True), (100, 200, False)]),
-        ([[100, 200], [300, 400]], [(100, 200, False), (300, 400, False)]),
-    ],
-)
-def test_a_run_counts_only_between_its_first_and_last_evaluations(steps, expected):
-    segments = curves.segments([np.array([each, each], float) for each in steps], "mean")
-    assert [(s.steps[0], s.steps[-1], s.is_complete) for s in segments] == expected
-    for segment in segments:
-        np.testing.assert_allclose(segment.estimate.value, segment.steps)
+def test_evaluations_a_few_steps_apart_make_one_curve(write_run, tmp_path):
+    for steps in ([103, 201, 307], [100, 205, 300]):
+        records = (json.dumps({"env_steps": s, "eval_return": s, "seconds": 1}) for s in steps)
+        (write_run() / "metrics.jsonl").write_text("\n".join(records))
+    figure = report.draw(report.load([tmp_path]), tmp_path / "a.svg", "eval_return")
+    (line,) = figure.axes[0].lines
+    assert line.get_xydata().tolist() == [[103, 103], [201, 201], [300, 300]]
 
 
 def test_settings_that_are_only_spelt_differently_make_one_group(write_run, tmp_path):
@@ -164,8 +159,8 @@ MANY = [f"Experiment.{name} = 2" for name in ("capacity", "eval_every", "n_step"
     ("runs", "labels"),
     [
         ([[], ["Experiment.n_step = 3"]], ["n_step=1", "n_step=3"]),
-        ([["mine.scale = 2"], []], ["dqn", "scale=2"]),
-        ([["mine.size = 2"], ["mine.size = '2'"]], ["size=2", "size='2'"]),
+        ([["mine.scale = 2"], []], ["dqn", "mine.scale=2"]),
+        ([["mine.size = 2"], ["mine.size = '2'"]], ["mine.size=2", "mine.size='2'"]),
         (
             [["Experiment.n_step = 3", "Experiment.gamma = 0.9"], []],
             ["gamma=0.9, n_step=3", "gamma=0.99, n_step=1"],
@@ -181,14 +176,10 @@ MANY = [f"Experiment.{name} = 2" for name in ("capacity", "eval_every", "n_step"
                 ["Experiment.agent = @bdqn_agent", "BdqnAgent.refit_period = 4"],
             ],
             [
-                "agent=bdqn_agent, refit_period=3",
-                "agent=bdqn_agent, refit_period=4",
-                "agent=dqn_agent",
+                "agent=@bdqn_agent, BdqnAgent.refit_period=3",
+                "agent=@bdqn_agent, BdqnAgent.refit_period=4",
+                "agent=@dqn_agent",
             ],
-        ),
-        (
-            [[*MANY, "Experiment.steps = 2"], []],
-            ["capacity=2 and 4 more", "capacity=100000 and 4 more"],
         ),
     ],
 )
@@ -203,7 +194,7 @@ def test_names_roles_and_python_objects_split_groups(write_run):
     assert list(sizes(plain, write_run(*MANY, name="other"))) == ["dqn", "other"]
     assert list(sizes(plain, write_run(stamp={"role": "learn"}))) == ["role=learn", "role=train"]
     own = write_run(stamp={"python_settings": {"Experiment.agent": "make_agent"}})
-    assert list(sizes(plain, own)) == ["agent=dqn_agent", "agent=make_agent"]
+    assert list(sizes(plain, own)) == ["agent=@dqn_agent", "agent=make_agent"]
 
 
 def test_folders_are_searched_and_each_run_counts_once(write_run, tmp_path):
@@ -218,17 +209,25 @@ def test_folders_are_searched_and_each_run_counts_once(write_run, tmp_path):
         sizes(first, tmp_path / "missing")
 
 
-def test_shared_seeds_changed_settings_and_lost_configs_are_warned_of(write_run, tmp_path, caplog):
+def test_a_seed_counts_once_by_its_longest_run(write_run, tmp_path, caplog):
+    write_run(returns=[9.0], seed=4)
+    shutil.copytree(write_run(returns=[9.0, 5.0], seed=4), tmp_path / "runs/copy")
+    (row,) = csv_rows(tmp_path)
+    assert (row["runs"], row["mean"], row["ci_low"]) == ("1", "5.0", "")
+    assert caplog.text.count("also has seed 4") == 2
+
+
+def test_changed_settings_and_lost_configs_are_warned_of(write_run, tmp_path, caplog):
     root = write_run("Experiment.steps = 200", seed=4)
     (root / "superseded/1").mkdir(parents=True)
     (root / "superseded/1/config.gin").write_text("Experiment.seed = 4\nExperiment.steps = 100")
     sizes(tmp_path)
     assert not caplog.text
     (root / "superseded/1/config.gin").write_text("Experiment.seed = 4\ndqn_agent.epsilon = 0.7")
-    write_run("Experiment.steps = 200", seed=4)
+    write_run("Experiment.steps = 200")
     (write_run("Experiment.steps = 200") / "config.gin").write_text("Experiment.steps = (")
     assert sorted(sizes(tmp_path).values()) == [1, 2]
-    for warning in ("changed dqn_agent.epsilon midway", "share seed 4", "cannot be read"):
+    for warning in ("changed dqn_agent.epsilon midway", "cannot be read"):
         assert warning in caplog.text
 
 
@@ -248,41 +247,30 @@ def test_a_panel_is_any_numeric_key(write_run, tmp_path):
 def test_suffixes_are_checked_first(cli, flag):
     code, output = cli("report", "missing", flag)
     assert code == 1
-    assert "must end in one of" in output
+    assert "suffix of a." in output
 
 
-def test_names_stay_text_in_a_spreadsheet_and_in_markdown(write_run, tmp_path):
-    risky = [
-        "=1+1",
-        "+a",
-        "-a",
-        "@a",
-        "\ta",
-        "\ra",
-        " =a",
-        "1e5",
-        "1-2",
-        "007",
-        "5%",
-        "MAR1",
-        "TRUE",
-    ]
-    ordinary = ["a|b", "c51", "e2", "2x", "march", "n_step=1", 'a,"b"', "_$x$"]
+def test_any_name_stays_text_in_every_format(write_run, tmp_path):
+    risky = ["=1+1", "+a", "-a", "@a", " =a", "1e5", "1-2", "_$x$"]
+    ordinary = ["a|b", "n_step=1", 'a,"b"', "a\x01\r\ud800", "a\\x01\\r\\ud800"]
     for name in (*risky, *ordinary):
         write_run(name=name, returns=[-2.5])
+    shown = [*ordinary[:3], r"a\x01\r\ud800", r"a\x01\r\ud800 #2"]
     rows = csv_rows(tmp_path)
-    assert [row["group"] for row in rows] == [*(f"'{name}" for name in risky), *ordinary]
+    assert [row["group"] for row in rows] == [*(f"'{name}" for name in risky), *shown]
     assert {row["mean"] for row in rows} == {"-2.5"}
-    groups = report.load([tmp_path])
-    report.write_table(groups, tmp_path / "table.md")
-    assert "\n| a\\|b | 1 | -2.50 |" in (tmp_path / "table.md").read_text()
-    (legend,) = report.draw(groups, tmp_path / "a.svg", "eval_return").legends
-    assert legend.get_texts()[-1].get_text() == r"_\$x\$ (1 run, too few for a band)"
-    assert len({line.get_color() for line in legend.get_lines()}) == len(groups)
+    report.make([tmp_path], table_file=tmp_path / "table.md")
+    assert r"| a\|b | 1 | -2.50 |" in " ".join((tmp_path / "table.md").read_text().split())
+    (legend,) = report.draw(report.load([tmp_path]), tmp_path / "a.svg", "eval_return").legends
+    assert [each.get_text() for each in legend.get_texts()] == [
+        f"{name} (1 seed)" for name in (*risky, *shown)
+    ]
+    assert len({(line.get_color(), line.get_ls()) for line in legend.get_lines()}) == len(rows)
+    ElementTree.parse(tmp_path / "a.svg")
 
 
 def test_released_folders_give_an_overview(cli):
     code, output = cli("report", RELEASED, "--output=all.png")
     assert code == 0
-    assert "pendulum_sac_per, env=Pendulum-v1" in output
+    assert "pendulum_sac_per, env='Pendulum-v1'" in output
     assert Path("all.png").read_bytes().startswith(b"\x89PNG")

@@ -45,12 +45,13 @@ def test_one_seed_gives_one_run_on_the_in_graph_buffer(open_run, tmp_path):
     (tmp_path / "c" / folder.METRICS).write_text(
         json.dumps(other[0] | {"seconds": 1}) + '\n{"env_st'
     )
-    groups = report.load([tmp_path / name for name in "abc"])
-    assert [len(run.records) for run in groups[0].runs] == [3, 3, 1]
-    mean = np.mean([run.records[-1]["eval_return"] for run in groups[0].runs])
-    assert f"{mean:.1f} +-" in report.table(groups)
+    results = report.load([tmp_path / name for name in "abc"])
+    (runs,) = results.groups.values()
+    assert [(run.seed, len(run.records)) for run in runs] == [(1, 3), (2, 1)]
+    mean = np.mean([run.records[-1]["eval_return"] for run in runs])
+    assert f"{mean:.1f} +-" in report.table(results)
     for suffix, start in ((".png", b"\x89PNG"), (".svg", b"<?xml"), (".pdf", b"%PDF")):
-        report.draw(groups, tmp_path / f"report{suffix}")
+        report.draw(results, tmp_path / f"report{suffix}", "eval_return")
         assert (tmp_path / f"report{suffix}").read_bytes().startswith(start)
     with pytest.raises(ValueError, match="is not a run folder"):
         report.load([tmp_path / "a", tmp_path / "d"])

@@ -11,22 +11,20 @@ import pytest
 
 import per_tfagents as per
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import gin_files, gin_text, metrics_file, report, study
-from per_tfagents.experiments.study import child, plan, state, variations
+from per_tfagents.experiments import gin_files, metrics_file, report
+from per_tfagents.experiments.study import configs, plan, runner, variations
+from tests import test_version_2_formats as released
 from tests.support import processes
 
 STUDY = "study", "--gin_file=cartpole_in_graph", "--root_dir=runs"
+MINE = "study", "--gin_file=mine.gin", "--root_dir=runs", "--seeds=1"
+# It leaves a config, as a run that has begun does.
 STAND_IN = """
 import json, os, pathlib, signal, sys, time
 root = pathlib.Path(sys.argv[-1].removeprefix("--root_dir="))
 root.mkdir(exist_ok=True)
-(root / "config.gin").touch()
+(root / "config.gin").write_text(root.with_name("defaults.gin").read_text())
 began = time.time()
-"""
-RECORD = """
-time.sleep(0.2)
-seen = {"flags": sys.argv[1:], "env": dict(os.environ), "span": [began, time.time()]}
-(root / "seen.json").write_text(json.dumps(seen))
 """
 
 
@@ -35,26 +33,49 @@ def stand_in(monkeypatch):
     """Has each run execute a script in place of `train`."""
 
     def use(script=""):
-        monkeypatch.setattr(child, "TRAIN_COMMAND", (sys.executable, "-c", STAND_IN + script))
+        monkeypatch.setattr(runner, "TRAIN_COMMAND", (sys.executable, "-c", STAND_IN + script))
 
     use()
     return use
 
 
+@pytest.fixture
+def retune(monkeypatch, tmp_path):
+    """Adds lines to a bundled config, as a later release may."""
+
+    def add(text):
+        later = shutil.copytree(gin_files.BUNDLED, tmp_path / "later_release")
+        with (later / "cartpole_per.gin").open("a") as file:
+            file.write(text)
+        monkeypatch.setattr(gin_files, "BUNDLED", later)
+
+    return add
+
+
+def planned(name):
+    return per.load_config(f"runs/{name}.gin")
+
+
 def test_a_study_trains_names_its_failure_and_knows_what_is_left(cli, small_flags, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
-    shared = *STUDY, *small_flags, "--steps=64", "--seeds=1", "--seed=7", "--jobs=2"
-    code, output = cli(*shared, "--vary=Experiment.n_step=[0, 2]")
+    # A binding that a later choice leaves idle is allowed. One that is varied must take effect.
+    Path("mine.gin").write_text("include 'cartpole_in_graph.gin'\nProportional.alpha = 0.5")
+    uniform = "--gin_param=Experiment.prioritization=@Uniform()"
+    shared = *MINE, *small_flags, uniform, "--steps=64", "--seed=7", "--jobs=2"
+    code, output = cli(*shared, "--vary=RankBased.alpha=[0.1]", "--root_dir=idle")
     assert code == 1
-    assert "1 of 2 runs are finished." in output
-    assert "n_step=0/seed_7 failed: Experiment.n_step must be an integer" in output
-    assert f"Its log is {Path('runs/n_step=0/seed_7.log')}" in output
-    root = Path("runs/n_step=2/seed_7")
-    ((run,),) = (group.runs for group in report.load([Path("runs")]))
-    assert (run.root, run.seed, run.settings["Experiment.n_step"]) == (root, 7, "2")
+    assert "0 of 1 runs are finished." in output
+    assert "alpha=0.1/seed_7 failed: The binding RankBased.alpha would have no effect" in output
+    assert f"Its log is {Path('idle/RankBased.alpha=0.1/seed_7.log')}" in output
 
-    monkeypatch.setattr(child, "TRAIN_COMMAND", (sys.executable, "-c", ""))
     again = *shared, "--vary=Experiment.n_step=[2]"
+    assert cli(*again)[0] == 0
+    root = Path("runs/n_step=2/seed_7")
+    ((run,),) = report.load([Path("runs")]).groups.values()
+    assert (run.root, run.seed, run.settings["Experiment.n_step"]) == (root, 7, "2")
+    assert run.settings["Experiment.name"] == "mine"
+
+    monkeypatch.setattr(runner, "TRAIN_COMMAND", (sys.executable, "-c", ""))
     assert cli(*again) == (0, "1 of 1 runs are finished.\n")
     assert "Started n_step=2/seed_7" in cli(*again, "--steps=128")[1]
     # This is what a kill between the last evaluation and its checkpoint leaves.
@@ -63,60 +84,139 @@ def test_a_study_trains_names_its_failure_and_knows_what_is_left(cli, small_flag
     assert "Started n_step=2/seed_7" in cli(*again)[1]
 
 
-def test_a_run_at_its_target_is_finished_once_that_is_saved(tmp_path):
-    run = plan.PlannedRun("run", tmp_path, (), steps=1000)
-    (tmp_path / "config.gin").write_text("Experiment.steps = 1e3\nExperiment.target_return = 9")
-    (tmp_path / "metrics.jsonl").write_text('{"env_steps": 200, "eval_return": 9, "seconds": 1}\n')
-    assert not state.is_finished(run)
-    checkpoints = archive.Archive(tmp_path / "checkpoints", formats.CHECKPOINT)
+def test_a_released_study_goes_on_and_grows_after_a_retune(cli, retune):
+    shutil.copytree(released.FIXTURES / "study", "runs")
+    retune("Experiment.n_step = 1\nExperiment.gamma = 0.9\nDdqnAgent.target_update_tau = 0.5\n")
+    flags = *STUDY, *(f"--gin_param={binding}" for binding in released.STUDY["bindings"])
+    assert cli(*flags, "--steps=200", "--seeds=1") == (0, "1 of 1 runs are finished.\n")
+    changed = "--gin_param=dqn_agent.learning_rate=0.5"
+    assert "learning_rate was 0.001 and is now 0.5" in cli(*flags, changed)[1]
+
+    longer = released.STUDY | {"seeds": 2, "overrides": {"steps": 216}}
+    runs = plan.make(plan.Study("runs", **longer))  # This process trains them sooner than new ones.
+    outputs = [cli("train", *run.write_config()) for run in runs]
+    assert [(code, output[:7]) for code, output in outputs] == [(0, "Resumed"), (0, "Trainin")]
+    assert cli(*flags, "--steps=216", "--seeds=2") == (0, "2 of 2 runs are finished.\n")
+    ((old, new),) = report.load([Path("runs")]).groups.values()
+    assert (old.seed, new.seed, len(old.records)) == (0, 1, 2)
+    for run in (old, new):
+        assert (run.settings["Experiment.gamma"], run.settings["Experiment.n_step"]) == (
+            "0.99",
+            "3",
+        )
+        assert "DdqnAgent.target_update_tau" not in run.settings
+
+
+def test_a_new_combination_is_like_the_earlier_ones_after_a_retune(cli, stand_in, retune):
+    def run(*envs):
+        assert cli(*STUDY, "--seeds=1", f"--vary=Experiment.env={list(envs)}")[0] == 0
+        return [per.load_config(path) for path in sorted(Path("runs").glob("*/seed_0.gin"))]
+
+    (first,) = run("CartPole-v1")
+    retune("Experiment.gamma = 0.5\nExperiment.sync_every = 7\nExperiment.frame_stack = 2\n")
+    assert [
+        (each.env, each.gamma, each.sync_every, each.frame_stack)
+        for each in run("Acrobot-v1", "CartPole-v1")
+    ] == [(env, first.gamma, first.sync_every, 1) for env in ("Acrobot-v1", "CartPole-v1")]
+
+
+def test_an_edit_during_a_study_changes_nothing(cli, stand_in):
+    Path("mine.gin").write_text("include 'inner.gin'")
+    Path("inner.gin").write_text("Experiment.gamma = 0.75")
+    stand_in("""
+pathlib.Path("inner.gin").write_text("Experiment.gamma = 0.5")
+(root / "flags.json").write_text(json.dumps(sys.argv[1:]))
+""")
+    assert cli(*MINE, "--seeds=2")[0] == 0
+    config, *_ = json.loads(Path("runs/base/seed_1/flags.json").read_text())
+    experiment = per.load_config(config.removeprefix("--gin_file="))
+    assert (experiment.gamma, experiment.seed) == (0.75, 1)
+
+
+def test_only_the_users_own_target_ends_runs_early(cli, stand_in):
+    assert per.load_config("cartpole_in_graph").target_return
+    for seed in (0, 1):
+        cli(*STUDY, "--seeds=1", f"--seed={seed}")
+        assert planned(f"base/seed_{seed}").target_return is None
+
+    shutil.rmtree("runs")
+    flags = *STUDY, "--seeds=1", "--gin_param=Experiment.target_return=9"
+    cli(*flags)
+    assert planned("base/seed_0").target_return == 9
+    root = Path("runs/base/seed_0")
+    (root / "metrics.jsonl").write_text('{"env_steps": 200, "eval_return": 9, "seconds": 1}\n')
+    assert "Started" in cli(*flags)[1]
+    checkpoints = archive.Archive(root / "checkpoints", formats.CHECKPOINT)
     with checkpoints.write({"counters": {"env_steps": 200}}) as path:
         (path / "agent").touch()
-    assert state.is_finished(run)
-    assert not state.is_finished(plan.PlannedRun("run", tmp_path, (), steps=2000))
+    assert "Started" not in cli(*flags)[1]
+    assert "Started" in cli(*flags, "--steps=1e9")[1]
 
 
-def test_every_combination_runs_with_the_shared_flags_and_a_share_of_the_cores(
+def test_every_combination_runs_with_the_shared_settings_and_a_share_of_the_cores(
     cli, stand_in, monkeypatch
 ):
-    stand_in(RECORD)
+    stand_in("""
+time.sleep(0.2)
+(root / "seen.json").write_text(json.dumps([dict(os.environ), began, time.time()]))
+""")
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
-    vary = "--vary=RATE=[0.5, 1e-5]", "--vary=Experiment.prioritization=[@Uniform(), @RankBased()]"
-    shared = "--gin_param=dqn_agent.learning_rate=%RATE", "--env=Acrobot-v1", "--steps=10"
+    vary = "--vary=G=[0.5, 1e-5]", "--vary=Experiment.prioritization=[@Uniform(), @RankBased()]"
+    shared = "--gin_param=Experiment.gamma=%G", "--env=Acrobot-v1", "--steps=10"
     assert cli(*STUDY, *vary, *shared, "--seeds=2", "--seed=3", "--jobs=3")[0] == 0
-    seen = [json.loads(path.read_text()) for path in Path("runs").glob("*/*/seen.json")]
-    assert sorted(each["flags"][:-1] for each in seen) == [
-        [
-            "--gin_file=cartpole_in_graph",
-            *shared,
-            f"--gin_param=RATE={rate}",
-            f"--gin_param=Experiment.prioritization=@{scheme}()",
-            f"--seed={seed}",
-        ]
-        for rate in ("0.5", "1e-05")
+    runs = map(per.load_config, Path("runs").glob("*/seed_*.gin"))
+    assert sorted(
+        (r.env, r.steps, r.gamma, type(r.prioritization).__name__, r.seed) for r in runs
+    ) == [
+        ("Acrobot-v1", 10, gamma, scheme, seed)
+        for gamma in (1e-5, 0.5)
         for scheme in ("RankBased", "Uniform")
         for seed in (3, 4)
     ]
-    variables = seen[0]["env"]
+    seen = [json.loads(path.read_text()) for path in Path("runs").glob("*/*/seen.json")]
+    variables = seen[0][0]
     assert (variables["TF_NUM_INTRAOP_THREADS"], variables["OMP_NUM_THREADS"]) == ("4", "5")
-    spans = [each["span"] for each in seen]
-    assert 1 < max(sum(start <= now < end for start, end in spans) for now, _ in spans) <= 3
+    assert 1 < max(sum(start <= now < end for _, start, end in seen) for _, now, _ in seen) <= 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import {module}\nExperiment.prioritization = @{module}.Mine()",
+        "from __gin__ import dynamic_registration\nimport {module} as own\n"
+        "import per_tfagents as per\nper.Experiment.prioritization = @own.Mine()",
+    ],
+    ids=["registered", "dynamic"],
+)
+def test_a_runs_config_keeps_the_users_imports(cli, stand_in, monkeypatch, tmp_path, text):
+    is_dynamic = "dynamic" in text
+    module = f"scheme_of_a_study_{is_dynamic}"
+    code = "import gin, per_tfagents as per\n{}\nclass Mine(per.Uniform): pass\n"
+    Path(f"{module}.py").write_text(code.format("" if is_dynamic else "@gin.configurable"))
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("mine.gin").write_text(text.format(module=module))
+    assert cli(*MINE)[0] == 0
+    assert f"import {module}" in Path("runs/base/defaults.gin").read_text()
+    assert type(planned("base/seed_0").prioritization).__name__ == "Mine"
 
 
 def test_values_keep_their_types_and_get_folders_that_every_system_takes():
     text = """[(8,), (8, 8), 'a,b', 'a b', 'ab', 'AB', 'none', None, '1', 1, -1e999, '../x', '',
         {'k': [1.0]}, @a/Uniform(), @a/Uniform, %X, '%s']""".replace("%s", "x" * 300)
-    _, values = variations.parse(f"scope/f.x={text}")
-    assert repr([gin_text.parse(f"x = {gin_text.source(v)}")["x"] for v in values]) == repr(values)
+    _, values = configs.parse_list(f"scope/f.x={text}")
+    assert f"[{', '.join(value.source for value in values)}]" == " ".join(text.split())
     folders = [variations.folder_name({"scope/f.x": value}) for value in values]
     assert len({name.lower() for name in folders}) == len(values)
     for name in folders:
         assert len(name) <= 100
         assert not set(name) & set("<>:\"/\\|?*' ")
         assert not name.endswith(".")
-    combination = {"Experiment.n_step": 3.0, "Experiment.buffer": "reverb", "f.x": (8, 8)}
-    assert variations.folder_name(combination) == "buffer=reverb,n_step=3,f.x=8_8-e68ce0f3"
+    _, values = configs.parse_list("x = [3.0, 'reverb', (8, 8), 1e-5, True]")
+    names = "Experiment.n_step", "Experiment.buffer", "f.x", "f.y", "f.z"
+    released_name = "buffer=reverb,n_step=3,f.x=8_8-e68ce0f3,f.y=1e-05,f.z=True"
+    assert variations.folder_name(dict(zip(names, values, strict=True))) == released_name
 
 
 @pytest.mark.parametrize(
@@ -130,56 +230,40 @@ def test_values_keep_their_types_and_get_folders_that_every_system_takes():
         (["--vary=Experiment.buffer=[reverb]"], "Cannot parse --vary"),
         (["--vary=Experiment.capacity=[1e5, 100000]"], "100000 more than once"),
         (["--vary=Experiment.seed=[1, 2]"], "Use --seeds"),
-        (["--vary=Experiment.gamma=[1]", "--vary=experiment.Experiment.gamma=[0.9]"], "twice"),
+        (["--vary=Experiment.gamma=[1]", "--vary=Experiment.gamma=[0.9]"], "twice"),
         (["--vary=Experiment.steps=[1, 2]", "--steps=5"], "--steps would override"),
+        (["--seeds=1e9"], "runs must be at most 10,000"),
     ],
 )
-def test_a_bad_variation_is_refused_before_anything_starts(cli, stand_in, flags, message):
+def test_a_bad_study_is_refused_before_anything_starts(cli, stand_in, flags, message):
     code, output = cli(*STUDY, *flags)
     assert code == 1
     assert message in output
     assert not Path("runs").exists()
 
 
-def test_a_study_keeps_the_bundled_config_that_it_began_with(
-    cli, small_flags, monkeypatch, tmp_path, caplog
-):
-    earlier = shutil.copytree(gin_files.BUNDLED, tmp_path / "earlier_release")
-    with (earlier / "cartpole_per.gin").open("a") as file:
-        file.write("Experiment.gamma = 0.875\n")
-    shared = *STUDY, *small_flags, "--steps=8", "--seeds=1", "--env=Acrobot-v1"
-    with monkeypatch.context() as patch:
-        patch.setattr(gin_files, "BUNDLED", earlier)
-        patch.setattr(child, "TRAIN_COMMAND", (sys.executable, "-c", STAND_IN))
-        assert cli(*shared)[0] == 0
-    monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
-    assert cli(*shared, "--seed=1")[0] == 0
-    settings = gin_text.read(Path("runs/base/seed_1/config.gin"))
-    assert settings["Experiment.gamma"] == 0.875
-    assert settings["Experiment.target_return"] is None  # The copy still counts as bundled.
-    assert "have changed since the study began: cartpole_per." in caplog.text
-    assert per.load_config("cartpole_in_graph").gamma == 0.995
-
-
 def test_a_folder_holds_one_study_which_may_grow(cli, stand_in):
-    def run(rate, *flags):
-        Path("mine.gin").write_text(f"dqn_agent.learning_rate = {rate}")
-        return cli("study", "--gin_file=mine.gin", "--root_dir=runs", "--seeds=1", *flags)
+    def run(text, *flags, base="cartpole_per"):
+        Path("mine.gin").write_text(f"include '{base}.gin'\n{text}")
+        return cli(*MINE, *flags)
 
     stand_in("(root / 'config.gin').unlink(); raise KeyError('typo')")
-    code, output = run(0.3)
+    code, output = run("Hindsight.goals = 3")
     assert code == 1
     assert "base/seed_0 failed: KeyError: 'typo'" in output
     stand_in()
-    assert run(0.1, "--vary=Experiment.n_step=[1]")[0] == 0  # No run had begun.
-    more = "--vary=Experiment.n_step=[2, 1]"
-    assert run("1e-1", more, "--steps=9", "--gin_param=Experiment.gamma=0.99")[0] == 0
-    code, output = run(0.2, more)
+    same, more = "Hindsight.goals = 1", "--vary=Experiment.n_step=[2, 1]"
+    assert run(same, "--vary=Experiment.n_step=[1]")[0] == 0  # No run had begun.
+    gamma = f"--gin_param=Experiment.gamma={per.load_config('cartpole_per').gamma}"
+    assert run("Hindsight.goals = 1.0", more, "--steps=9", gamma)[0] == 0
+    code, output = run("Hindsight.goals = 2", more)
     assert code == 1
-    assert "dqn_agent.learning_rate was 0.1 and is now 0.2" in output
-    assert "--vary was Experiment.n_step and is now nothing" in run(0.1)[1]
+    assert "Hindsight.goals was 1 and is now 2" in output
+    assert "Hindsight.goals was 1 and is now its default" in run("", more)[1]
+    assert "--vary was Experiment.n_step and is now nothing" in run(same)[1]
+    assert "is now ['acrobot_per']" in run(same, more, base="acrobot_per")[1]
     Path("runs/study.json").write_text('{"version": 99}')
-    assert "Upgrade per_tfagents" in run(0.1, more)[1]
+    assert "Upgrade per_tfagents" in run(same, more)[1]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no such signals.")
@@ -205,12 +289,12 @@ sys.exit(143)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no such signals.")
-def test_a_second_signal_ends_the_runs_at_once(stand_in, tmp_path):
+def test_a_second_signal_ends_the_runs_at_once(cli, stand_in):
     stand_in(f"""
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-for seconds in (0.7, 10):
+for seconds in (1, 60):
     os.kill({os.getpid()}, signal.SIGINT)
     time.sleep(seconds)
 """)
-    outcome = study.run(study.Study(tmp_path, ["cartpole_in_graph"], seeds=1))
-    assert (outcome.exit_code, outcome.finished, outcome.failures) == (130, [], [])
+    code, output = cli(*STUDY, "--seeds=1")
+    assert (code, "0 of 1 runs" in output, "failed" in output) == (130, True, False)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from per_tfagents.experiments.report import figure, tables
-from per_tfagents.experiments.report.figure import draw
-from per_tfagents.experiments.report.groups import Group, load
-from per_tfagents.experiments.report.runs import DEFAULT_METRIC, Run
-from per_tfagents.experiments.report.tables import table, write_table
+from per_tfagents._util import checks, names
+from per_tfagents.experiments.report.figure import FORMATS, draw
+from per_tfagents.experiments.report.results import Results, load
+from per_tfagents.experiments.report.runs import RETURN
+from per_tfagents.experiments.report.summary import WRITERS, summarize, table
 
-__all__ = ["Group", "Run", "draw", "load", "make", "table", "write_table"]
+__all__ = ["Results", "draw", "load", "make", "summarize", "table"]
 
 
 def make(
@@ -35,15 +35,16 @@ def make(
         ValueError: If a file has another suffix, a folder has no runs, or no run has the metric.
             Nothing is written then.
     """
-    if output:
-        figure.check_options(output, statistic)
+    for path, suffixes in ((output, tuple(FORMATS)), (table_file, tuple(WRITERS))):
+        if path:
+            checks.one_of(f"The suffix of {path}", path.suffix.lower(), suffixes)
+    results, metric = load(roots), panel or RETURN
+    if metric not in (known := {RETURN, *results.values.metric}):
+        raise ValueError(f"No run has a number for {metric!r}. {names.suggestion(metric, known)}")
     if table_file:
-        tables.check_suffix(table_file)
-    groups = load(roots)
-    metric = panel or DEFAULT_METRIC
-    text = table(groups, metric)
-    if table_file:
-        write_table(groups, table_file, metric)
+        text = WRITERS[table_file.suffix.lower()](results, metric)
+        table_file.parent.mkdir(parents=True, exist_ok=True)
+        table_file.write_bytes(text.encode(errors="backslashreplace"))
     if output:
-        draw(groups, output, panel, statistic)
-    return text
+        draw(results, output, panel, statistic)
+    return table(results, metric)

@@ -1,20 +1,15 @@
-"""The mean and the interquartile mean over seeds, with bootstrap confidence intervals."""
+"""The mean and the interquartile mean over seeds, with Student's t intervals."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy  # It imports scipy.stats on first use, which spares the other commands.
+from scipy import stats
 
-# Resampling two runs only gives their range back.
-LEAST_RUNS = 3
-INTERVAL = "95% percentile bootstrap confidence interval"
-
-_RESAMPLES = 10_000
-_VALUES_AT_ONCE = 4_000_000
+INTERVAL = "95% Student's t confidence interval"
+NAMES = {"mean": "mean", "iqm": "interquartile mean"}
+_TRIMMED_SHARES = {"mean": 0, "iqm": 0.25}
 
 
 class Estimate(NamedTuple):
@@ -25,55 +20,30 @@ class Estimate(NamedTuple):
     high: np.ndarray
 
 
-def interquartile_mean(scores: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Returns the mean of the scores without their lowest and highest quarters, rounded down."""
-    return scipy.stats.trim_mean(scores, 0.25, axis=axis)
+def estimate(scores: np.ndarray, statistic: str) -> Estimate:
+    """Estimates a trimmed mean over runs, with its 95% interval.
 
-
-STATISTICS: dict[str, Callable[..., np.ndarray]] = {"mean": np.mean, "iqm": interquartile_mean}
-
-
-def estimate(scores: np.ndarray, statistic: str, resamples: int = _RESAMPLES) -> Estimate:
-    """Estimates a statistic over runs, with its 95% percentile bootstrap interval.
-
-    The same scores always give the same interval, in whatever order they come.
+    Of n scores, the h in the middle are kept. The interval is their mean, plus or minus
+    t(h - 1) sqrt(S / (h (h - 1))), where S is the sum of squared deviations of all n scores once
+    they are clipped to the range of those h. For h = n that is Student's interval, and otherwise it
+    is Yuen's form of it for a trimmed mean.
 
     Args:
         scores: The runs' scores, `[..., runs]`. There must be at least one run.
-        statistic: "mean" or "iqm".
-        resamples: How many times the runs are drawn again, with replacement. 0 gives no interval.
+        statistic: "mean", or "iqm", which trims a quarter from each end, rounded down.
 
     Returns:
         Arrays of shape `[...]`. All are NaN where a score is not finite, so that a run that
-        diverged is not trimmed away. The interval is also NaN with fewer than `LEAST_RUNS` runs.
+        diverged is not trimmed away. The interval is also NaN where the kept scores are all equal,
+        since they then say nothing of the spread.
     """
-    function = STATISTICS[statistic]
-    rows = np.sort(np.asarray(scores, float), axis=-1).reshape(-1, np.shape(scores)[-1])
-    value, low, high = np.full((3, len(rows)), np.nan)
-    finite = np.isfinite(rows).all(axis=-1)
-    if finite.any():
-        value[finite] = function(rows[finite], axis=-1)
-    if resamples and rows.shape[-1] >= LEAST_RUNS:
-        varies = finite & (rows[:, 0] < rows[:, -1])
-        low[~varies] = high[~varies] = value[~varies]
-        if varies.any():
-            low[varies], high[varies] = _interval(rows[varies], function, resamples)
-    return Estimate(*(each.reshape(np.shape(scores)[:-1]) for each in (value, low, high)))
-
-
-def _interval(
-    rows: np.ndarray, function: Callable[..., np.ndarray], resamples: int
-) -> tuple[np.ndarray, np.ndarray]:
-    has_rng = "rng" in inspect.signature(scipy.stats.bootstrap).parameters  # From SciPy 1.15.
-    result = scipy.stats.bootstrap(
-        (rows,),
-        function,
-        n_resamples=resamples,
-        batch=max(_VALUES_AT_ONCE // rows.size, 1),
-        vectorized=True,
-        axis=-1,
-        confidence_level=0.95,
-        method="percentile",
-        **{"rng" if has_rng else "random_state": np.random.default_rng(0)},
-    )
-    return result.confidence_interval.low, result.confidence_interval.high
+    is_finite = np.isfinite(scores).all(axis=-1, keepdims=True)
+    scores = np.sort(np.where(is_finite, scores, np.nan), axis=-1)
+    runs = scores.shape[-1]
+    trimmed = int(runs * _TRIMMED_SHARES[statistic])
+    kept, h = scores[..., trimmed : runs - trimmed], runs - 2 * trimmed
+    squares = runs * np.clip(scores, kept[..., :1], kept[..., -1:]).var(axis=-1)
+    squares = np.where(kept[..., 0] < kept[..., -1], squares, np.nan)
+    radius = stats.t.ppf(0.975, h - 1) * np.sqrt(squares / (h * (h - 1)))
+    value = kept.mean(axis=-1)
+    return Estimate(value, value - radius, value + radius)

@@ -1,100 +1,127 @@
-"""Sums up the final scores of each group, as the rows of a table."""
+"""Sums up each group's final scores in a row, for a terminal, as CSV, or as Markdown."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+import collections
+import math
+import re
+import textwrap
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from tabulate import tabulate
 
-from per_tfagents.experiments.report import runs, statistics
-from per_tfagents.experiments.report.groups import Group
+from per_tfagents.experiments.report import statistics
+from per_tfagents.experiments.report.results import Results, printable
+from per_tfagents.experiments.report.runs import RETURN
 
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """One group's results. The fields are the table's columns, which docs/studies.md explains.
-
-    A number that does not exist is None, and one that a non-finite score has spoilt is NaN.
-    """
-
-    group: str
-    runs: int
-    metric: str
-    mean: float | None = None
-    ci_low: float | None = None
-    ci_high: float | None = None
-    iqm: float | None = None
-    iqm_ci_low: float | None = None
-    iqm_ci_high: float | None = None
-    std: float | None = None
-    best: float | None = None
-    best_std: float | None = None
-    steps_min: int | None = None
-    steps_max: int | None = None
-    seconds: float | None = None
-    note: str = ""
+_INTERVALS = {"mean": ("ci_low", "ci_high"), "iqm": ("iqm_ci_low", "iqm_ci_high")}
+_SCORES = ["mean", *_INTERVALS["mean"], "iqm", *_INTERVALS["iqm"], "std", "best", "best_std"]
+_COLUMNS = ["group", "runs", "metric", *_SCORES, "steps_min", "steps_max", "seconds", "note"]
 
 
-def rows(groups: Sequence[Group], metric: str) -> list[Row]:
+def summarize(results: Results, metric: str = RETURN) -> pd.DataFrame:
     """Returns a row for each group, in which a run's score is its last value of `metric`.
 
-    Raises:
-        ValueError: If no run has the metric.
+    docs/studies.md explains the columns. A number that does not exist is None, and one that a
+    score which is not finite has spoilt is NaN.
     """
-    runs.require_metric((run for group in groups for run in group.runs), metric)
-    return [_row(group, metric) for group in groups]
+    rows = [dict.fromkeys(_COLUMNS) | _row(results, label, metric) for label in results.groups]
+    return pd.DataFrame(rows, dtype=object)
 
 
-def _row(group: Group, metric: str) -> Row:
-    scored = [run for run in group.runs if run.series(metric).size]
-    if not scored:
-        return Row(group.label, 0, metric, note="; ".join(_left_out(group, metric)))
-    series = [run.series(metric) for run in scored]
-    steps, scores = np.array([each[:, -1] for each in series]).T
-    best = np.array([each[1].max() for each in series])
-    with np.errstate(invalid="ignore"):  # Infinite scores have no deviation.
-        spreads = float(scores.std()), float(best.mean()), float(best.std())
-    return Row(
-        group.label,
-        len(scored),
-        metric,
-        *_with_interval(scores, "mean"),
-        *_with_interval(scores, "iqm"),
-        *spreads,
-        int(steps.min()),
-        int(steps.max()),
-        float(np.mean([run.records[-1]["seconds"] for run in scored])),
-        "; ".join([*_caveats(scored, scores), *_left_out(group, metric)]),
+def _row(results: Results, label: str, metric: str) -> dict[str, Any]:
+    by_run = results.of(label, metric).groupby("run")
+    last = by_run.tail(1).set_index("run")
+    scores = last.value.to_numpy()
+    row = {"group": label, "runs": len(last), "metric": printable(metric)}
+    remarks = [
+        run.shortfall if str(run.root) in last.index else f"left out with no {row['metric']}"
+        for run in results.groups[label]
+    ]
+    remarks += ["with a score that is not finite"] * int(np.sum(~np.isfinite(scores)))
+    counts = collections.Counter(filter(None, remarks))
+    notes = [f"{count} run{'s' * (count > 1)} {what}" for what, count in sorted(counts.items())]
+    if len(set(scores)) == 1 and np.isfinite(scores[0]):
+        notes.append(
+            f"no interval, as {'all seeds are equal' if scores[1:].size else 'it has one seed'}"
+        )
+    if scores.size:
+        for statistic, ends in _INTERVALS.items():
+            row[statistic], *interval = map(float, statistics.estimate(scores, statistic))
+            row |= {} if math.isnan(interval[0]) else dict(zip(ends, interval, strict=True))
+        best = by_run.value.max().to_numpy()
+        with np.errstate(invalid="ignore"):  # Infinite scores have no deviation.
+            row |= {"std": scores.std(), "best": best.mean(), "best_std": best.std()}
+        seconds = results.of(label, "seconds").groupby("run").value.last()[last.index].mean()
+        row |= {"steps_min": last.step.min(), "steps_max": last.step.max(), "seconds": seconds}
+    return row | {"note": "; ".join(notes)}
+
+
+def _rounded(results: Results, metric: str) -> pd.DataFrame:
+    """Returns the summary as text: one decimal for large scores, and three digits of small ones."""
+    rows = summarize(results, metric)
+    sizes = [abs(mean) for mean in rows["mean"] if mean and math.isfinite(mean)] or [5]
+    size = max(min(sizes), max(sizes) / 100)  # A mean that is near zero by chance needs no more.
+    decimals = 1 if size >= 5 else 2 - math.floor(math.log10(size))
+    formats = dict.fromkeys(_SCORES, f".{decimals}f") | {"seconds": ".0f"}
+    formats |= {"steps_min": ",", "steps_max": ","}
+    return rows.apply(
+        lambda cells: ["" if c is None else format(c, formats.get(cells.name, "")) for c in cells]
     )
 
 
-def _with_interval(scores: np.ndarray, statistic: str) -> tuple[float, float | None, float | None]:
-    value, low, high = map(float, statistics.estimate(scores, statistic))
-    return (value, None, None) if np.isnan(low) else (value, low, high)
+def _caption(metric: str) -> str:
+    return (
+        f"Mean and interquartile mean (IQM) over seeds of each run's last {printable(metric)}, "
+        f"each with its {statistics.INTERVAL} (CI)."
+    )
 
 
-def _caveats(scored: list[runs.Run], scores: np.ndarray) -> list[str]:
-    short = [run for run in scored if run.is_cut_short()]
-    at_target = sum(run.reached_target() for run in short)
-    counts = {
-        "ended early at the target return": at_target,
-        "unfinished": len(short) - at_target,
-        "with a score that is not finite": int(np.sum(~np.isfinite(scores))),
-    }
-    too_few = ["too few runs for an interval"] if len(scored) < statistics.LEAST_RUNS else []
-    return [*too_few, *(f"{_runs(count)} {what}" for what, count in counts.items() if count)]
+def table(results: Results, metric: str = RETURN) -> str:
+    """Returns the summary in aligned columns, and then what the numbers are."""
+    rows = _rounded(results, metric)
+
+    def joined(pattern: str, *columns: str) -> list[str]:
+        return [pattern.format(*row) if all(row) else "-" for row in rows[[*columns]].to_numpy()]
+
+    steps = [" to ".join(dict.fromkeys(row)) for row in rows[["steps_min", "steps_max"]].to_numpy()]
+    columns = [
+        ("group", rows.group),
+        ("runs", rows.runs),
+        ("steps", steps),
+        ("final", joined("{} +- {}", "mean", "std")),
+        ("95% CI", joined("[{}, {}]", *_INTERVALS["mean"])),
+        ("IQM", rows.iqm),
+        ("95% CI", joined("[{}, {}]", *_INTERVALS["iqm"])),
+        ("highest", joined("{} +- {}", "best", "best_std")),
+        ("seconds", rows.seconds),
+    ]
+    headers, cells = zip(*columns, strict=True)
+    sides = ["left"] + ["right"] * (len(columns) - 1)
+    lines = zip(*cells, strict=True)
+    text = tabulate(lines, headers, "plain", disable_numparse=True, colalign=sides)
+    caption = textwrap.fill(f"{_caption(metric)} +- is the standard deviation.", 100)
+    notes = [f"{row.group}: {row.note}." for row in rows.itertuples() if row.note]
+    return "\n".join([text, "", caption, *notes])
 
 
-def _left_out(group: Group, metric: str) -> list[str]:
-    counts = {
-        "no evaluation yet": sum(not run.records for run in group.runs),
-        f"no {metric}": sum(
-            bool(run.records and not run.series(metric).size) for run in group.runs
-        ),
-    }
-    return [f"{_runs(count)} left out with {what}" for what, count in counts.items() if count]
+def _csv(results: Results, metric: str) -> str:
+    rows = summarize(results, metric)
+    for column in ("group", "metric"):  # A spreadsheet would run "=x", and convert "1-2".
+        rows[column] = [text if text[0].isalpha() else f"'{text}" for text in rows[column]]
+    cells = [["" if cell is None else str(cell) for cell in row] for row in rows.to_numpy()]
+    return pd.DataFrame(cells, columns=_COLUMNS).to_csv(index=False)
 
 
-def _runs(count: int) -> str:
-    return f"{count} run{'s' * (count > 1)}"
+def _markdown(results: Results, metric: str) -> str:
+    def escape(text: str) -> str:  # An underscore inside a word starts no markup.
+        return re.sub(r"[\\|*`<\[$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+    rows = _rounded(results, metric).drop(columns="metric").map(escape)
+    text = rows.to_markdown(index=False, disable_numparse=True)
+    return f"{text}\n\n{escape(_caption(metric))}\n"
+
+
+WRITERS = {".csv": _csv, ".md": _markdown}

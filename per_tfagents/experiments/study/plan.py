@@ -1,23 +1,25 @@
-"""Checks a study's settings, and lists its runs."""
+"""Resolves a study's settings once, and writes a config for each of its runs."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
+import math
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from per_tfagents._compat import gin_config
-from per_tfagents._util import checks, names
-from per_tfagents.experiments import folder, gin_files, gin_text
-from per_tfagents.experiments.settings import Experiment
-from per_tfagents.experiments.study import variations
+from per_tfagents._util import archive, checks, formats, limits
+from per_tfagents.experiments import folder, metrics_file
+from per_tfagents.experiments.study import configs, variations
+from per_tfagents.experiments.study.configs import Config
 
-# The flags that are short for the `Experiment` settings of the same names, and win over bindings.
-_FLAGS = ("env", "steps", "checkpoint_every")
+_STAMP = "study.json"
+_STEPS = "Experiment.steps"
+_SEED = "Experiment.seed"
+_NAME = "Experiment.name"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +33,7 @@ class Study:
         vary: Text such as "Experiment.n_step=[1, 3]". Every combination is trained.
         seeds: How many seeds each combination gets.
         first_seed: The first of those seeds.
-        env: The environment's id, in place of the config's.
-        steps: The environment steps of each run, in place of the config's.
-        checkpoint_every: The environment steps between checkpoints, in place of the config's.
+        overrides: What flags such as `--steps` say, by the name of the field of `Experiment`.
     """
 
     root_dir: str | os.PathLike[str]
@@ -42,133 +42,133 @@ class Study:
     vary: Sequence[str] = ()
     seeds: int = 5
     first_seed: int = 0
-    env: str | None = None
-    steps: int | None = None
-    checkpoint_every: int | None = None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class PlannedRun:
-    """One run of a study.
+    """One run of a study. Its config and its log are beside its folder, which `train` alone fills.
 
     Attributes:
-        name: Its folder's path within the study's, such as "n_step=3/seed_0".
         root: Its folder.
-        flags: The flags of its `train` command.
-        steps: The environment steps that it is to take, or 0 if that setting is not a number.
+        config: The settings of its combination.
+        seed: Its seed.
     """
 
-    name: str
     root: Path
-    flags: tuple[str, ...]
-    steps: int
+    config: Config
+    seed: int
+
+    @property
+    def name(self) -> str:
+        """Its folder's path within the study's, such as "n_step=3/seed_0"."""
+        return "/".join(self.root.parts[-2:])
 
     @property
     def log(self) -> Path:
-        """The file for its output. It is beside the run's folder, which `train` alone fills."""
-        return self.root.with_name(f"{self.root.name}.log")
+        """The file for its output."""
+        return self.root.with_suffix(".log")
+
+    def write_config(self) -> list[str]:
+        """Writes its config, and returns the flags with which `train` runs it."""
+        path, lines = self.root.with_suffix(".gin"), self.config.statements
+        lines = [f"include '{configs.DEFAULTS_FILE}'", *lines, f"{_SEED} = {self.seed}", ""]
+        path.parent.mkdir(exist_ok=True)
+        archive.write_atomically(path.with_name(configs.DEFAULTS_FILE), self.config.defaults)
+        archive.write_atomically(path, "\n".join(lines))
+        places = f"--seed={self.seed}", f"--root_dir={self.root}"
+        return [f"--gin_file={path}", *self.config.flags, *places]
+
+    def is_finished(self) -> bool:
+        """Returns whether it has reached its steps or its target, and has saved that moment.
+
+        One that reached its target under fewer steps is not finished. It has no more to train, but
+        `train` must record the new steps, or a report would set it apart from the other seeds.
+        """
+        steps = self.config.number(_STEPS)
+        try:
+            *_, last = metrics_file.read(self.root)
+            saved = configs.resolve([str(self.root / folder.CONFIG)])
+            newest = archive.Archive(self.root / "checkpoints", formats.CHECKPOINT).newest()
+            at_target = last["eval_return"] >= self.config.number("Experiment.target_return")
+            has_ended = last["env_steps"] >= steps or at_target
+            is_saved = newest.meta["counters"]["env_steps"] >= last["env_steps"]
+            return has_ended and is_saved and 0 < steps <= saved.number(_STEPS)
+        except (OSError, ValueError, KeyError, TypeError, formats.NewerFormatError):
+            return False  # `train` begins it, recovers from the damage, or says what that is.
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A study whose names have been checked.
+def make(study: Study) -> list[PlannedRun]:
+    """Claims a study's folder, and lists its runs. Values are left for each run to check.
 
-    Attributes:
-        root: Its folder.
-        shared: The text of each setting that all runs in that folder must have in common.
-        runs: Its runs, seed by seed, so that a study that is cut short has covered every setting.
-    """
-
-    root: Path
-    shared: dict[str, str]
-    runs: list[PlannedRun]
-
-
-def make(study: Study) -> Plan:
-    """Returns a study's plan. Nothing is written, and values are left for each run to check.
+    The runs come seed by seed, so that a study that is cut short has covered every combination.
 
     Raises:
-        ValueError: If the shared config does not parse, or a setting cannot be varied as asked.
+        ValueError: If a setting cannot be varied as asked, or the folder holds another study.
+        NewerFormatError: If a later release wrote the folder.
     """
-    seeds = checks.integer("seeds", study.seeds)
+    root, files = folder.path_of(study.root_dir), study.gin_files
+    flagged = {f"Experiment.{name}": value for name, value in study.overrides.items()}
+    bindings = [*study.bindings, *(f"{name} = {value!r}" for name, value in flagged.items())]
+    if files and _NAME not in configs.resolve(files, bindings).values:
+        bindings.append(f"{_NAME} = {'+'.join(Path(file).stem for file in files)!r}")
+    shared = configs.resolve(files, bindings)
+    varied = variations.parse(study.vary, shared.values, flagged)
     first_seed = checks.integer("first_seed", study.first_seed, 0)
-    flagged = {name: value for name in _FLAGS if (value := getattr(study, name)) is not None}
-    overrides = {f"Experiment.{name}": value for name, value in flagged.items()}
-    bound = _bound(study.gin_files, study.bindings)
-    varied = _varied(study.vary, overrides)
-    _require_used_macros(varied, {**bound, **overrides})
-    root = folder.path_of(study.root_dir)
-    shared_flags = (
-        *(f"--gin_file={file}" for file in study.gin_files),
-        *(f"--gin_param={binding}" for binding in study.bindings),
-        *(f"--{name}={value}" for name, value in flagged.items()),
-    )
-    runs = []
-    for seed, combination in itertools.product(
-        range(first_seed, first_seed + seeds), _combinations(varied)
-    ):
-        name = f"{variations.folder_name(combination)}/seed_{seed}"
-        own = [f"--gin_param={key}={gin_text.source(value)}" for key, value in combination.items()]
-        flags = (*shared_flags, *own, f"--seed={seed}", f"--root_dir={root / name}")
-        steps = _steps({**bound, **combination, **overrides})
-        runs.append(PlannedRun(name, root / name, flags, steps))
-    return Plan(root, _shared(study, {**bound, **overrides}, varied), runs)
+    seeds = range(first_seed, first_seed + checks.integer("seeds", study.seeds))
+    count = study.seeds * math.prod(map(len, varied.values()))
+    checks.integer("The number of a study's runs", count, 1, limits.STUDY_RUNS)
 
-
-def _bound(files: Sequence[str], bindings: Sequence[str]) -> dict[str, Any]:
-    """Returns what the files and bindings set, under each setting's shortest name."""
-    with gin_config.empty_config():
-        gin_files.parse(files, bindings)
-        return {str(key): value for key, value in gin_config.bindings().items()}
-
-
-def _varied(texts: Sequence[str], overrides: dict[str, Any]) -> dict[str, list[Any]]:
-    varied = {}
-    for written, values in map(variations.parse, texts):
-        (name,) = _bound([], [f"{written} = None"])
-        if name == gin_text.SEED:
-            raise ValueError(f"{name} cannot be varied. Use --seeds, and --seed for the first.")
-        if name in varied:
-            raise ValueError(f"{name} is varied twice. Give all of its values in one --vary.")
-        if name in overrides:
-            flag = name.removeprefix("Experiment.")
-            raise ValueError(f"--{flag} would override each value of {name}. Leave one out.")
-        varied[name] = values
-    return varied
-
-
-def _require_used_macros(varied: dict[str, list[Any]], bound: dict[str, Any]) -> None:
-    """Refuses a name such as "n_step", which gin would accept as a new macro that nothing uses."""
-    macros = re.findall(r"%([\w/]+)", gin_text.spell([*{**bound, **varied}.values()]))
-    for name in filter(gin_text.is_macro, varied):
-        if name not in macros:
-            fields = (f"Experiment.{field.name}" for field in dataclasses.fields(Experiment))
-            valid = {*macros, *fields, *(each for each in bound if not gin_text.is_macro(each))}
-            # A bare parameter is too far from its full name for that to count as near.
-            full_names = sorted(each for each in valid if each.endswith(f".{name}"))
-            raise ValueError(
-                f"Cannot vary {name!r}: it is not a setting, nor a macro that the config uses. "
-                + names.suggestion(next(iter(full_names), name), full_names or valid)
-            )
-
-
-def _combinations(varied: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    begun = sorted(root.glob(f"*/seed_*/{folder.CONFIG}"))
+    combinations = {}
     for values in itertools.product(*varied.values()):
-        yield dict(zip(varied, values, strict=True))
+        combination = dict(zip(varied, values, strict=True))
+        parent = root / variations.folder_name(combination)
+        own = [f"{name} = {value.source}" for name, value in combination.items()]
+        like = min(begun, key=lambda config: config.parents[1] != parent, default=None)
+        combinations[parent] = configs.resolve(files, [*bindings, *own], like)
+    _claim(root, shared, list(varied), begun)
+    return [
+        PlannedRun(parent / f"seed_{seed}", config, seed)
+        for seed in seeds
+        for parent, config in combinations.items()
+    ]
 
 
-def _steps(bound: dict[str, Any]) -> int:
-    steps = gin_text.expand(bound.get(gin_text.STEPS, Experiment.steps), bound)
+def _claim(root: Path, shared: Config, varied: list[str], begun: list[Path]) -> None:
+    """Records the shared settings. Once a run has begun, those that the user wrote must stay."""
+    if root.exists() and not root.is_dir():
+        raise ValueError(f"{root} is a file, not a folder.")
+    if (root / folder.METRICS).exists():
+        raise ValueError(f"{root} is a run's folder. Give the study its own.")
+    free = {*varied, _STEPS, _SEED, *configs.OPERATIONAL_SETTINGS}
+    facts = {"--vary": ", ".join(sorted(varied)) or "nothing", "include": str(shared.bundled)}
+    now = {name: value.plain for name, value in shared.values.items()} | facts
+    written, path = {*shared.written, *facts} - free, root / _STAMP
+    stored, written_before = _read_stamp(path) if path.exists() else ({}, set())
+    if not (begun and stored):
+        root.mkdir(parents=True, exist_ok=True)
+        stamp = {"format": "per_tfagents.study", "version": formats.STUDY.version}
+        text = json.dumps({**stamp, "shared": now, "written": sorted(written)}, indent=1)
+        archive.write_atomically(path, text + "\n")
+        return
+    spelt_out = configs.resolve([], like=begun[0]).values
+    before = facts | {name: value.plain for name, value in spelt_out.items()} | stored
+    if changes := [
+        f"{name} was {before.get(name, 'its default')} and is now {now.get(name, 'its default')}"
+        for name in sorted(written | written_before - free)
+        if before.get(name) != now.get(name)
+    ]:
+        raise ValueError(
+            f"{root} holds a study with other settings: {'; '.join(changes)}. "
+            "Go back to those settings, or start in a new folder."
+        )
+
+
+def _read_stamp(path: Path) -> tuple[dict[str, str], set[str]]:
     try:
-        return checks.integer(gin_text.STEPS, steps)
-    except ValueError:
-        return 0
-
-
-def _shared(study: Study, bound: dict[str, Any], varied: dict[str, list[Any]]) -> dict[str, str]:
-    """Returns the settings in effect, and not the flags, so that an edited file is noticed."""
-    free = {*varied, gin_text.STEPS, gin_text.SEED, *gin_text.OPERATIONAL_SETTINGS}
-    named = {"Experiment.name": "+".join(Path(file).stem for file in study.gin_files), **bound}
-    texts = {name: gin_text.spell(value) for name, value in named.items() if name not in free}
-    shared = {name: text for name, text in texts.items() if text != gin_text.look_up(name)[1]}
-    return {**shared, "--vary": ", ".join(sorted(varied)) or "nothing"}
+        stamp = json.loads(path.read_bytes())
+        stamp = formats.STUDY.migrate_settings(stamp, stamp["version"], str(path))
+        return dict(stamp["shared"]), set(stamp["written"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged. Restore it, or start in a new folder.") from error

@@ -1,40 +1,37 @@
-"""Keeps a number of a study's runs going until all have ended, and shows their progress."""
+"""Maps a `train` process over a study's runs."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
+import os
+import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from concurrent import futures
 
 from tqdm import tqdm
 
 from per_tfagents._util import checks
-from per_tfagents.experiments import console, folder
-from per_tfagents.experiments.study import child, plan, state
+from per_tfagents.experiments import console
+from per_tfagents.experiments.study import plan
 
-_POLL_SECONDS = 0.1
+TRAIN_COMMAND = (sys.executable, "-m", "per_tfagents", "train")
+# TensorFlow's threads between operations are left alone, because an operation may block on another.
+_THREAD_COUNTS = (
+    "TF_NUM_INTRAOP_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
+# The command's own one-line message, or the line of a traceback that names the exception.
+_ERROR_LINE = re.compile(r"^(?:per-tfagents train: (.+)|([\w.]*(?:Error|Exception)\b.*))$", re.M)
 # A wrapper such as `timeout` sends one request twice: to the process, and to its group.
 _REPEAT_SECONDS = 0.5
-
-
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    """A run that failed.
-
-    Attributes:
-        name: Its folder's path within the study's.
-        error: Its last error line.
-        log: The file with all of its output.
-    """
-
-    name: str
-    error: str
-    log: Path
 
 
 @dataclasses.dataclass
@@ -44,13 +41,13 @@ class Outcome:
     Attributes:
         runs: How many runs the study has.
         finished: The names of those that are finished, now or from before.
-        failures: Those that failed.
+        failures: What went wrong with each one that failed, by its name.
         signal: The number of the signal that stopped the study, if one did.
     """
 
     runs: int
     finished: list[str]
-    failures: list[Failure] = dataclasses.field(default_factory=list)
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)
     signal: int | None = None
 
     @property
@@ -63,9 +60,7 @@ class Outcome:
         lines = [f"{len(self.finished)} of {self.runs} runs are finished."]
         if self.signal:
             lines.append("The study was stopped. The same command goes on with it.")
-        for failure in self.failures:
-            lines += [f"{failure.name} failed: {failure.error}", f"  Its log is {failure.log}"]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"{name} failed: {why}" for name, why in self.failures.items()])
 
 
 def run(study: plan.Study, jobs: int = 1) -> Outcome:
@@ -78,114 +73,107 @@ def run(study: plan.Study, jobs: int = 1) -> Outcome:
         study: Its settings.
         jobs: How many runs train at a time.
 
-    Returns:
-        Which runs are finished, and which failed.
-
     Raises:
         ValueError: If a setting cannot be varied as asked, or the folder holds another study.
             No run has started then.
     """
     jobs = checks.integer("jobs", jobs)
-    with state.own_configs(folder.path_of(study.root_dir)):
-        planned = plan.make(study)
-        state.claim_folder(planned)
-        return _Runner(planned, jobs).run()
-
-
-class _Runner:
-    """The runs that wait, those in progress, and the outcome so far."""
-
-    def __init__(self, planned: plan.Plan, jobs: int) -> None:
-        finished = [each for each in planned.runs if state.is_finished(each)]
-        self._root = planned.root
-        self._outcome = Outcome(len(planned.runs), [each.name for each in finished])
-        self._waiting = collections.deque(each for each in planned.runs if each not in finished)
-        self._children: list[child.Child] = []
-        self._jobs = min(jobs, len(self._waiting))
-        self._total_steps = sum(each.steps for each in planned.runs)
-        self._steps_of_ended = sum(each.steps for each in finished)
-        self._signal_times: list[float] = []
-
-    def run(self) -> Outcome:
-        outcome = self._outcome
-        if not self._waiting:
-            return outcome
-        console.say(
-            f"Training {len(self._waiting)} of {outcome.runs} runs in {self._root}, "
-            f"{self._jobs} at a time."
-        )
-        bar = tqdm(total=self._total_steps, initial=self._steps_of_ended, unit="step", disable=None)
-        with self._listening(), bar:
-            try:
-                while (self._waiting or self._children) and not outcome.signal:
-                    if self._waiting and len(self._children) < self._jobs:
-                        self._start(self._waiting.popleft())
-                        continue
-                    time.sleep(_POLL_SECONDS)
-                    self._collect_ended()
-                    steps = self._steps_of_ended + sum(each.steps() for each in self._children)
-                    bar.set_description(f"{len(outcome.finished)}/{outcome.runs} runs", False)
-                    bar.update(max(steps - bar.n, 0))
-            finally:
-                self._stop_children()
+    runs = plan.make(study)
+    flags = {each.name: each.write_config() for each in runs if not each.is_finished()}
+    outcome = Outcome(len(runs), [each.name for each in runs if each.name not in flags])
+    if not flags:
         return outcome
+    jobs = min(jobs, len(flags))
+    console.say(f"Training {len(flags)} of {len(runs)} runs in {study.root_dir}, {jobs} at a time.")
+    processes = _Processes(outcome, _variables(jobs))
+    with processes.listening(), futures.ThreadPoolExecutor(jobs) as pool:
+        ends = [pool.submit(processes.train, r, flags[r.name]) for r in runs if r.name in flags]
+        for end in tqdm(futures.as_completed(ends), total=len(ends), unit="run", disable=None):
+            end.result()
+    return outcome
 
-    def _start(self, planned: plan.PlannedRun) -> None:
+
+def _variables(jobs: int) -> dict[str, str]:
+    """Returns the variables for one of `jobs` processes that share the machine. The user's win."""
+    shares = {}
+    if jobs > 1:
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+        shares = dict.fromkeys(_THREAD_COUNTS, str(max(cores // jobs, 1)))
+        shares["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # Or else the first takes all of the memory.
+    return {**shares, "PYTHONUNBUFFERED": "1", **os.environ}
+
+
+class _Processes:
+    """Runs `train` processes, notes how they end in `outcome`, and passes signals on to them."""
+
+    def __init__(self, outcome: Outcome, variables: dict[str, str]) -> None:
+        self._outcome, self._variables = outcome, variables
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.RLock()  # No process starts while a signal is being passed on.
+        self._signalled_at = 0.0
+
+    def train(self, run: plan.PlannedRun, flags: list[str]) -> None:
         try:
-            self._children.append(child.Child(planned, child.environment(self._jobs)))
-        except OSError as error:
-            self._note_end(planned, f"It could not be started: {error}")
+            with self._lock:
+                if self._outcome.signal:
+                    return
+                with run.log.open("ab") as log:
+                    start = log.tell()
+                    process = subprocess.Popen(
+                        [*TRAIN_COMMAND, *flags],
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        env=self._variables,
+                        # Otherwise a terminal's Ctrl-C and ours make two, and it would not save.
+                        start_new_session=True,
+                    )
+                self._started.append(process)
+            console.say(f"Started {run.name}.")
+            code = process.wait()
+            if code not in (0, 1) and self._outcome.signal:  # 1 is an error, such as a failed save.
+                return
+            error = _error(code, run.log.read_bytes()[start:]) if code else None
+        except OSError as failure:
+            error = str(failure)
+        if error:
+            self._outcome.failures[run.name] = f"{error}\n  Its log is {run.log}"
         else:
-            console.say(f"Started {planned.name}.")
+            self._outcome.finished.append(run.name)
+        console.say(f"{'Failed' if error else 'Finished'} {run.name}.")
 
-    def _collect_ended(self) -> None:
-        for each in list(self._children):
-            if (code := each.exit_code()) is not None:
-                self._children.remove(each)
-                # A run that was asked to stop exits with 1 only on an error, such as a failed save.
-                if code in (0, 1) or not self._outcome.signal:
-                    self._note_end(each.run, each.error() if code else None)
-
-    def _note_end(self, planned: plan.PlannedRun, error: str | None) -> None:
-        outcome = self._outcome
-        if error is None:
-            outcome.finished.append(planned.name)
-        else:
-            outcome.failures.append(Failure(planned.name, error, planned.log))
-        self._steps_of_ended += planned.steps
-        count = f"{len(outcome.finished) + len(outcome.failures)} of {outcome.runs}"
-        console.say(f"{'Finished' if error is None else 'Failed'} {planned.name} ({count}).")
-
-    def _stop_children(self) -> None:
-        for each in self._children:
-            each.ask_to_stop()
-        if self._children:
-            console.say("Stopping: the runs in progress are saving. Another signal ends them now.")
-        while self._children:
-            time.sleep(_POLL_SECONDS)
-            self._collect_ended()
-            times = self._signal_times
-            if times and times[-1] - times[0] > _REPEAT_SECONDS:
-                while self._children:
-                    self._children.pop().kill()
+    def _stop(self, number: int, _: object) -> None:
+        with self._lock:
+            if not self._outcome.signal:
+                self._outcome.signal, self._signalled_at = number, time.monotonic()
+                # On Windows this would kill them, and the console has sent them the Ctrl-C.
+                for process in self._started if sys.platform != "win32" else ():
+                    process.terminate()
+                with contextlib.suppress(OSError):  # A handler must not use buffered output.
+                    os.write(2, b"Stopping: the runs are saving. Another signal ends them now.\n")
+            elif time.monotonic() - self._signalled_at > _REPEAT_SECONDS:
+                for process in self._started:
+                    process.kill()
 
     @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        """Inside the block, signals are only noted. They reach only the main thread."""
+    def listening(self) -> Iterator[None]:
         numbers = [signal.SIGINT, signal.SIGTERM]
-        # A terminal that closes does not reach the children. `nohup` asks for it to be ignored.
+        # A terminal that closes does not reach the runs. `nohup` asks for it to be ignored.
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             numbers.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            numbers = []
-
-        def handle(number: int, _: object) -> None:
-            self._outcome.signal = self._outcome.signal or number
-            self._signal_times.append(time.monotonic())
-
-        before = {number: signal.signal(number, handle) for number in numbers}
-        try:
+        with contextlib.ExitStack() as stack:
+            for number in numbers:
+                before = signal.signal(number, self._stop)
+                stack.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _error(code: int, output: bytes) -> str:
+    """Returns one line that says why a process failed."""
+    if code < 0:
+        return f"It was ended by signal {-code} ({signal.strsignal(-code)})."
+    text = output.decode(errors="replace")
+    if errors := _ERROR_LINE.findall(text):
+        return "".join(errors[-1]).strip()
+    return " ".join([f"It exited with {code}.", *text.strip().splitlines()[-1:]])
