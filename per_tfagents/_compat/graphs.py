@@ -109,16 +109,18 @@ class Direct:
 
     Binding costs more than a small network does. The call takes flat tensors, which must have
     the traced dtypes and shapes, and returns the traced structure. An XLA program has to be
-    given the `device` of its variables.
+    given the `device` of its variables. `captures` take the place of the function's own.
     """
 
-    def __init__(self, concrete: Any, device: str | None = None) -> None:
+    def __init__(
+        self, concrete: Any, device: str | None = None, captures: Sequence[tf.Tensor] = ()
+    ) -> None:
         on_one_cpu = len(tf.config.list_logical_devices()) == 1
         self._device = None if on_one_cpu else device
         self.structure = concrete.structured_outputs
         self._concrete = concrete  # Keeps the function registered.
         self._name = concrete.name.decode()
-        self._captured = list(concrete.captured_inputs)
+        self._captured = list(captures or concrete.captured_inputs)
         self._num_outputs = len(concrete.outputs)
         self._pack = packer(concrete.structured_outputs)
         config = context.context().function_call_options.config_proto_serialized
@@ -160,20 +162,14 @@ def direct(function: Callable[..., Any], *example: Any) -> Direct:
     return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
 
 
-def compiled(function: Callable[..., Any], examples: Sequence[Any], device: str) -> Direct:
-    """Does what `direct` does, for an XLA program whose variables are on `device`."""
-    traced: Any = function
-    if not isinstance(traced, tf.types.experimental.PolymorphicFunction):
-        traced = tf.function(function, jit_compile=True, autograph=False)
-    return Direct(traced.get_concrete_function(*examples), device)
+def shape(value: tf.Tensor) -> tuple[int | None, ...] | None:
+    """Returns a tensor's static shape, cheaply, or None if even its rank is unknown."""
+    return value._shape_tuple()
 
 
-def signature(values: Sequence[Any]) -> tuple[Any, ...] | None:
-    """Returns the dtypes and shapes of eager tensors, cheaply, or None if any value is not one."""
-    try:
-        return tuple([(value._datatype_enum(), value._shape_tuple()) for value in values])
-    except AttributeError:
-        return None
+def signature(values: Sequence[tf.Tensor]) -> tuple[Any, ...]:
+    """Returns the dtypes and shapes of eager tensors, cheaply."""
+    return tuple([(value._datatype_enum(), value._shape_tuple()) for value in values])
 
 
 @functools.cache

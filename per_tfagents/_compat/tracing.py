@@ -1,12 +1,13 @@
-"""Traces an agent's training in ways that need control over its variables."""
+"""Traces functions in ways that need control over their variables."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.ops import resource_variable_ops
 from tf_agents.typing import types
 
@@ -22,6 +23,40 @@ def without_retracing() -> contextlib.AbstractContextManager[None]:
         return create(**arguments)
 
     return tf.variable_creator_scope(create_variable)
+
+
+class Unbound:
+    """An XLA program, traced on `variables`, that runs on any list of variables of those shapes.
+
+    A public function would take the whole list as arguments, and each variable that it does not use
+    would add to the cost of a call. It would also keep the first list alive.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], specs: list[tf.TensorSpec], variables: list[tf.Variable]
+    ) -> None:
+        traceable = tf.function(lambda *x: function(*x), jit_compile=True, autograph=False)
+        self._concrete = concrete = traceable.get_concrete_function(*specs)
+        positions = {id(variable.handle): index for index, variable in enumerate(variables)}
+        # For each capture, its place in the list. One that is not in the list stays as it is.
+        self._captures = [
+            positions.get(id(capture), capture) for capture in concrete.captured_inputs
+        ]
+        concrete.set_external_captures([])
+        concrete.graph._function_captures = type(concrete.graph.function_captures)()
+        concrete.graph.variables = []
+
+    def _inputs(self, variables: list[tf.Variable]) -> list[tf.Tensor]:
+        return [variables[x].handle if isinstance(x, int) else x for x in self._captures]
+
+    def add_to_graph(self, tensors: Sequence[tf.Tensor], variables: list[tf.Variable]) -> Any:
+        """Traces a call."""
+        with record.stop_recording():
+            return self._concrete._call_flat([*tensors], self._inputs(variables))
+
+    def direct(self, variables: list[tf.Variable], device: str) -> graphs.Direct:
+        """Returns the program for eager calls."""
+        return graphs.Direct(self._concrete, device, self._inputs(variables))
 
 
 def call_on_copies(

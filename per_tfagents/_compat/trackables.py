@@ -1,4 +1,4 @@
-"""Tells an object that a `tf.train.Checkpoint` is saving it.
+"""Tells an object that a `tf.train.Checkpoint` is saving it, and looks inside a `tf.Module`.
 
 The public `PythonState` would add a key, which earlier checkpoints lack, so that restoring one of
 those would fail `assert_consumed`.
@@ -29,3 +29,9 @@ class NoticesTraversals:
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, object]:
         self._on_traversal()
         return super()._trackable_children(*args, **kwargs)  # type: ignore[misc]
+
+
+def own_attributes(value: object) -> dict[str, Any]:
+    """Returns `vars(value)`, without what `tf.Module` keeps there for its own use."""
+    theirs = ("_self_", "_name_scope", "_scope_name")
+    return {name: part for name, part in vars(value).items() if not name.startswith(theirs)}

@@ -5,7 +5,6 @@ All methods compile under XLA. The slot `capacity` is a spare one, where masked-
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,6 @@ _UNRANKED = -1.0  # Sorts after every absolute error.
 class SlotScores(tf.Module):
     """Gives a scheme each error as it is, which needs no state."""
 
-    updates: tf.Variable  # Only scores that rank count their updates.
-
     def scores(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
         """Takes the new errors of `slots`, and returns what the scheme makes priorities from."""
         return errors
@@ -29,8 +26,9 @@ class SlotScores(tf.Module):
     def forget(self, slots: tf.Tensor) -> None:
         """Takes note that `slots` hold new items."""
 
-    def rerank_if_due(self, rerank: Callable[[], None]) -> None:
-        """Calls `rerank` if it is time to sort all items again."""
+    def is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
+        """Returns whether it is time to sort all items again, or will be after more updates."""
+        return False
 
     def sort(self, slots_by_age: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Sorts the items by their last error, and gives ties to the older.
@@ -81,9 +79,10 @@ class SlotRanks(SlotScores):
         unranked = tf.fill(tf.shape(slots), tf.constant(_UNRANKED, tf.float64))
         self._errors.scatter_nd_update(slots[:, None], unranked)
 
-    def rerank_if_due(self, rerank: Callable[[], None]) -> None:
-        """Calls `rerank` once `period` updates have come since the last sort."""
-        tf.cond(self.updates >= self._period, rerank, lambda: None)
+    def is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
+        """Returns whether `period` updates have come since the last sort."""
+        updates = graphs.read(self.updates) if tf.executing_eagerly() else self.updates
+        return updates + after_updates >= self._period
 
     def sort(self, slots_by_age: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Sorts the errors, and keeps them for ranking later ones."""

@@ -20,7 +20,7 @@ That constructor makes an `ItemFormat` from the spec and the window's settings, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -76,26 +76,6 @@ class Draws(NamedTuple):
             return self.eagerly(axes)
         self.announce_graph()
         return axes.shape(*self.in_graph())
-
-
-class Update(NamedTuple):
-    """A priority update that was asked for eagerly.
-
-    Attributes:
-        run: Applies it.
-        kind: Is equal for updates that `prepare` takes in the same dtypes and shapes.
-        is_first: Whether none like it has been run yet.
-        from_errors: Whether it is for `update_from_errors`, rather than `set_priorities`.
-        prepare: Traces the way from `arguments` to those of that method.
-        arguments: Tensors that nobody will change.
-    """
-
-    run: Callable[[], object]
-    kind: Hashable
-    is_first: bool
-    from_errors: bool
-    prepare: Callable[..., tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
-    arguments: Sequence[tf.Tensor]
 
 
 class ItemWriter(Protocol):
@@ -191,19 +171,15 @@ class Backend(Protocol):
     def require_uniform_view(self, purpose: str) -> None:
         """Raises `ValueError`, naming `purpose`, if items cannot be drawn uniformly."""
 
-    # Priorities. Keys are `[B]` uint64, values are `[B]` float64, and `mask` says which count.
+    # Priorities.
 
-    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces an update from absolute errors."""
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+        """Applies an update before anything can see the priorities, or traces it.
 
-    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces an update from raw priorities."""
-
-    def trace_update(self, update: Callable[[], object]) -> None:
-        """Traces, into a user's graph, a function that consists of one of the two methods above."""
-
-    def submit_update(self, update: Update) -> None:
-        """Applies an update, now or before anything can see the priorities."""
+        Args:
+            tensors: The arguments of `updates.by_item`.
+            raw: Whether the values are priorities, and not errors.
+        """
 
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""

@@ -16,11 +16,11 @@ from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 from typing_extensions import Self
 
-from per_tfagents._compat import graphs
+from per_tfagents._compat import forks, graphs
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import datasets, settings, stored_names
+from per_tfagents.replay import datasets, settings, stored_names, updates
 from per_tfagents.replay.backend import Backend, Counts, Draws
 from per_tfagents.replay.batch_source import BatchSource
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
@@ -29,8 +29,9 @@ from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.observer import Observer
 from per_tfagents.replay.transitions import Groups
-from per_tfagents.replay.updater import Updater
 from per_tfagents.replay.writing import Writers
+
+_HEALTH_CHECK_PERIOD = 500  # The number of eager updates or train calls between checks.
 
 
 class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
@@ -50,7 +51,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         self._format = item_format
         self._backend = backend
         self._writers = Writers(item_format, backend)
-        self._updater = Updater(backend)
+        self._unchecked_calls = 0
         stored_names.attach(self, priority_state=backend.priority_state)
 
     @property
@@ -282,6 +283,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
 
     # Priorities.
 
+    @datasets.as_written
     def update_from_td_errors(
         self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None = None
     ) -> None:
@@ -297,8 +299,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             TypeError: If the keys are not uint64.
             ValueError: If the shapes do not match.
         """
-        self._updater.from_td_errors(keys, td_errors, mask)
+        self._update(updates.as_tensors(keys, "td_errors", td_errors, mask), raw=False)
 
+    @datasets.as_written
     def update_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
         """Sets raw priorities.
 
@@ -310,7 +313,14 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             TypeError: If the keys are not uint64.
             ValueError: If a priority is NaN, infinite or negative. None is then applied.
         """
-        self._updater.from_priorities(keys, priorities)
+        keys, priorities = updates.as_tensors(keys, "priorities", priorities)
+        self._update([keys, updates.raw_priorities(keys, priorities)], raw=True)
+
+    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+        forks.refuse_forked_child()
+        self._backend.update(tensors, raw)
+        if tf.executing_eagerly():
+            self.check_health()
 
     def rerank(self) -> None:
         """Sorts the items that have an error now, with ties to the older, and sets their priority.
@@ -446,7 +456,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
 
     def check_health(self) -> None:
         """Counts a train call, and now and then lets the diagnostics warn."""
-        self._updater.check_health()
+        self._unchecked_calls += 1
+        if self._unchecked_calls % _HEALTH_CHECK_PERIOD == 0:
+            self.priority_state.diagnostics.summary(*self.counts())
 
     def settings(self) -> dict[str, Any]:
         """Returns what must be the same in the buffer that opens a save."""

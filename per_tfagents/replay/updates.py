@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 from tf_agents.typing import types
 
+from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
 
 
@@ -13,27 +14,40 @@ def as_tensors(
     keys: types.Tensor, name: str, values: types.Tensor, mask: types.Tensor | None = None
 ) -> list[tf.Tensor]:
     """Converts the arguments of an update, and checks that they have the same length."""
-    keys = keys if tf.is_tensor(keys) else np.asarray(keys)
-    if keys.dtype != np.uint64:
+    given = {"keys": keys, name: values} | ({} if mask is None else {"mask": mask})
+    tensors = [*map(_as_tensor, given.values())]
+    if tensors[0].dtype != tf.uint64:
         raise TypeError(
-            f"keys must be uint64, got {keys.dtype.name}. Pass info.key as it is: a cast can "
+            f"keys must be uint64, got {tensors[0].dtype.name}. Pass info.key as it is: a cast can "
             "change a key."
         )
-    # An array is copied, since a tensor may share its memory, and an update may be applied later.
-    tensors = {
-        label: tf.convert_to_tensor(value if tf.is_tensor(value) else np.array(value))
-        for label, value in (("keys", keys), (name, values), ("mask", mask))
-        if value is not None
-    }
-    for label, tensor in tensors.items():
-        if tensor.shape.rank not in (1, 2):
-            raise ValueError(f"{label} must have shape [B] or [B, T], got {tensor.shape}.")
-        if None not in (tensor.shape[0], keys.shape[0]) and tensor.shape[0] != keys.shape[0]:
+    shapes = [graphs.shape(tensor) or () for tensor in tensors]
+    for label, shape in zip(given, shapes, strict=True):
+        if len(shape) not in (1, 2):
+            raise ValueError(f"{label} must have shape [B] or [B, T], got {shape}.")
+        if shape[0] != shapes[0][0] and None not in (shape[0], shapes[0][0]):
             raise ValueError(
-                f"{label} has shape {tensor.shape} and keys has shape {keys.shape}: their lengths "
-                "must match."
+                f"{label} has shape {shape} and keys has shape {shapes[0]}: their lengths must "
+                "match."
             )
-    return list(tensors.values())
+    return tensors
+
+
+def _as_tensor(value: types.Tensor) -> tf.Tensor:
+    if isinstance(value, tf.Tensor):
+        return value
+    # An array is copied, since a tensor may share its memory, and an update may be applied later.
+    return tf.convert_to_tensor(value if tf.is_tensor(value) else np.array(value))
+
+
+def by_item(
+    keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor | None = None, *, raw: bool, eta: float
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns `[B]` keys, their float64 priorities or absolute errors, and which of those count."""
+    keys = flat_keys(keys)
+    if raw:
+        return keys, as_float64(values), tf.ones_like(keys, tf.bool)
+    return keys, *item_errors(keys, values, mask, eta)
 
 
 def as_float64(values: types.Tensor) -> tf.Tensor:
@@ -50,7 +64,7 @@ def _one_for_each_key(
     name: str, values: types.Tensor, keys: tf.Tensor, ranks: tuple[int, ...]
 ) -> tf.Tensor:
     values = as_float64(values)
-    if values.shape.rank not in ranks or not values.shape[:1].is_compatible_with(keys.shape):
+    if values.shape.rank not in ranks or not values.shape[:1].is_compatible_with(keys.shape[:1]):
         shapes = " or ".join(["[B]", "[B, steps]"][: len(ranks)])
         raise ValueError(f"{name} must have shape {shapes}, one for each item, got {values.shape}.")
     if None in (values.shape[0], keys.shape[0]):
@@ -74,24 +88,29 @@ def item_errors(
     elif mask.shape.rank == 2 and errors.shape[1] == (mask.shape[1] or 0) - 1:
         mask = mask[:, 1:]  # `info.mask` is by step; a transition is real if its end is.
     if not mask.shape.is_compatible_with(errors.shape):
-        raise ValueError(f"mask has shape {mask.shape}, but td_errors has shape {errors.shape}.")
+        raise ValueError(
+            f"For each item, mask has shape {mask.shape[1:]}, but td_errors has shape "
+            f"{errors.shape[1:]}."
+        )
     if errors.shape.rank == 1:
         return tf.abs(errors), mask
     return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
 
 
-def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the priorities, and for each key whether to apply it.
+def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tf.Tensor:
+    """Returns a float64 priority for each of `[B]` or `[B, T]` keys.
 
     One bad value is an error. XLA drops that assertion, so there it turns every value into NaN,
     and the update is skipped and counted.
     """
     priorities = _one_for_each_key("priorities", priorities, keys, (1,))
+    if tf.executing_eagerly():
+        check_priorities(priorities.numpy())
+        return priorities
     sound = tf.reduce_all(tf.math.is_finite(priorities) & (priorities >= 0))
     message = "priorities must be finite and not negative; none was applied:"
     with tf.control_dependencies([tf.Assert(sound, [message, priorities])]):
-        priorities = tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
-    return priorities, tf.ones_like(priorities, tf.bool)
+        return tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
 
 
 def check_priorities(priorities: np.ndarray) -> None:

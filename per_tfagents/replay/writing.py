@@ -102,8 +102,7 @@ class Writers:
         # Only Python can find from the data along which axis frames are stacked.
         axes_known = len(item_format.stacks.writable) == 1 or graphs.in_xla()
         if graph_writer is not None and item_format.episodic and axes_known:
-            # An array is copied, since a tensor may share its memory, and a write may wait.
-            graph_writer.add_steps([graphs.tensor(x.copy()) for x in leaves] if eager else leaves)
+            graph_writer.add_steps([*map(graphs.tensor, leaves)] if eager else leaves)
         elif eager:
             self._record_batch(*leaves)
         else:
@@ -139,7 +138,7 @@ class Writers:
             return
         leaves = item_format.fields.tensors(items, (None, *time_axis))
         if priorities is not None:
-            priorities = updates.raw_priorities(tf.range(tf.shape(leaves[0])[0]), priorities)[0]
+            priorities = updates.raw_priorities(tf.range(tf.shape(leaves[0])[0]), priorities)
             priorities = first_priorities.admit(self._backend.priority_state, priorities)
         rows = item_format.packer.pack_tensors(self._as_steps(leaves, tf.reshape))
         rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])

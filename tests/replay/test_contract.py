@@ -81,6 +81,15 @@ def test_new_items_enter_at_the_largest_priority_seen(any_buffer):
     assert priorities(replay).tolist() == [0.5, 2, 7, 3, 9, 9]
 
 
+def test_a_given_priority_does_not_reach_items_that_were_written_before_it(any_buffer):
+    replay = any_buffer(ITEM_SPEC)
+    add_ids(replay, [0], [1.0])  # The first is slow, which would let a waiting item go by itself.
+    add_ids(replay, [1])
+    add_ids(replay, [2], [9.0])
+    add_ids(replay, [3])
+    assert priorities(replay).tolist() == [1, 1, 9, 9]
+
+
 def test_the_insert_priority_can_forget_an_outlier(any_buffer):
     replay, keys = filled(any_buffer, insert_priority_decay=0.5)
     seen = []

@@ -176,3 +176,17 @@ def test_mistakes_are_refused_or_named(in_graph_buffer):
     with pytest.warns(RuntimeWarning, match="step_capacity=4000"):
         long = in_graph_buffer(GOAL_SPEC, capacity=1000, sequence_length=4, gamma=GAMMA)
         long.observer(hindsight=per.Hindsight(reached))
+
+
+@pytest.mark.parametrize("how", ["clear", "restore"])
+def test_no_step_from_before_a_clear_or_a_restore_is_relabelled(any_buffer, tmp_path, how):
+    replay = any_buffer(GOAL_SPEC)
+    replay.save(tmp_path)
+    observer = replay.observer(hindsight=per.Hindsight(reached, strategy="final", goals=1))
+    steps = walk([0, 1, 2, 3, 4])
+    for step in steps[:3]:
+        observer(step)
+    replay.clear() if how == "clear" else replay.restore(tmp_path)
+    for step in steps[3:]:
+        observer(step)
+    assert ids(contents(replay, ids)[0]).tolist() == [3, 3]

@@ -5,38 +5,41 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import stored_names
-from per_tfagents.replay.backend import Axes, Counts, Draws, Update
+from per_tfagents.replay import stored_names, updates
+from per_tfagents.replay.backend import Axes, Counts, Draws
 from per_tfagents.replay.in_graph import resizing, sizing
 from per_tfagents.replay.in_graph.batch_source import InGraphBatchSource
+from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
 from per_tfagents.replay.in_graph.sampler import Sampler
-from per_tfagents.replay.in_graph.staging import Call, Staging
 from per_tfagents.replay.in_graph.storage import Storage
 from per_tfagents.replay.in_graph.windower import BatchedWindower
-from per_tfagents.replay.in_graph.writers import InGraphItemWriter, InGraphTensorWriter
+from per_tfagents.replay.in_graph.writers import InGraphWriter
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sharing import Runner
 
-_SMALLEST_UPDATE = 64
+_SMALLEST_UPDATE = 32
+_NO_KEY = 2**64 - 1
 
 
 class InGraphBackend:
-    """Runs the buffer's programs, through its `Staging`. `Backend` describes each method.
+    """Runs the buffer's programs, through its `Gate`. `Backend` describes each method.
 
     Attributes:
         device: Where the variables live.
-        staging: The way to the variables, with the writes and updates that are waiting.
+        gate: The way to the variables.
         variables: A module with all variables, under their stored names.
     """
 
@@ -59,16 +62,17 @@ class InGraphBackend:
         self._format = item_format
         self._num_envs = num_envs
         self._traced_functions: list[Callable[..., object]] = []
-        self.staging = staging = Staging(programs)
-        self._item_writer = InGraphItemWriter(item_format, programs, staging)
-        self._reader = KeyReader(item_format, programs, staging)
-        self.graph_writer = InGraphTensorWriter(item_format, programs, staging, num_envs)
+        self._run = run = Runner(programs, self.device)
+        self.gate = Gate(programs, run)
+        self.graph_writer = InGraphWriter(programs, run, self.gate)
+        self._reader = KeyReader(programs, run, self.gate)
+        self._kinds_of_update: set[Hashable] = set()
 
     # Writing.
 
-    def open_writer(self, num_envs: int) -> InGraphItemWriter:
+    def open_writer(self, num_envs: int) -> InGraphWriter:
         """Returns the one writer that serves all streams."""
-        return self._item_writer
+        return self.graph_writer
 
     def call_python(self, function: Callable[..., object], arguments: list[tf.Tensor]) -> None:
         """Puts the call between two writes that change nothing.
@@ -84,42 +88,32 @@ class InGraphBackend:
             size.assign_add(0, read_value=False)
 
     def send_waiting_items(self) -> None:
-        """Applies the staged calls."""
-        self.staging.apply()
+        """Runs whatever waits at the gate."""
+        self.gate.apply()
 
     def flush(self) -> None:
-        """Applies the staged calls."""
-        self.staging.apply()
+        """Runs whatever waits at the gate."""
+        self.gate.apply()
 
     # Drawing.
 
     def draws(self, batch_size: int, uniform: bool) -> Draws:
         """Returns functions that draw, and that raise `ValueError` if the buffer is empty."""
-        programs = self.programs
         if not uniform:
-            programs.sampler.check_batch_size(batch_size)
-        program = programs.draw_uniformly if uniform else programs.draw
+            self.programs.sampler.check_batch_size(batch_size)
 
         def checked() -> Sample:
-            with tf.control_dependencies(programs.require_items()):
-                return program(batch_size)
+            with tf.control_dependencies(self.programs.require_items()):
+                return self._run(Programs.draw, size=batch_size, uniform=uniform, axes=Axes())
 
-        @functools.cache
-        def call(axes: Axes) -> Call:
-            return Call((batch_size, uniform, axes), lambda: axes.shape(*program(batch_size)))
-
-        def eagerly(axes: Axes) -> Sample:
-            return self.staging.draw(call(axes))
-
-        return Draws(lambda: self.staging.run_unannounced(checked), eagerly, self.staging.stop)
+        eagerly = functools.partial(self.gate.draw, batch_size, uniform)
+        return Draws(lambda: self.gate.run_unannounced(checked), eagerly, self.gate.open)
 
     def batch_source(
         self, batch_size: int, uniform: bool, beside_others: bool
     ) -> InGraphBatchSource:
         """Returns a source whose whole round compiles under XLA."""
-        return InGraphBatchSource(
-            self.programs, self.staging, self._format.fields, batch_size, uniform
-        )
+        return InGraphBatchSource(self.programs, self._run, self.gate, batch_size, uniform)
 
     def everything(self) -> Sample:
         """Returns all items as one batch, oldest first."""
@@ -138,46 +132,22 @@ class InGraphBackend:
 
     # Priorities.
 
-    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces the update, and the sort that it may make due."""
-        with tf.device(self.device):
-            self.programs.update_from_errors(*_padded(keys, errors, mask))
-            self.programs.rerank_if_due()
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+        """Lets an update wait, unless it could then fail later, or give other priorities."""
+        if not tf.executing_eagerly():
+            self.gate.run(lambda: self._trace_update(tensors, raw))
+            return
+        tensors = _padded(tensors)
+        kind = raw, graphs.signature(tensors)
+        may_wait = kind in self._kinds_of_update and (raw or self._scheme_is_pure)
+        self.gate.update(tensors, raw, may_wait)
+        self._kinds_of_update.add(kind)
 
-    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces the update."""
-        with tf.device(self.device):
-            self.programs.set_priorities(*_padded(keys, priorities, mask))
-
-    def trace_update(self, update: Callable[[], object]) -> None:
-        """Traces the update."""
-        self.staging.run(update)
-
-    def submit_update(self, update: Update) -> None:
-        """Stages the update, unless it could then fail later, or give other priorities."""
-        programs, staging = self.programs, self.staging
-
-        def program(*arguments: tf.Tensor) -> None:
-            apply = programs.update_from_errors if update.from_errors else programs.set_priorities
-            apply(*update.prepare(*arguments))
-
-        call = Call(update.kind, program, update.arguments, update.run)
-        with staging.lock:
-            can_wait = not update.is_first and (not update.from_errors or self._scheme_can_wait())
-            staging.add(call, at_once=not can_wait)
-            if update.from_errors and not can_wait:
-                staging.known.updates = None
-
-    def _scheme_can_wait(self) -> bool:
-        """Returns whether one more update from errors can wait, and if so counts it."""
-        period, staging = self.priority_state.scheme.rerank_period, self.staging
-        if not (staging.is_on and self._scheme_is_pure):
-            return False
-        if period is None:
-            return True
-        updates = staging.current(staging.known.updates, self.programs.scores.updates) + 1
-        staging.known.updates = updates
-        return updates < period  # The sort is not part of a joined program.
+    def _trace_update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+        items = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
+        self._run(Programs.update_items, *pad_first_axis([*items], _SMALLEST_UPDATE), raw=raw)
+        if not raw and (is_due := self.programs.scores.is_due()) is not False:
+            tf.cond(is_due, lambda: self._run(Programs.rerank), lambda: None)
 
     @functools.cached_property
     def _scheme_is_pure(self) -> bool:
@@ -185,14 +155,14 @@ class InGraphBackend:
 
     def rerank(self) -> None:
         """Runs or traces the sort."""
-        self.staging.run(self.programs.rerank)
+        self.gate.run(lambda: self._run(Programs.rerank))
 
     # Counting.
 
     def counts(self) -> Counts:
         """Reads the counts."""
         storage = self.programs.storage
-        self.staging.apply()
+        self.gate.apply()
         inserts = graphs.read(storage.item_head) - graphs.read(storage.cleared_at)
         return Counts(int(graphs.read(storage.size)), int(inserts))
 
@@ -204,9 +174,9 @@ class InGraphBackend:
     def settle(self) -> None:
         """Makes the variables hold all that came before, for a read now or in a graph."""
         if tf.executing_eagerly():
-            self.staging.apply()
+            self.gate.apply()
         else:
-            self.staging.stop()
+            self.gate.open()
 
     # Life cycle.
 
@@ -221,7 +191,7 @@ class InGraphBackend:
 
     def write_state(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint."""
-        with self.staging.exclusive():
+        with self.gate.exclusive():
             stored_names.write(folder, in_graph=self.variables)
 
     def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
@@ -230,7 +200,7 @@ class InGraphBackend:
         if other_size is not None:
             sizing.require_fit(self._format, other_size["capacity"], other_size["step_capacity"])
         storage = self.programs.storage
-        with self.staging.exclusive():
+        with self.gate.exclusive():
             try:
                 if other_size is None:
                     storage.free()  # TensorFlow reads all arrays before it replaces any.
@@ -245,7 +215,7 @@ class InGraphBackend:
 
     def clear(self) -> None:
         """Empties the buffer. Keys are not used again."""
-        with self.staging.exclusive():
+        with self.gate.exclusive():
             self._clear()
 
     def _clear(self) -> None:
@@ -264,9 +234,18 @@ class InGraphBackend:
 
     def close(self) -> None:
         """Ends the open episodes of `add_batch`. The items stay readable."""
+        self.gate.apply()
         self.graph_writer.end_episodes()
 
 
-def _padded(keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> list[tf.Tensor]:
-    """Pads an update with entries that its mask leaves out."""
-    return pad_first_axis([keys, values, mask], _SMALLEST_UPDATE)
+def _padded(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Fills an update up with keys of no item, since XLA compiles once for each length."""
+    count = len(tensors[0])
+    size = max(1 << (count - 1).bit_length(), _SMALLEST_UPDATE)
+    if size == count:
+        return tensors
+    padded = []
+    for index, array in enumerate(tensor.numpy() for tensor in tensors):
+        filler = np.full((size - count, *array.shape[1:]), 0 if index else _NO_KEY, array.dtype)
+        padded.append(graphs.tensor(np.concatenate([array, filler])))
+    return padded

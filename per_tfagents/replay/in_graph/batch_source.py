@@ -6,11 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from per_tfagents.replay.backend import Axes
 from per_tfagents.replay.batch_source import BatchSource, Call
+from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs
-from per_tfagents.replay.in_graph.staging import Staging
-from per_tfagents.replay.items.fields import Fields
 from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sharing import Runner
 
 _Update = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Keys, errors, and the mask of real errors.
 
@@ -21,34 +22,33 @@ class InGraphBatchSource(BatchSource):
     in_graph = True
 
     def __init__(
-        self, programs: Programs, staging: Staging, fields: Fields, batch_size: int, uniform: bool
+        self, programs: Programs, run: Runner[Programs], gate: Gate, batch_size: int, uniform: bool
     ) -> None:
         if not uniform:
             programs.sampler.check_batch_size(batch_size)
-        self._fields = fields
+        self._fields = programs.item_format.fields
         self._uniform = uniform
         self._programs = programs
-        self._staging = staging
+        self._run = run
+        self._gate = gate
         self._batch_size = batch_size
         self.device = programs.storage.size.device
         self.eta = programs.state.eta
 
     def wait_until_ready(self) -> tuple[()]:
         """Raises `ValueError` if the buffer is empty, since nothing else will fill it meanwhile."""
-        self._staging.require_items()
+        self._gate.train(bool)
         return ()
 
     def run(self, call: Call, handle: tuple[()], *arguments: tf.Tensor) -> Any:
         """Makes the call, during which no other thread can clear or restore the buffer."""
-        return self._staging.run_function(lambda: call(*arguments), needs_items=True)
+        return self._gate.train(lambda: call(*arguments))
 
     def fetch(self, handle: tuple[()]) -> Sample:
         """Draws a batch, which is already decoded but for its strings."""
-        with tf.device(self.device):
-            if self._uniform:
-                self._programs.state.batches.assign_add(1)
-                return self._programs.draw_uniformly(self._batch_size)
-            return self._programs.draw(self._batch_size)
+        if self._uniform:
+            self._programs.state.batches.assign_add(1)
+        return self._run(Programs.draw, size=self._batch_size, uniform=self._uniform, axes=Axes())
 
     def decode(self, batch: Sample) -> Sample:
         """Returns the batch with its strings decoded."""
@@ -60,9 +60,9 @@ class InGraphBatchSource(BatchSource):
 
     def commit(self, handle: tuple[()], update: _Update) -> None:
         """Updates the priorities."""
-        with tf.device(self.device):
-            self._programs.update_from_errors(*update)
+        self._run(Programs.update_items, *update, raw=False)
 
     def after_call(self) -> None:
         """Sorts the ranks if that is due, which would be slow inside a compiled loop."""
-        self._programs.scores.rerank_if_due(lambda: self._staging.run(self._programs.rerank))
+        if self._programs.scores.is_due():
+            self._gate.run(lambda: self._run(Programs.rerank))

@@ -163,7 +163,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
 
     def _on_restore(self) -> None:
         self._writers.forget_open_episodes()
-        self._in_graph.staging.discard()
+        self._in_graph.gate.discard()
 
     def _on_traversal(self) -> None:
         self._in_graph.settle()
@@ -176,7 +176,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
     @property
     def variables(self) -> _Variables:
         """All the buffer's variables. It can also be called, as on the stock buffer."""
-        self._in_graph.staging.stop()
+        self._in_graph.gate.open()
         return _Variables(self._in_graph.variables.variables)
 
     @datasets.as_written

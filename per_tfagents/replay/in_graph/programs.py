@@ -1,12 +1,9 @@
-"""The in-graph buffer's operations, each one XLA program.
+"""The in-graph buffer's operations, each of which a `Runner` makes into one XLA program.
 
 XLA locks a program's variables while it runs, so a prefetching dataset never sees half a write.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +11,8 @@ import tensorflow as tf
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import slot_ranks
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import sample_info, stored_names
+from per_tfagents.replay import sample_info, stored_names, updates
+from per_tfagents.replay.backend import Axes
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, serials
 from per_tfagents.replay.in_graph.windower import BatchedWindower, Windows
@@ -22,8 +20,6 @@ from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
 
 _EMPTY = "Cannot sample: the replay buffer is empty (it holds 0 items). Collect some steps first."
-
-_xla = tf.function(jit_compile=True, autograph=False)
 
 
 def padded_length(length: tf.Tensor, least: int) -> tf.Tensor:
@@ -42,7 +38,7 @@ def pad_first_axis(tensors: list[tf.Tensor], least: int) -> list[tf.Tensor]:
 
 
 class Programs:
-    """Combines the buffer's parts into whole writes, draws and updates."""
+    """The buffer's whole state, and the writes, draws and updates on it."""
 
     def __init__(
         self,
@@ -52,7 +48,7 @@ class Programs:
         state: PriorityState,
         windower: BatchedWindower | None,
     ) -> None:
-        self._format = item_format
+        self.item_format = item_format
         self.storage = storage
         self.sampler = sampler
         self.state = state
@@ -69,22 +65,20 @@ class Programs:
             scores=scores if scores.variables else None,
         )
 
-    def in_order(self, programs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """Joins programs into one, which takes a list of arguments for each."""
-
-        def joined(*arguments: list[tf.Tensor]) -> Any:
-            result = programs[0](*arguments[0])
-            for program, own in zip(programs[1:], arguments[1:], strict=True):
-                # This is 0. It makes a program's writes depend on the reads of the one before,
-                # without which XLA would copy whole arrays to keep them readable.
-                trees = filter(None, [self.storage.tree, self.storage.min_tree])
-                zero = tf.add_n([tree.root() for tree in trees]) < 0
-                is_index = (tf.int32, tf.int64, tf.uint64)
-                own = [x + tf.cast(zero, x.dtype) if x.dtype in is_index else x for x in own]
-                result = program(*own)
-            return result
-
-        return joined
+    def update_write_and_draw(
+        self, *tensors: tf.Tensor, split: int, raw: bool, size: int, uniform: bool, axes: Axes
+    ) -> tuple[tf.Tensor | None, Sample]:
+        """Does a loop's round. The first `split` tensors are `update`'s, and the rest a chunk."""
+        self.update(*tensors[:split], raw=raw)
+        head = None
+        if tensors[split:]:
+            # This is 0. It makes the writes depend on the update's reads, without which XLA would
+            # copy whole arrays to keep them readable.
+            trees = filter(None, [self.storage.tree, self.storage.min_tree])
+            zero = tf.cast(tf.add_n([tree.root() for tree in trees]) < 0, tf.int64)
+            rows, numbers, priorities = tensors[split:]
+            head = self.add_chunk(rows, numbers + zero, priorities)
+        return head, self.draw(size, uniform, axes)
 
     # Writing. A priority that is None or NaN stands for the insert priority.
 
@@ -97,27 +91,29 @@ class Programs:
         slots = self.storage.write_items(windows.rows, keys, values, windows.write_mask, evicted)
         self.scores.forget(slots)
 
-    @_xla
-    def add_windows(self, rows: tf.Tensor, items: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
+    def add_chunk(self, rows: tf.Tensor, numbers: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
         """Writes windows that were made in Python, and returns the serial of the first new row.
 
         Args:
-            rows: `[M, width]`; those that an item uses come first.
-            items: `[M, R]`. An entry is a stored row's serial plus 1, or -1 - i for `rows[i]`.
-                Unused items come last and are all 0.
+            rows: `[M, width]`, the real ones first.
+            numbers: The serial that was expected for the first of `rows`, how many are real, and
+                then the serials of the rows of M items. Unused items come last, and are all -1.
             priorities: `[M]`.
         """
-        base = self.storage.row_head.read_value()
-        order = tf.range(rows.shape[0], dtype=tf.int64)
-        evicted = self.storage.write_rows(rows, base + order, order < -tf.reduce_min(items))
-        windows = Windows(
-            tf.where(items < 0, base - 1 - items, items - 1), tf.not_equal(items[:, 0], 0)
+        expected, count, items = (
+            numbers[0],
+            numbers[1],
+            tf.reshape(numbers[2:], [rows.shape[0], -1]),
         )
+        head = self.storage.row_head.read_value()
+        order = tf.range(rows.shape[0], dtype=tf.int64)
+        evicted = self.storage.write_rows(rows, head + order, order < count)
+        row_serials = tf.where(items < expected, items, items - expected + head)
+        windows = Windows(row_serials, items[:, 0] >= 0)
         self._insert(windows, self.storage.item_head + order, priorities, evicted)
-        return base
+        return head
 
-    @_xla
-    def add_items(self, rows: tf.Tensor, priorities: tf.Tensor | None, count: tf.Tensor) -> None:
+    def add_items(self, rows: tf.Tensor, priorities: tf.Tensor, count: tf.Tensor) -> None:
         """Writes the first `count` of `[N, T, width]` rows as independent items."""
         length = rows.shape[1]
         order = tf.range(tf.shape(rows, tf.int64)[0])
@@ -128,26 +124,23 @@ class Programs:
             tf.reshape(row_serials, [-1]),
             tf.reshape(tf.tile(write_mask[:, None], [1, length]), [-1]),
         )
-        if self._format.may_have_padding:  # Padding repeats an item's last real row.
-            lasts = row_serials[:, 0] + self._format.real_lengths(rows) - 1
+        if self.item_format.may_have_padding:  # Padding repeats an item's last real row.
+            lasts = row_serials[:, 0] + self.item_format.real_lengths(rows) - 1
             row_serials = tf.minimum(row_serials, lasts[:, None])
         keys = self.storage.item_head + order
         self._insert(Windows(row_serials, write_mask), keys, priorities, evicted)
 
-    @_xla
-    def stacks_follow(self, leaves: list[tf.Tensor]) -> tf.Tensor:
+    def stacks_follow(self, *leaves: tf.Tensor) -> tf.Tensor:
         """Returns whether every environment's frame stack follows from its last one."""
         assert self.windower is not None
-        return ~tf.reduce_any(self.windower.broken_stacks(leaves, self.storage))
+        return ~tf.reduce_any(self.windower.broken_stacks([*leaves], self.storage))
 
-    @_xla
-    def add_steps(self, leaves: list[tf.Tensor]) -> None:
+    def add_steps(self, *leaves: tf.Tensor) -> None:
         """Takes one step of each environment, and writes the windows that they finish."""
         assert self.windower is not None
-        rows, windows, dropped = self.windower.push(leaves, self.storage)
+        rows, windows, dropped = self.windower.push([*leaves], self.storage)
         self._insert_windows(windows, dropped, self.storage.write_rows(*rows))
 
-    @_xla
     def end_episodes(self) -> None:
         """Ends the episodes that `add_steps` has open, and writes their waiting windows."""
         assert self.windower is not None
@@ -160,15 +153,10 @@ class Programs:
 
     # Reading.
 
-    def checked_size(self) -> int:
-        """Returns the number of items, eagerly, or raises `ValueError` if there are none."""
-        size = int(graphs.read(self.storage.size))
-        graphs.require(size > 0, _EMPTY)
-        return size
-
     def require_items(self) -> list[tf.Operation]:
         """Raises `ValueError` if the buffer is empty. In a graph, it returns the assertion."""
-        return graphs.require(self.storage.size > 0, _EMPTY)
+        size = graphs.read(self.storage.size) if tf.executing_eagerly() else self.storage.size
+        return graphs.require(size > 0, _EMPTY)
 
     def _describe(self, slots: tf.Tensor, probability: tf.Tensor) -> sample_info.Draw:
         storage = self.storage
@@ -180,9 +168,13 @@ class Programs:
             times_sampled=tf.gather(storage.times_sampled, slots),
         )
 
-    @_xla
-    def draw(self, batch_size: int) -> Sample:
-        """Draws a batch by priority."""
+    def draw(self, size: int, uniform: bool, axes: Axes) -> Sample:
+        """Draws a batch, by priority or uniformly."""
+        if uniform:
+            return axes.shape(*self._read(self.sampler.uniform(self.storage, size)))
+        return axes.shape(*self._draw_by_priority(size))
+
+    def _draw_by_priority(self, batch_size: int) -> Sample:
         storage = self.storage
         storage.follow_alpha(self.state.batches)
         slots = self.sampler.prioritized(storage, batch_size)
@@ -198,14 +190,6 @@ class Programs:
         least = None if storage.min_tree is None else storage.min_tree.root() / total
         return experience, sample_info.weighted(draw, mask, age, self.state, least)
 
-    @_xla
-    def draw_uniformly(self, batch_size: int) -> Sample:
-        """Draws a batch uniformly."""
-        return self._read(self.sampler.uniform(self.storage, batch_size))
-
-    @tf.function(
-        input_signature=[tf.TensorSpec([None], tf.int64)], jit_compile=True, autograph=False
-    )
     def read(self, keys: tf.Tensor) -> tuple[Sample, tf.Tensor]:
         """Returns the items with these keys, and whether each is still held."""
         slots = self.storage.slots(keys)
@@ -216,7 +200,6 @@ class Programs:
         experience, mask = self.storage.read(slots)
         return experience, sample_info.unweighted(self._describe(slots, chance), mask)
 
-    @_xla
     def keys_by_age(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns consecutive keys, oldest first, and whether each is held."""
         keys, slots = self.storage.keys_by_age()
@@ -224,30 +207,23 @@ class Programs:
 
     # Priorities.
 
-    def _slots_to_update(self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        return self.storage.slots(tf.bitcast(keys, tf.int64), self.state.usable_mask(values, mask))
-
-    def _set(self, slots: tf.Tensor, priorities: tf.Tensor) -> None:
-        priorities = self.state.clip_and_track_max(priorities, slots < self.storage.capacity)
-        self.storage.set_priorities(slots, priorities)
-
     def _apply_scheme(self, slots: tf.Tensor, scores: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the slots for which the scheme gives a usable priority, and the priorities."""
         priorities, usable = self.state.apply_scheme(scores, slots < self.storage.capacity)
         return tf.where(usable, slots, self.storage.capacity), priorities
 
-    @_xla
-    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
-        """Gives the items with these keys the scheme's priorities for their absolute errors."""
-        slots = self._slots_to_update(keys, errors, mask)
-        self._set(*self._apply_scheme(slots, self.scores.scores(slots, errors)))
+    def update(self, *arguments: tf.Tensor, raw: bool) -> None:
+        """Does what `update_items` does, with the arguments as a user gives them."""
+        self.update_items(*updates.by_item(*arguments, raw=raw, eta=self.state.eta), raw=raw)
 
-    @_xla
-    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
-        """Gives the items with these keys raw priorities."""
-        self._set(self._slots_to_update(keys, priorities, mask), priorities)
+    def update_items(self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor, raw: bool) -> None:
+        """Gives items `raw` priorities, or else the scheme's priorities for absolute errors."""
+        slots = self.storage.slots(tf.bitcast(keys, tf.int64), self.state.usable_mask(values, mask))
+        if not raw:
+            slots, values = self._apply_scheme(slots, self.scores.scores(slots, values))
+        priorities = self.state.clip_and_track_max(values, slots < self.storage.capacity)
+        self.storage.set_priorities(slots, priorities)
 
-    @_xla
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""
         slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.keys_by_age()[1]))
@@ -256,7 +232,3 @@ class Programs:
                 self.storage.priorities, slots[:, None], self.state.clip(priorities)
             )
         )
-
-    def rerank_if_due(self) -> None:
-        """Calls `rerank` if the scheme's period has passed."""
-        self.scores.rerank_if_due(self.rerank)

@@ -11,28 +11,29 @@ import tensorflow as tf
 from per_tfagents._compat.datasets import WithEagerPass
 from per_tfagents.replay import datasets
 from per_tfagents.replay.datasets import as_written
+from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, padded_length
-from per_tfagents.replay.in_graph.staging import Staging
-from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sharing import Runner
 
 
 class KeyReader:
     """Lists the keys that are held, and reads their items later, without those evicted since."""
 
-    def __init__(self, item_format: ItemFormat, programs: Programs, staging: Staging) -> None:
-        self._format = item_format
+    def __init__(self, programs: Programs, run: Runner[Programs], gate: Gate) -> None:
+        self._format = programs.item_format
         self._programs = programs
-        self._staging = staging
+        self._run = run
+        self._gate = gate
         self._snapshot_function = functools.cache(self._trace_snapshot)
 
     def _held_keys(self) -> tf.Tensor:
-        return tf.boolean_mask(*self._programs.keys_by_age())
+        return tf.boolean_mask(*self._run(Programs.keys_by_age))
 
     def _read(self, keys: tf.Tensor, size: int | tf.Tensor) -> Sample:
         """Reads the items that are still held. Padding `keys` to `size` saves a compilation."""
         padded = tf.pad(keys, [[0, size - tf.size(keys)]], constant_values=-1)
-        sample, held = self._staging.run_unannounced(lambda: self._programs.read(padded))
+        sample, held = self._gate.run_unannounced(lambda: self._run(Programs.read, padded))
         kept = tf.where(held)[:, 0]
         return tf.nest.map_structure(lambda x: tf.gather(x, kept), sample)
 
@@ -43,7 +44,7 @@ class KeyReader:
 
     def everything(self) -> Sample:
         """Returns all items as one batch, oldest first."""
-        keys = self._staging.run(self._held_keys)
+        keys = self._gate.run(self._held_keys)
         size = tf.minimum(padded_length(tf.size(keys), 64), self._programs.storage.capacity)
         return self._read(keys, size)
 
@@ -51,9 +52,9 @@ class KeyReader:
         """Returns the items that are held when an iterator starts, oldest first."""
 
         def batches(_: tf.Tensor) -> tf.data.Dataset:
-            return self._batches_of(self._staging.run_unannounced(self._held_keys), batch_size)
+            return self._batches_of(self._gate.run_unannounced(self._held_keys), batch_size)
 
-        self._staging.stop()  # Any graph may read it from now on.
+        self._gate.open()  # Any graph may read it from now on.
         return tf.data.Dataset.range(1).flat_map(as_written(batches))
 
     def _trace_snapshot(self, batch_size: int) -> tuple[Callable[..., Any], Callable[..., Sample]]:
@@ -63,7 +64,7 @@ class KeyReader:
         @tf.function(autograph=False)  # The dataset's functions are then traced only once.
         def snapshot(count: tf.Tensor) -> tuple[tf.data.Dataset, tf.Tensor]:
             subset = self._programs.sampler.subset
-            keys = self._staging.run_unannounced(lambda: subset(self._held_keys(), count))
+            keys = self._gate.run_unannounced(lambda: subset(self._held_keys(), count))
             return self._batches_of(keys, batch_size).map(finish), keys
 
         @tf.function(autograph=False, input_signature=[tf.TensorSpec([None], tf.int64)])
@@ -74,11 +75,11 @@ class KeyReader:
 
     def snapshot(self, max_items: int, batch_size: int) -> tf.data.Dataset:
         """Returns distinct items, chosen uniformly from those held now."""
-        self._staging.run(self._programs.require_items)
+        self._gate.run(self._programs.require_items)
         choose, read = self._snapshot_function(batch_size)
         pipeline, keys = choose(tf.constant(min(max_items, self._programs.storage.capacity)))
         dataset = datasets.plain(pipeline)
-        self._staging.pause_for(dataset)  # Its iterators keep it alive.
+        self._gate.open_for(dataset)  # Its iterators keep it alive.
         if not tf.executing_eagerly():
             return dataset
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,17 @@ from per_tfagents.replay.items.item_format import FIRST, LAST, ItemFormat
 
 
 class Row:
-    """A packed step. A writer notes in `place` where it put the row, to store it only once."""
+    """A packed step, which several windows may share. Rows are equal only to themselves.
 
-    __slots__ = ("data", "place")
+    Attributes:
+        serial: The row's number in the in-graph buffer, or -1 until it has been stored there.
+    """
+
+    __slots__ = ("data", "serial")
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
-        self.place: Any = None
+        self.serial = -1
 
 
 class Window(NamedTuple):

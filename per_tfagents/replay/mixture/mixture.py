@@ -264,10 +264,7 @@ class ReplayMixture:
             ValueError: If a priority is NaN, infinite or negative. None is then applied.
         """
         keys, priorities = updates.as_tensors(keys, "priorities", priorities)
-        if tf.executing_eagerly():
-            updates.check_priorities(priorities.numpy().ravel())
-        keys = updates.flat_keys(keys)
-        priorities, _ = updates.raw_priorities(keys, priorities)
+        keys, priorities = updates.flat_keys(keys), updates.raw_priorities(keys, priorities)
         for buffer, tag in zip(self.buffers, self._tags, strict=True):
             own_keys, is_own = tag.remove(keys)
             buffer.update_priorities(*(tf.boolean_mask(x, is_own) for x in (own_keys, priorities)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from per_tfagents._compat import graphs
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import stored_names
-from per_tfagents.replay.backend import Counts, Draws, Update
+from per_tfagents.replay import stored_names, updates
+from per_tfagents.replay.backend import Counts, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import priorities, sampling, saves, tables
 from per_tfagents.replay.reverb_backend.batch_source import ReverbBatchSource, SharingBatchSource
@@ -35,6 +37,7 @@ class ReverbBackend:
         self._format = item_format
         self._table = table
         self._connection = table.connection
+        self._updates: dict[Hashable, graphs.Direct] = {}
         self._sampler = sampling.Sampler(table, state, self.priorities)
         self._snapshots = sampling.Snapshots(table, item_format) if len(table.names) > 1 else None
 
@@ -92,24 +95,27 @@ class ReverbBackend:
 
     # Priorities.
 
-    def update_from_errors(self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces the update."""
-        unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
-        self.priorities.write(self.priorities.prepare(keys, errors, mask, unknown))
-
-    def set_priorities(self, keys: tf.Tensor, priorities: tf.Tensor, mask: tf.Tensor) -> None:
-        """Traces the update."""
-        self.priorities.set_priorities(keys, priorities, mask)
-
-    def trace_update(self, update: Callable[[], object]) -> None:
-        """Traces the update, which outlives a restart by itself."""
-        update()
-
-    def submit_update(self, update: Update) -> None:
-        """Runs the update once, within the time-out."""
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+        """Runs the update once, within the time-out. A traced one outlives a restart by itself."""
+        if not tf.executing_eagerly():
+            self._trace_update(raw, *tensors)
+            return
+        kind = raw, *((dtype, shape[1:]) for dtype, shape in graphs.signature(tensors))
+        if kind not in self._updates:
+            specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tensors]
+            self._updates[kind] = graphs.direct(functools.partial(self._trace_update, raw), *specs)
         self.send_waiting_items()
+        run = functools.partial(self._updates[kind].flat, *tensors)
         # A progress that stands still allows a long sort, but not an endless one.
-        self._connection.run(update.run, "updating priorities in", progress=lambda: 0)
+        self._connection.run(run, "updating priorities in", progress=lambda: 0)
+
+    def _trace_update(self, raw: bool, *tensors: tf.Tensor) -> None:
+        keys, values, mask = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
+        if raw:
+            self.priorities.set_priorities(keys, values, mask)
+        else:
+            unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
+            self.priorities.write(self.priorities.prepare(keys, values, mask, unknown))
 
     def rerank(self) -> None:
         """Sorts the ranks, once the servers have every item."""

@@ -40,7 +40,8 @@ class _Stream:
         self.client = shard.client
         self.writer = reverb_internals.native_writer(self.client, options)
         self.owner = reverb.TrajectoryWriter(self.writer)  # This closes it when collected.
-        self.cells = 0
+        # The newest cells, which the writer keeps alive, under the row that each holds.
+        self.cells: collections.OrderedDict[Row, list[Any]] = collections.OrderedDict()
         self.unconfirmed: list[tuple[Window, float]] = []
 
     def confirmed(self, seconds: float) -> bool:
@@ -191,21 +192,17 @@ class ReverbItemWriter:
 
     def _cells(self, stream: _Stream, window: Window, insert_index: int) -> list[list[Any]]:
         """Returns references to the window's rows. A row is sent when an item first needs it."""
+        while len(stream.cells) > self._keep_alive - self._rows:  # This item may push them out.
+            stream.cells.popitem(last=False)
         shared = self._layout.shared_rows(window)
-        expiring = stream.cells + self._rows - self._keep_alive
-        cells = []
-        for row in window.rows[:shared]:
-            if row.place is None or row.place[0] is not stream or row.place[1] < expiring:
-                cell = stream.writer.Append(self._layout.cell(row.data, False, insert_index))
-                row.place = (stream, stream.cells, cell)
-                stream.cells += 1
-            cells.append(row.place[2])
-        for _ in range(self._rows - shared):  # An item cannot name one cell twice.
-            cells.append(
-                stream.writer.Append(self._layout.cell(window.rows[-1].data, True, insert_index))
-            )
-            stream.cells += 1
-        return cells
+        # An item cannot name one cell twice, so each row of padding is a new one.
+        padding = [Row(window.rows[-1].data) for _ in range(self._rows - shared)]
+        rows = window.rows[:shared] + padding
+        for position, row in enumerate(rows):
+            if row not in stream.cells:
+                cell = self._layout.cell(row.data, position >= shared, insert_index)
+                stream.cells[row] = stream.writer.Append(cell)
+        return [stream.cells[row] for row in rows]
 
     def _confirm(self, stream: _Stream) -> None:
         if stream.unconfirmed:

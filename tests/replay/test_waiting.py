@@ -1,7 +1,8 @@
-"""The in-graph buffer holds back writes and updates from Python, and nobody can tell."""
+"""The in-graph buffer holds back an update and the writes from Python, and nobody can tell."""
 
 import concurrent.futures
 import gc
+import re
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from tests.episodes import ITEM_SPEC, add_ids, episode, stack
 STEPS = [step for first in range(0, 400, 10) for step in episode(first % 7 + 1, first)]
 
 
-def play(replay, write, rounds=14):
+def play(replay, rounds=14):
     """The README's loop. Returns every batch."""
     steps, batches, seen = iter(STEPS), iter(replay.as_dataset(8, 2)), []
+    write = replay.observer()
     for _ in range(rounds):
         for _ in range(4):
             write(next(steps))
@@ -25,10 +27,6 @@ def play(replay, write, rounds=14):
         replay.update_from_td_errors(info.key, experience.observation[:, 0, 0] % 5)
         seen.append(tf.nest.map_structure(np.asarray, (experience, info)))
     return seen
-
-
-def writer(replay, how):
-    return replay.observer() if how == "observer" else lambda step: replay.add_batch(stack([step]))
 
 
 @pytest.fixture
@@ -40,34 +38,39 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("how", "options"),
+    "options",
     [
-        ("observer", {"prioritization": per.RankBased(rerank_period=6), "step_capacity": 30}),
-        ("add_batch", {"insert_priority_decay": 0.9}),
+        {"prioritization": per.RankBased(rerank_period=6), "step_capacity": 30},
+        {"insert_priority_decay": 0.9},
     ],
 )
-def test_a_loop_draws_the_same_batches_as_without_staging(in_graph_buffer, how, options):
-    staged, plain = (in_graph_buffer(capacity=24, **options) for _ in range(2))
+def test_a_loop_draws_the_same_batches_as_if_nothing_waited(in_graph_buffer, options):
+    waiting, plain = (in_graph_buffer(capacity=24, **options) for _ in range(2))
     assert plain.variables  # Whoever holds these can read them at any time, so nothing waits.
-    ours, expected = (play(replay, writer(replay, how)) for replay in (staged, plain))
-    tf.nest.map_structure(np.testing.assert_allclose, ours, expected)
-    assert staged.stats()["insert_priority"] == pytest.approx(plain.stats()["insert_priority"])
-    assert staged._in_graph.staging._joined
+    tf.nest.map_structure(np.testing.assert_allclose, play(waiting), play(plain))
+    assert waiting.stats()["insert_priority"] == pytest.approx(plain.stats()["insert_priority"])
 
 
-@pytest.mark.parametrize("how", ["observer", "add_batch"])
-def test_a_round_is_one_call(in_graph_buffer, calls, how):
-    """The buffer is large, so this also shows that the joined program copies no storage."""
-    replay = in_graph_buffer(capacity=20_000, normalize="buffer")
-    write = writer(replay, how)
-    replay.add_episode(stack(episode(500, 1000)))
-    play(replay, write, 6)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"normalize": "buffer", "prioritization": per.RankBased(per.LinearSchedule(1, 0, 99))}],
+)
+def test_a_round_is_one_call_that_copies_no_storage(in_graph_buffer, calls, options):
+    replay = in_graph_buffer(capacity=100_000, **options)
+    play(replay, 2)
     calls.clear()
-    play(replay, write, 10)
+    play(replay, 10)
     assert len(calls) == 10
 
+    concrete, captures = calls[-1]._concrete, calls[-1]._captured
+    tensors = [tf.zeros(x.shape, x.dtype) for x in concrete.structured_input_signature[0]]
+    again = tf.function(lambda *x: concrete._call_flat([*x], captures), jit_compile=True)
+    program = again.experimental_get_compiler_ir(*tensors)("optimized_hlo")
+    assert re.search(r"\[\d{6,}", program)
+    assert not re.findall(r"\[\d{6,}\S* copy\(", program)
 
-def test_every_reader_sees_what_came_before_it(in_graph_buffer, tmp_path):
+
+def test_every_reader_sees_what_came_before_it(in_graph_buffer, calls, tmp_path):
     """Each reader returns the largest id and the largest priority, or None for one of them."""
 
     def of(sample):
@@ -99,11 +102,12 @@ def test_every_reader_sees_what_came_before_it(in_graph_buffer, tmp_path):
     replay.update_priorities(np.uint64([0]), [1.0])
     for index, read in enumerate(readers, 1):
         gc.collect()
+        calls.clear()
         keys, priorities = np.uint64([0]), np.array([index + 1.0])
         replay.update_priorities(keys, priorities)
         priorities[:] = 0  # The buffer must not depend on the caller's memory.
         add_ids(replay, [index])
-        assert bool(replay._in_graph.staging._waiting) == (index < len(readers))
+        assert (not calls) == (index < len(readers))
         assert read() == (index, index + 1), index
 
 
@@ -163,7 +167,7 @@ def test_items_stay_whole_after_a_write_is_lost_to_an_interruption(in_graph_buff
     observer, other, steps = replay.observer(), replay.observer(), episode(4)
     observer(steps[0]), observer(steps[1])
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -180,7 +184,7 @@ def test_items_stay_whole_after_an_interruption_within_a_window(in_graph_buffer,
     observer, other, steps = replay.observer(), replay.observer(), episode(4)
     observer(steps[0]), observer(steps[1])
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -190,3 +194,14 @@ def test_items_stay_whole_after_an_interruption_within_a_window(in_graph_buffer,
         other(step)
     observer(steps[3])
     assert replay.gather_all().observation[..., 0].numpy().tolist() == [[0, 1], [50, 51], [2, 3]]
+
+
+def test_a_stream_that_pauses_within_one_chunk_loses_no_item(in_graph_buffer):
+    replay = in_graph_buffer(capacity=10, step_capacity=8)
+    paused, steps = replay.observer(), episode(3, 100)
+    paused(steps[0]), paused(steps[1])
+    for index in range(9):
+        replay.add_episode(stack(episode(1, 2 * index)))
+    paused(steps[2])
+    held = replay.gather_all().observation[..., 0].numpy().tolist()
+    assert held == [[12, 13], [14, 15], [16, 17], [101, 102]]

@@ -1,0 +1,208 @@
+"""The way to the in-graph buffer's variables, at which one update and then one chunk may wait.
+
+A call into TensorFlow costs more than the work in it. So a loop's priority update and its writes
+wait here, and run inside its next draw. Whatever else uses the variables applies them first.
+
+A user's graph can use the variables at any time, without passing through Python. So once one has
+been traced on the buffer, nothing waits any longer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from per_tfagents._compat import forks, graphs
+from per_tfagents._util.locks import SharedLock
+from per_tfagents.replay.backend import Axes
+from per_tfagents.replay.in_graph.chunk import Chunk
+from per_tfagents.replay.in_graph.programs import Programs
+from per_tfagents.replay.items.windows import Window
+from per_tfagents.replay.sample_info import Sample
+from per_tfagents.replay.sharing import Runner
+
+_Result = TypeVar("_Result")
+
+
+class Gate:
+    """Keeps all uses of the variables in order.
+
+    XLA locks a program's variables while it runs, so programs are safe beside each other. A save,
+    restore or clear takes many ops, and so needs the variables to itself. It keeps out calls from
+    Python with one lock, train calls with another, and a user's graphs with a mutex op.
+    """
+
+    def __init__(self, programs: Programs, run: Runner[Programs]) -> None:
+        self._programs = programs
+        self._run = run
+        self._update: tuple[Sequence[tf.Tensor], bool] | None = None
+        self._chunk: Chunk | None = None
+        # These two save a read. Any use of the variables that may change them resets them.
+        self._has_items = False
+        self._head: int | None = None  # Where the last chunk ended.
+        self._is_open = False
+        self._readers: set[weakref.ref[Any]] = set()
+        self._lock = threading.RLock()
+        self._training = SharedLock()
+        with tf.device("CPU:0"):
+            self._mutex = tf.raw_ops.MutexV2(shared_name=f"per_tfagents_{secrets.token_hex(8)}")
+        weakref.finalize(self, graphs.destroy_resource, self._mutex).atexit = False
+
+    # What may wait.
+
+    def write(self, items: Iterable[tuple[Window, float]]) -> None:
+        """Adds windows, each with its priority, to the chunk."""
+        storage = self._programs.storage
+        with self._lock:
+            for window, priority in items:
+                if self._chunk is None:
+                    head, self._head = self._head, None
+                    if head is None or self._is_open:
+                        head = int(graphs.read(storage.row_head))
+                    self._chunk = Chunk(self._programs.item_format, storage.ring, head)
+                if not self._chunk.add(window, priority):
+                    self.apply()
+            if self._is_open or self._readers:
+                self.apply()
+
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool, may_wait: bool) -> None:
+        """Takes the arguments of `Programs.update`. An update that makes a sort due never waits."""
+        scores = self._programs.scores
+        with self._lock:
+            self.apply()
+            self._update = tensors, raw
+            sorts = not raw and scores.is_due(after_updates=1)
+            if sorts or not may_wait or self._is_open or self._readers:
+                self.apply()
+            if sorts:
+                self._run(Programs.rerank)
+
+    def apply(self) -> None:
+        """Runs whatever waits."""
+        forks.refuse_forked_child()
+        with self._lock:
+            if self._update is None and self._chunk is None:
+                return
+            if not tf.executing_eagerly():
+                with tf.init_scope():
+                    self.apply()
+            update, self._update = self._update, None
+            if update is not None:
+                self._run(Programs.update, *update[0], raw=update[1])
+            chunk, self._chunk = self._chunk, None
+            if chunk:
+                head = self._run(Programs.add_chunk, *chunk.tensors())
+                self._head = chunk.written_at(int(head.numpy()))
+
+    def draw(self, size: int, uniform: bool, axes: Axes) -> Sample:
+        """Draws now. If an update waits, one call runs it, the chunk and the draw.
+
+        Raises:
+            ValueError: If the buffer is empty.
+        """
+        with self._lock:
+            self._require_items()
+            if self._update is None:
+                self.apply()
+                return self._run(Programs.draw, size=size, uniform=uniform, axes=axes)
+            (update, raw), chunk = self._update, self._chunk
+            self._update = self._chunk = None
+            head, sample = self._run(
+                Programs.update_write_and_draw,
+                *update,
+                *(chunk.tensors() if chunk else ()),
+                split=len(update),
+                raw=raw,
+                size=size,
+                uniform=uniform,
+                axes=axes,
+            )
+            if chunk:
+                self._head = chunk.written_at(int(head.numpy()))
+            return sample
+
+    def _require_items(self) -> None:
+        """Raises `ValueError` if the buffer is empty. A chunk never leaves it so."""
+        forks.refuse_forked_child()
+        if not self._chunk and (self._is_open or not self._has_items):
+            self._programs.require_items()
+            self._has_items = True
+
+    def open(self) -> None:
+        """Ends the waiting for good, because other code can now use the variables unannounced."""
+        self._is_open = True
+        self.apply()
+
+    def open_for(self, reader: object) -> None:
+        """Does what `open` does, for as long as `reader` lives."""
+        self._readers.add(weakref.ref(reader, self._readers.discard))
+        self.apply()
+
+    def discard(self) -> None:
+        """Drops whatever waits, because the variables are being replaced."""
+        with self._lock:
+            self._update = self._chunk = None
+            self._has_items, self._head = False, None
+
+    # All other uses of the variables. None of these functions may use the gate again.
+
+    def run(self, programs: Callable[[], _Result]) -> _Result:
+        """Runs `programs` now, or traces them into a user's graph, which opens the gate."""
+        if not tf.executing_eagerly():
+            self.open()
+        return self.run_unannounced(programs)
+
+    def run_unannounced(self, programs: Callable[[], _Result]) -> _Result:
+        """Does what `run` does, for a dataset that will call `open` or `open_for` by itself."""
+        if tf.executing_eagerly():
+            with self._lock:
+                self.apply()
+                self._has_items, self._head = False, None
+                return programs()
+        if graphs.in_xla():  # It has no mutex op.
+            return programs()
+        # As one op, this cannot hold the mutex while it waits for an input that needs the mutex.
+        return graphs.as_one_op(lambda: self._under_mutex(programs))
+
+    def _under_mutex(self, programs: Callable[[], _Result]) -> _Result:
+        graph = tf.compat.v1.get_default_graph()
+        lock = tf.raw_ops.MutexLock(mutex=self._mutex)
+        with tf.control_dependencies([lock]), tf.device(self._run.device):
+            result = programs()
+        with tf.control_dependencies(graph.get_operations()):
+            tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+        return result
+
+    def train(self, call: Callable[[], _Result]) -> _Result:
+        """Makes a long call that draws and updates. Other threads may write and draw meanwhile.
+
+        Raises:
+            ValueError: If the buffer is empty.
+        """
+        with self._lock:
+            self._require_items()
+            self.apply()
+            self._training.acquire_shared()
+        try:
+            return call()
+        finally:
+            self._training.release_shared()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Returns a block that has the variables to itself."""
+        with self._lock, self._training.exclusive():
+            self.apply()
+            self._has_items, self._head = False, None
+            with tf.device("CPU:0"):
+                held = [tf.raw_ops.MutexLock(mutex=self._mutex)]
+            try:
+                yield
+            finally:
+                held.clear()  # Dropping the tensor releases the mutex.
