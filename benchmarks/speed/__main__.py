@@ -168,10 +168,11 @@ MEASURES: dict[str, Callable[[], None]] = {
     "scaling": peers.scaling,
     "memory": footprint.memory,
     "start_up": footprint.start_up,
+    "equal_buffers": footprint.equal_buffers,
     "in_graph_step": in_graph_step,
     "private_api": private_api.costs,
 }
-_WITHOUT_REVERB = ["in_graph_step", "hand_written", "peer_runs", "xla"]
+_WITHOUT_REVERB = ["in_graph_step", "hand_written", "peer_runs", "xla", "equal_buffers"]
 _POSSIBLE = list(MEASURES) if library.is_available() else _WITHOUT_REVERB
 _ONLY = flags.DEFINE_list("only", _POSSIBLE, "The measures to take. Most need Reverb.")
 

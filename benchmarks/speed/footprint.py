@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import multiprocessing
 import subprocess
@@ -72,6 +73,36 @@ def _first_call_seconds(buffer: str) -> float:
     return time.perf_counter() - started
 
 
+def _use_a_new_buffer(spec: object, steps: list[object]) -> float:
+    """Returns the CPU seconds that it takes to make one, write, draw, update and close it."""
+    started = time.process_time()
+    with per.PrioritizedTFReplayBuffer(spec, capacity=100_000) as replay:
+        observer = replay.observer()
+        for index, step in enumerate(steps):
+            observer(step)
+            if index % 4 == 3:
+                info = replay.get_next(64)[1]
+                replay.update_from_td_errors(info.key, info.weight)
+    return time.process_time() - started
+
+
+def _equal_buffers() -> dict[str, float]:
+    spec = CARTPOLE.agent().collect_data_spec
+    steps = CARTPOLE.steps[:40]
+    per.PrioritizedTFReplayBuffer(spec, capacity=1)  # Starting XLA is not the first one's cost.
+    first, second = _use_a_new_buffer(spec, steps), _use_a_new_buffer(spec, steps)
+    sizes = []
+    for _ in range(21):
+        _use_a_new_buffer(spec, steps)
+        gc.collect()
+        sizes.append(psutil.Process().memory_info().rss)
+    return {
+        "CPU seconds until a first buffer is ready": first,
+        "CPU seconds until an equal one is ready": second,
+        "MiB kept for each closed equal buffer": (sizes[-1] - sizes[0]) / 20 / 2**20,
+    }
+
+
 def _import_seconds(module: str) -> float:
     started = time.perf_counter()
     subprocess.run([sys.executable, "-c", f"import {module}"], check=True, capture_output=True)
@@ -100,9 +131,18 @@ def start_up() -> None:
         results.record("footprint", case, {"value": round(seconds, 1)})
 
 
+def equal_buffers() -> None:
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        values = pool.submit(_equal_buffers).result()
+    for measure, value in values.items():
+        case = {"measure": measure, "side": "in-graph"}
+        results.record("footprint", case, {"value": round(value, 2)})
+
+
 def table() -> str:
     rows: dict[str, list[str]] = {}
     for row in results.load("footprint"):
-        rows.setdefault(row["measure"], []).append(f"{row['value']:,g}")
+        cells = rows.setdefault(row["measure"], [""] * len(_BUFFERS))
+        cells[_BUFFERS.index(row["side"])] = f"{row['value']:,g}"
     lines = ["| Measure | Stock | Reverb | In-graph |", "|---" * 4 + "|"]
     return "\n".join(lines + [f"| {name} | {' | '.join(cells)} |" for name, cells in rows.items()])
