@@ -1,37 +1,21 @@
 """The Bayesian DDQN agent."""
 
-import math
-from collections.abc import Iterator
-
 import gin
 import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.networks import network
-from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step as ts
-from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
-from per_tfagents._compat import graphs
 from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import sample_losses
-from per_tfagents.agents.bdqn import (
-    assembly,
-    chunks,
-    health,
-    histograms,
-    noise,
-    policies,
-    q_function,
-    settings,
-    specs,
-)
+from per_tfagents.agents.bdqn import diagnostics, policies, q_function, settings
 from per_tfagents.agents.bdqn import exploration as rules
-from per_tfagents.agents.bdqn.scaled.refit import ScaledRefit
-
-_STATES_AT_FIRST_PERIOD = 1000
+from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
+from per_tfagents.agents.bdqn.published import PublishedRefit
+from per_tfagents.agents.bdqn.refit import Refit
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
 gin.external_configurable(common.element_wise_huber_loss)
@@ -143,8 +127,6 @@ class BdqnAgent(tf_agent.TFAgent):
             )
         self._optimizer = optimizer
         self._gamma = checks.fraction("gamma", gamma)
-        n_step_update = checks.integer("n_step_update", n_step_update)
-        self._refit_period = checks.integer("refit_period", refit_period)
         self._refit_items = checks.integer("refit_items", refit_items)
         self._refit_coverage = checks.number("refit_coverage", refit_coverage, 0, 1, above=True)
         self._td_errors_loss_fn = td_errors_loss_fn or common.element_wise_huber_loss
@@ -153,101 +135,75 @@ class BdqnAgent(tf_agent.TFAgent):
             checks.positive("gradient_clipping", gradient_clipping)
         checks.fraction("target_update_tau", target_update_tau)
         target_update_period = checks.integer("target_update_period", target_update_period)
-        model = settings.checked(
+        model = settings.Model(
             value_scale=value_scale,
             prior_variance=prior_variance,
             noise_variance=noise_variance,
             optimism=optimism,
             advantage_learning=advantage_learning,
             thompson_targets=thompson_targets,
+            refit_period=refit_period,
+            max_refit_period=max_refit_period,
             refit_sweeps=refit_sweeps,
             forgetting_factor=forgetting_factor,
         )
         self._value_scale = model.value_scale
-        self._max_refit_period = max_refit_period
-        if max_refit_period is not None:
-            if value_scale is None:
-                raise ValueError("max_refit_period needs value_scale.")
-            self._max_refit_period = checks.integer(
-                "max_refit_period", max_refit_period, self._refit_period
-            )
-
-        time_step_spec = tensor_spec.from_spec(time_step_spec)
-        action_spec = tensor_spec.from_spec(action_spec)
-        num_actions = specs.num_actions(action_spec)
-        splitter = observation_and_action_constraint_splitter
-        input_spec = specs.network_input(time_step_spec.observation, splitter, num_actions)
-        shape = num_actions, specs.num_features(feature_network, input_spec) + bool(use_bias)
-        target_network = common.maybe_copy_target_network_with_checks(
-            feature_network, target_feature_network, "TargetFeatures", input_spec
-        )
-        layout = assembly.Layout(
+        layout = settings.Layout(
             time_step_spec,
             action_spec,
-            splitter,
+            observation_and_action_constraint_splitter,
             feature_network,
-            target_network,
-            use_bias,
-            shape,
-            self._gamma,
-            n_step_update,
-            reward_scale_factor,
+            target_feature_network,
+            use_bias=use_bias,
+            gamma=self._gamma,
+            n_step=checks.integer("n_step_update", n_step_update),
+            reward_scale=reward_scale_factor,
         )
+        # Checkpoints are keyed by the names of the attributes that follow.
+        self._refit: Refit
         if model.value_scale is None:
-            parts = assembly.unscaled(layout, model, seed, lambda: self.train_step_counter)
+            self._refit = PublishedRefit(layout, model, seed, lambda: self.train_step_counter)
 
             def update_target() -> tf.Operation:
-                parts.target.update_towards(parts.online, target_update_tau, model.optimism > 0)
+                self._target.update_towards(self._online, target_update_tau, model.optimism > 0)
                 return tf.no_op()
 
             self._update_target = common.Periodically(update_target, target_update_period)
         else:
-            parts = assembly.scaled(layout, model, model.value_scale)
-        self._online, self._target, self._bellman, self._refit = parts
-        acting = self._acting
-        self._health = health.Health(self._value_scale)
+            self._refit = OptimisticRefit(layout, model, model.value_scale)
+        self._online, self._target = self._refit.online, self._refit.target
+        self._health = diagnostics.Health(self._value_scale)
 
+        shared = layout.time_step_spec, layout.action_spec, self._refit.acting
         super().__init__(
-            time_step_spec,
-            action_spec,
-            policy=policies.PosteriorMeanPolicy(time_step_spec, action_spec, acting),
+            layout.time_step_spec,
+            layout.action_spec,
+            policy=policies.PosteriorMeanPolicy(*shared),
             collect_policy=policies.ExploringPolicy(
-                time_step_spec,
-                action_spec,
-                acting,
+                *shared,
                 exploration,
                 added_variance=self._refit.noise_variance if include_noise else 0.0,
                 emit_statistics=emit_action_statistics,
                 seed=seed,
             ),
-            train_sequence_length=n_step_update + 1,
+            train_sequence_length=layout.n_step + 1,
             debug_summaries=debug_summaries,
             summarize_grads_and_vars=summarize_grads_and_vars,
             train_step_counter=train_step_counter,
         )
         exploration.follow(self.train_step_counter)
         self.policy.share_checkpoints_with(self.collect_policy)
-        self._histograms = histograms.Histograms(self.collect_policy)
-
-    @property
-    def _acting(self) -> q_function.QFunction:
-        """The Q-function that the policies read."""
-        return self._online if self._value_scale is None else self._target
+        self._histograms = diagnostics.Histograms(self.collect_policy)
 
     @property
     def refit_period(self) -> int:
         """The number of train steps between calls of `fit_posterior`, at present."""
-        if self._max_refit_period is None:
-            return self._refit_period
-        assert isinstance(self._refit, ScaledRefit)
-        states = int(graphs.read(self._refit.distinct_states))
-        doublings = int(math.log2(max(states / _STATES_AT_FIRST_PERIOD, 1)))
-        return min(self._refit_period * 2**doublings, self._max_refit_period)
+        return self._refit.period
 
     @property
     def noise_variance(self) -> float:
         """The variance of a target, in scaled reward units: as given, or as last estimated."""
-        return noise.read(self._refit.noise_variance) * self._acting.scale**2
+        return self._refit.noise() * self._refit.acting.scale**2
 
     @property
     def value_scale(self) -> float | None:
@@ -278,10 +234,9 @@ class BdqnAgent(tf_agent.TFAgent):
         """Refits the heads to the present features, and writes the statistics' histograms.
 
         Args:
-            dataset: A finite dataset such as `replay.snapshot(n)`, the same at each reading. It
-                yields `Trajectory` or `(Trajectory, info)`, as windows [T, ...] or chunks
-                [b, T, ...]. Items should be distinct and uniformly chosen: each counts as new
-                evidence.
+            dataset: A finite dataset such as `replay.snapshot(n)`. It yields `Trajectory` or
+                `(Trajectory, info)`, as windows [T, ...] or chunks [b, T, ...]. Items should be
+                distinct and uniformly chosen: each counts as new evidence.
 
         Raises:
             ValueError: If the dataset is empty or endless, or the evidence is not finite. The
@@ -291,17 +246,10 @@ class BdqnAgent(tf_agent.TFAgent):
         """
         if not tf.executing_eagerly():
             raise RuntimeError("Call fit_posterior eagerly, outside tf.function.")
-        read = chunks.reader(dataset, self.train_sequence_length)
-        sample: list[trajectory.Trajectory] = []
-
-        def read_and_keep() -> Iterator[trajectory.Trajectory]:
-            for chunk in read():
-                sample[:] = sample or [chunk]
-                yield chunk
-
-        self._health.update(self._refit(read_and_keep))
+        fit, sample = self._refit(dataset)
+        self._health.update(fit)
         if self.summaries_enabled and tf.summary.should_record_summaries():
-            self._histograms.write(sample[0], self.train_step_counter)
+            self._histograms.write(sample, self.train_step_counter)
 
     def action_statistics(self, observation: types.NestedTensor) -> rules.ActionStatistics:
         """Returns `mean`, `std`, `regret`, `information_gain` and `ids_score`, each [B, A].
@@ -324,12 +272,7 @@ class BdqnAgent(tf_agent.TFAgent):
         return self.collect_policy.statistics(self.collect_policy.belief(observation))
 
     def _initialize(self) -> None:
-        if self._value_scale is None:
-            self._target.update_towards(self._online)
-        else:
-            common.soft_variables_update(
-                self._online.network.variables, self._target.network.variables
-            )
+        self._refit.update_target()
 
     def _train(
         self, experience: types.NestedTensor, weights: types.Tensor | None
@@ -363,14 +306,14 @@ class BdqnAgent(tf_agent.TFAgent):
         weights: types.Tensor | None = None,
         training: bool = False,
     ) -> tf_agent.LossInfo:
-        batch = self._bellman.transitions(experience)
+        batch = self._refit.bellman.transitions(experience)
         if weights is not None:
             weights = tf.cast(weights, tf.float32)
             if weights.shape.rank and not weights.shape.is_compatible_with(batch.reward.shape):
                 raise ValueError(
                     f"weights must have shape [B] = {batch.reward.shape}, but have {weights.shape}."
                 )
-        td_targets = self._bellman(batch)
+        td_targets = self._refit.bellman(batch)
         features, _ = self._online.encode(batch.start.observation, batch.start.step_type, training)
         q_values = q_function.select(self._online.values(features), batch.action)
 

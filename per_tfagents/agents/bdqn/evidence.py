@@ -1,93 +1,162 @@
-"""The maths of Bayesian linear regression with several heads, as pure float64 functions.
+"""The regression of a refit: one for each action, over a table of S states with D features.
 
-With B rows, D features and A heads, and Phi_a, y_a the rows of head a:
+With Phi_a and y_a the features and the targets of the rows that took action a:
 
-    precision_a = I / prior_variance + Phi_a' Phi_a / noise_variance
-    mean_a      = solve(precision_a, Phi_a' y_a / noise_variance)
+    precision_a = I / prior_variance + Phi_a' Phi_a / noise_variance = L_a L_a'
+    whitening_a = inverse(L_a)
+    weights_a   = whitening_a' whitening_a Phi_a' y_a / noise_variance
+    variance    = |whitening_a phi|^2
+
+It is in NumPy, whose float64 routines are several times as fast as TensorFlow's.
 """
 
+from __future__ import annotations
+
+import contextlib
 from typing import NamedTuple
 
-import tensorflow as tf
+import numpy as np
+import scipy.linalg
 
-# Jitter is relative to the precision's mean diagonal, and grows tenfold with each attempt.
-_FIRST_JITTER = 1e-15
-_MAX_ATTEMPTS = 16
+# The prior makes a precision positive definite, but rounding can lose it beside a huge Gram matrix
+# of dependent features. Then these shares of its mean diagonal are added, in turn.
+JITTERS = np.logspace(-15, 0, 16)
+# A posterior with no noise would take the slightest misfit for certain knowledge.
+_LEAST_NOISE_SHARE = 0.003**2
+_NOISE_ROUNDS = 8
+_NOISE_TOLERANCE = 1.1  # A smaller ratio of two estimates is not worth another factorization.
+_BLOCK_ROWS = 256
 
 
 class Evidence(NamedTuple):
     """Sufficient statistics: `gram` is Phi' Phi, [A, D, D], and `moment` is Phi' y, [A, D]."""
 
-    gram: tf.Tensor
-    moment: tf.Tensor
+    gram: np.ndarray
+    moment: np.ndarray
 
-    def plus(self, other: "Evidence") -> "Evidence":
-        """Returns the evidence of both sets of rows."""
-        return Evidence(self.gram + other.gram, self.moment + other.moment)
 
-    def times(self, weight: float) -> "Evidence":
-        """Returns the evidence of the same rows, each counting `weight` times."""
-        return Evidence(self.gram * weight, self.moment * weight)
+def whitening(gram: np.ndarray, prior_variance: float, noise_variance: float) -> np.ndarray:
+    """Returns the inverse of the precision's lower Cholesky factor, for one action: [D, D]."""
+    precision = gram / noise_variance
+    diagonal = precision.diagonal() + 1 / prior_variance
+    for jitter in (0, *JITTERS):
+        np.fill_diagonal(precision, diagonal + jitter * diagonal.mean())
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return scipy.linalg.lapack.dtrtri(np.linalg.cholesky(precision), lower=1)[0]
+    return np.full_like(gram, np.nan)
 
-    def is_finite(self) -> tf.Tensor:
-        """Returns False if any row held NaN or infinity, or the sums overflowed."""
-        return tf.reduce_all(tf.math.is_finite(self.gram)) & tf.reduce_all(
-            tf.math.is_finite(self.moment)
+
+class Regression:
+    """The posterior of N rows, for K sets of targets that share one covariance.
+
+    Args:
+        features: float32 [S, D].
+        states: Each row's state, [N].
+        actions: Each row's action, [N].
+        num_actions: A.
+        prior_variance: The variance of a weight before any evidence.
+        noise_variance: The variance of a target.
+
+    Attributes:
+        whitening: [A, D, D].
+        weights: The posterior means of the last `fit`, [K, A, D].
+        values: What they predict, [K, S, A].
+    """
+
+    def __init__(
+        self,
+        features: np.ndarray,
+        states: np.ndarray,
+        actions: np.ndarray,
+        num_actions: int,
+        prior_variance: float,
+        noise_variance: float,
+    ) -> None:
+        self._features, self._states, self._actions = features, states, actions
+        self._shape = len(features), num_actions
+        self._cells = np.ravel_multi_index((states, actions), self._shape)
+        self._prior_variance = prior_variance
+        self._gram = np.empty((num_actions, features.shape[1], features.shape[1]))
+        for gram, counts in zip(self._gram, self._sum_by_cell(np.ones(len(states))).T, strict=True):
+            rows = features[counts > 0] * np.sqrt(counts[counts > 0, None])
+            np.matmul(rows.T, rows, out=gram)
+        self._added_moment: np.ndarray | float = 0.0
+        self._factorize(noise_variance)
+
+    def fit(self, targets: np.ndarray) -> None:
+        """Sets `weights` and `values` from the targets, [K, N]."""
+        sums = np.concatenate([self._sum_by_cell(each) for each in targets], 1)
+        # The rounding of float32 sums would be divided by the noise, so these are float64.
+        blocks = (np.s_[at : at + _BLOCK_ROWS] for at in range(0, len(sums), _BLOCK_ROWS))
+        moments = sum(sums[at].T @ self._features[at].astype(np.float64) for at in blocks)
+        self._targets = targets
+        self._moments = np.reshape(moments, (len(targets), self._shape[1], -1))
+        self._solve()
+
+    def estimate_noise(self, value_square: float) -> None:
+        """Refits under the noise that maximizes the evidence of the first set of targets.
+
+        That is the fixed point of MacKay's (1992) update:
+
+            noise_variance = sum of squared residuals / (rows - fitted weights)
+            fitted weights = sum over actions of D - trace(covariance) / prior_variance
+
+        Args:
+            value_square: The square of a typical value. The noise is at least 0.3% of that value.
+        """
+        for _ in range(_NOISE_ROUNDS):
+            squares = np.sum((self._targets[0] - self.values[0].ravel()[self._cells]) ** 2)
+            fitted = self.weights[0].size - np.sum(self.whitening**2) / self._prior_variance
+            estimate = float(squares / max(len(self._cells) - fitted, 1))
+            estimate = max(estimate, _LEAST_NOISE_SHARE * value_square)
+            if 1 / _NOISE_TOLERANCE <= estimate / self.noise_variance <= _NOISE_TOLERANCE:
+                return
+            self._factorize(estimate)
+            self._solve()
+
+    def add(self, earlier: Evidence) -> None:
+        """Refits with the evidence of other rows, which then counts in each later `fit` too."""
+        self._gram += earlier.gram
+        self._added_moment = self._added_moment + earlier.moment
+        self._factorize(self.noise_variance)
+        self._solve()
+
+    def evidence(self) -> Evidence:
+        """Returns all the evidence, for the first set of targets."""
+        return Evidence(self._gram, self._moments[0] + self._added_moment)
+
+    def std(self) -> np.ndarray:
+        """Returns every action's posterior standard deviation, [S, A]."""
+        whitened = (self._features @ matrix.T.astype(np.float32) for matrix in self.whitening)
+        return np.sqrt(np.stack([np.einsum("sd,sd->s", x, x) for x in whitened], 1))
+
+    def deviations(self, rows: slice) -> np.ndarray:
+        """Returns B rows' standard deviations: fitted, without that row, and before any, [3, B].
+
+        Leaving a row out turns its variance v into v / (1 - v / noise_variance). That is what the
+        posterior would say of the next transition, which it has not been fitted to.
+        """
+        features = self._features[self._states[rows]].astype(np.float64)
+        variance = np.zeros(len(features))
+        for action, matrix in enumerate(self.whitening):
+            took = self._actions[rows] == action
+            variance[took] = np.sum((features[took] @ matrix.T) ** 2, 1)
+        prior = self._prior_variance * np.sum(features**2, 1)
+        left_out = variance / np.maximum(1 - variance / self.noise_variance, 1e-15)
+        return np.sqrt([variance, np.minimum(left_out, prior), prior])
+
+    def _sum_by_cell(self, values: np.ndarray) -> np.ndarray:
+        """Adds up the rows' values by state and action: [N] to [S, A]."""
+        return np.bincount(self._cells, values, np.prod(self._shape)).reshape(self._shape)
+
+    def _factorize(self, noise_variance: float) -> None:
+        self.noise_variance = noise_variance
+        self.whitening = np.stack(
+            [whitening(gram, self._prior_variance, noise_variance) for gram in self._gram]
         )
 
-
-def with_bias(features: tf.Tensor) -> tf.Tensor:
-    """Appends a column of ones: [B, D] to [B, D + 1]."""
-    return tf.pad(features, [[0, 0], [0, 1]], constant_values=1)
-
-
-def moment(features: tf.Tensor, heads: tf.Tensor, targets: tf.Tensor, num_heads: int) -> tf.Tensor:
-    """Returns each head's Phi' y, [A, D], from features [B, D], heads [B] and targets [B]."""
-    routed = tf.one_hot(heads, num_heads, dtype=tf.float64) * tf.cast(targets, tf.float64)[:, None]
-    return tf.matmul(routed, tf.cast(features, tf.float64), transpose_a=True)
-
-
-def gather(features: tf.Tensor, heads: tf.Tensor, targets: tf.Tensor, num_heads: int) -> Evidence:
-    """Returns the evidence in features [B, D], heads [B] and targets [B]."""
-    features = tf.cast(features, tf.float64)
-    # Splitting the rows costs B D^2 for all heads together; masking them would cost A B D^2.
-    rows = [tf.boolean_mask(features, tf.equal(heads, head)) for head in range(num_heads)]
-    gram = tf.stack([tf.matmul(part, part, transpose_a=True) for part in rows])
-    return Evidence(gram, moment(features, heads, targets, num_heads))
-
-
-def precision_factor(gram: tf.Tensor, prior_variance: float, noise_variance: float) -> tf.Tensor:
-    """Returns the lower Cholesky factor L of each head's precision, [A, D, D].
-
-    The prior makes the precision positive definite, but rounding can lose it beside a huge Gram
-    matrix of dependent features. Only a head whose factorization fails gets jitter.
-    """
-    identity = tf.eye(gram.shape[-1], dtype=tf.float64)
-    precision = identity / prior_variance + gram / noise_variance
-    size = tf.reduce_mean(tf.linalg.diag_part(precision), axis=-1)[:, None, None]
-
-    def failed(factor: tf.Tensor) -> tf.Tensor:
-        return ~tf.reduce_all(tf.linalg.diag_part(factor) > 0, axis=-1)
-
-    def retry(factor: tf.Tensor, jitter: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        steadied = tf.linalg.cholesky(precision + jitter * size * identity)
-        return tf.where(failed(factor)[:, None, None], steadied, factor), jitter * 10
-
-    factor, _ = tf.while_loop(
-        lambda factor, _: tf.reduce_any(failed(factor)),
-        retry,
-        (tf.linalg.cholesky(precision), tf.constant(_FIRST_JITTER, tf.float64)),
-        maximum_iterations=_MAX_ATTEMPTS,
-    )
-    return factor
-
-
-def posterior_mean(factor: tf.Tensor, moment: tf.Tensor, noise_variance: float) -> tf.Tensor:
-    """Solves L L' mean = moment / noise_variance for each head, [A, D]."""
-    return tf.linalg.cholesky_solve(factor, moment[..., None] / noise_variance)[..., 0]
-
-
-def whitening(factor: tf.Tensor) -> tf.Tensor:
-    """Solves L W = I, [A, D, D]. The variance of phi . w is then |W phi|^2."""
-    identity = tf.eye(factor.shape[-1], batch_shape=factor.shape[:1], dtype=factor.dtype)
-    return tf.linalg.triangular_solve(factor, identity)
+    def _solve(self) -> None:
+        moments = (self._moments + self._added_moment)[..., None] / self.noise_variance
+        self.weights = (self.whitening.swapaxes(1, 2) @ (self.whitening @ moments))[..., 0]
+        values = self._features @ np.concatenate(self.weights).T.astype(np.float32)
+        self.values = values.reshape(len(values), len(self.weights), -1).swapaxes(0, 1)

@@ -95,7 +95,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
 
     def _belief(self, features: tf.Tensor, mask: tf.Tensor | None) -> rules.Belief:
         scale = self._q.scale
-        whitened = q_function.whiten(features, self._q.whitening) * scale
+        whitened = self._q.whiten(features) * scale
         added = self._added_variance
         added = tf.cast(added.variable, tf.float32) if isinstance(added, _Estimate) else added
         variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added * scale**2

@@ -5,7 +5,8 @@ from tf_agents.networks import network
 from tf_agents.typing import types
 from tf_agents.utils import common
 
-from per_tfagents.agents.bdqn import evidence
+LARGEST_VALUE = 4.0  # In units of the value scale.
+_BIAS_SHARE = 0.1  # Of the prior variance.
 
 
 def best_action(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -23,27 +24,11 @@ def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.where(chosen, values, 0.0), axis=-1)
 
 
-def whiten(features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-    """Returns W_a phi, [B, A, D], from features [B, D] and `evidence.whitening` [A, D, D].
-
-    Its squared length is Q's posterior variance, and its product with standard normal noise is the
-    deviation of Q under one draw of the weights.
-    """
-    num_actions, size, _ = whitening.shape
-    flat = tf.matmul(features, tf.reshape(whitening, [-1, size]), transpose_b=True)
-    return tf.reshape(flat, [-1, num_actions, size])
-
-
-def variance(features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-    """Returns the posterior variance of every action's value, [B, A]."""
-    return tf.reduce_sum(tf.square(whiten(features, whitening)), axis=-1)
-
-
 class QFunction(tf.Module):
     """A feature network and a float32 copy of the posterior: all that acting and training read.
 
-    The copy holds `evidence.whitening` instead of the precision's factor. That turns each query
-    into one matrix product; XLA would invert the factor's blocks anew in every triangular solve.
+    The copy holds the inverse of the precision's factor, as `whitening`. That turns each query into
+    one matrix product; XLA would invert the factor's blocks anew in every triangular solve.
 
     Attributes:
         scale: The unit of its values, in scaled rewards.
@@ -85,11 +70,25 @@ class QFunction(tf.Module):
 
     def finish_features(self, features: tf.Tensor) -> tf.Tensor:
         """Appends the bias to the network's output, if there is one."""
-        return evidence.with_bias(features) if self._use_bias else features
+        return tf.pad(features, [[0, 0], [0, 1]], constant_values=1) if self._use_bias else features
 
     def values(self, features: tf.Tensor) -> tf.Tensor:
         """Returns the posterior mean of every action's value, [B, A]."""
         return tf.matmul(features, self.mean, transpose_b=True)
+
+    def whiten(self, features: tf.Tensor) -> tf.Tensor:
+        """Returns W_a phi, [B, A, D].
+
+        Its squared length is Q's posterior variance, and its product with standard normal noise is
+        the deviation of Q under one draw of the weights.
+        """
+        stacked = tf.reshape(self.whitening, [-1, self.num_weights])
+        flat = tf.matmul(features, stacked, transpose_b=True)
+        return tf.reshape(flat, [-1, self.num_actions, self.num_weights])
+
+    def std(self, features: tf.Tensor) -> tf.Tensor:
+        """Returns the posterior standard deviation of every action's value, [B, A]."""
+        return tf.sqrt(tf.reduce_sum(tf.square(self.whiten(features)), axis=-1))
 
     def exploring_values(self, features: tf.Tensor) -> tf.Tensor:
         """Returns the values that an exploration rule starts from. Here they are the same."""
@@ -109,3 +108,46 @@ class QFunction(tf.Module):
         common.soft_variables_update([source.mean], [self.mean], tau)
         if uncertainty:
             common.soft_variables_update([source.whitening], [self.whitening], tau)
+
+
+class UnitQFunction(QFunction):
+    """A Q-function whose features have length 1, so that the prior is a statement about values."""
+
+    def finish_features(self, features: tf.Tensor) -> tf.Tensor:
+        """Scales the network's output to length 1, with the bias if there is one."""
+        features = tf.math.l2_normalize(features, -1, 1e-30)
+        if not self._use_bias:
+            return features
+        bias = (_BIAS_SHARE / (1 - _BIAS_SHARE)) ** 0.5
+        return tf.math.l2_normalize(tf.pad(features, [[0, 0], [0, 1]], constant_values=bias), -1)
+
+
+class FittedQFunction(UnitQFunction):
+    """The features as they were at the last refit, with the heads that were fitted to them.
+
+    Where the noise is small, the slightest change of the features would make a known state look
+    new. So nothing here changes between refits.
+    """
+
+    def __init__(
+        self,
+        feature_network: network.Network,
+        splitter: types.Splitter | None,
+        use_bias: bool,
+        shape: tuple[int, int],
+        prior_variance: float,
+        value_scale: float,
+    ) -> None:
+        super().__init__(feature_network, splitter, use_bias, tf.zeros(shape), prior_variance)
+        self.scale = value_scale
+        self.optimistic_mean = tf.Variable(tf.zeros(shape), trainable=False, name="optimistic_mean")
+        widest = [-LARGEST_VALUE, LARGEST_VALUE]
+        self.bounds = tf.Variable(widest, trainable=False, name="value_bounds")
+
+    def exploring_values(self, features: tf.Tensor) -> tf.Tensor:
+        """Returns the values that include the bonuses of all later states, [B, A]."""
+        return tf.matmul(features, self.optimistic_mean, transpose_b=True)
+
+    def bounded(self, values: tf.Tensor) -> tf.Tensor:
+        """Clips values to those that were possible at the last refit."""
+        return tf.clip_by_value(values, self.bounds[0], self.bounds[1])

@@ -1,4 +1,4 @@
-"""The Bellman targets that both the gradient steps and the regression fit."""
+"""The Bellman targets that gradient steps fit."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 
-from per_tfagents.agents.bdqn import q_function
+from per_tfagents.agents.bdqn import q_function, settings
 
 
 class Transitions(NamedTuple):
@@ -36,22 +36,18 @@ class BellmanTargets:
         self,
         online: q_function.QFunction,
         target: q_function.QFunction,
-        time_step_spec: ts.TimeStep,
-        action_spec: types.TensorSpec,
-        *,
-        gamma: float,
-        n_step_update: int,
-        reward_scale_factor: float,
-        optimism: float,
+        layout: settings.Layout,
+        optimism: float = 0.0,
         thompson_seed: Callable[[], tf.Tensor] | None = None,
     ) -> None:
-        self.online = online
-        self.target = target
+        self._online = online
+        self._target = target
         # Policy info plays no part in a target, so experience may come with or without it.
-        context = data_converter.DataContext(time_step_spec, action_spec, info_spec=())
-        self._as_transition = data_converter.AsNStepTransition(context, gamma, n_step_update)
-        self._gamma = gamma
-        self._reward_scale_factor = reward_scale_factor
+        context = data_converter.DataContext(
+            layout.time_step_spec, layout.action_spec, info_spec=()
+        )
+        self._as_transition = data_converter.AsNStepTransition(context, layout.gamma, layout.n_step)
+        self._layout = layout
         self._optimism = optimism
         self._thompson_seed = thompson_seed
 
@@ -63,26 +59,22 @@ class BellmanTargets:
         return Transitions(
             start,
             tf.cast(policy_step.action, tf.int32),
-            self._reward_scale_factor * end.reward,
-            self._gamma * end.discount,
+            self._layout.reward_scale / self._target.scale * end.reward,
+            self._layout.gamma * end.discount,
             end,
         )
 
-    def bonus(self, features: tf.Tensor, whitening: tf.Tensor) -> tf.Tensor:
-        """Returns `optimism` posterior standard deviations, [B, A], or 0 without optimism."""
-        if not self._optimism:
-            return tf.zeros([])
-        return self._optimism * tf.sqrt(q_function.variance(features, whitening))
-
     def __call__(self, batch: Transitions) -> tf.Tensor:
         """Returns the targets y, [B]."""
-        online_features, mask = self.online.encode(batch.end.observation, batch.end.step_type)
-        target_features, _ = self.target.encode(batch.end.observation, batch.end.step_type)
-        bonus = self.bonus(target_features, self.target.whitening)
-        scores = self.online.values(online_features) + bonus
+        online_features, mask = self._online.encode(batch.end.observation, batch.end.step_type)
+        target_features, _ = self._target.encode(batch.end.observation, batch.end.step_type)
+        bonus = 0.0
+        if self._optimism:
+            bonus = self._optimism * self._target.std(target_features)
+        scores = self._online.values(online_features) + bonus
         if self._thompson_seed is not None:
-            std = tf.sqrt(q_function.variance(online_features, self.online.whitening))
+            std = self._online.std(online_features)
             scores += std * tf.random.stateless_normal(tf.shape(scores), self._thompson_seed())
         best = q_function.best_action(scores, mask)
-        value = q_function.select(self.target.values(target_features) + bonus, best)
-        return tf.stop_gradient(batch.reward + batch.discount * self.target.bounded(value))
+        value = q_function.select(self._target.values(target_features) + bonus, best)
+        return tf.stop_gradient(batch.reward + batch.discount * self._target.bounded(value))

@@ -5,7 +5,6 @@ from bdqn_helpers import items, make_agent, one_hot, random_windows, values, win
 from tf_agents.networks import sequential
 from tf_agents.trajectories import time_step as ts
 
-from per_tfagents.agents.bdqn import refit
 from per_tfagents.agents.bdqn.exploration import UpperConfidenceBound
 from per_tfagents.agents.bdqn.networks import MlpFeatures
 
@@ -47,16 +46,16 @@ def test_the_first_sweep_fits_the_targets_of_training():
     np.testing.assert_allclose(np.diag(posterior(agent, states)[0]), targets, rtol=1e-5)
 
 
-def test_new_datasets_cause_no_new_traces():
+@pytest.mark.parametrize("value_scale", [None, 1.0])
+def test_new_datasets_cause_no_new_traces(value_scale):
     traces = []
 
     def features(observation):
         traces.append(tf.inside_function())
         return observation
 
-    agent = make_agent(
-        network=sequential.Sequential([tf.keras.layers.Lambda(features)]), refit_sweeps=2
-    )
+    network = sequential.Sequential([tf.keras.layers.Lambda(features)])
+    agent = make_agent(network=network, refit_sweeps=2, value_scale=value_scale)
     agent.fit_posterior(items(random_windows(5)))
     assert any(traces)
     traces.clear()
@@ -74,6 +73,21 @@ def test_the_forgetting_factor_sets_what_old_evidence_counts(forgetting_factor, 
     np.testing.assert_allclose(posterior(agent, one_hot([0]))[:, 0], expected, rtol=1e-6)
 
 
+def test_dependent_features_that_swamp_the_prior_still_fit():
+    agent = make_agent(2)
+    # In float64, 2^80 + 1 is 2^80: the precision is exactly singular.
+    state = np.full((1, 2, 2), 2.0**40, np.float32)
+    agent.fit_posterior(items(windows(state, 0, 1.0, 0.0)))
+    assert posterior(agent, state[:, 0])[0, 0, 0] == pytest.approx(1, rel=1e-3)
+
+
+def test_a_further_sweep_bootstraps_from_the_end_of_the_window():
+    agent = make_agent(4, 1, n_step_update=2, gamma=0.5, refit_sweeps=2, noise_variance=1e-9)
+    experience = windows(one_hot([[0, 1, 2], [2, 3, 3]], 4), 0, [[1, 2], [8, 0]], [[1, 1], [0, 0]])
+    agent.fit_posterior(items(experience))
+    np.testing.assert_allclose(posterior(agent, one_hot([0], 4))[0], 1 + 1 + 8 / 4, rtol=1e-6)
+
+
 def test_boundary_steps_are_not_evidence():
     agent = make_agent()
     agent.fit_posterior(
@@ -82,10 +96,8 @@ def test_boundary_steps_are_not_evidence():
     np.testing.assert_allclose(posterior(agent, one_hot([0]))[:, 0], [[1, 0], [0.5**0.5, 1]], 1e-6)
 
 
-@pytest.mark.parametrize("cache_bytes", [0, 2**20])
 @pytest.mark.parametrize(("optimism", "allowed", "value"), [(0, 1, 0), (2, 1, 0.25), (2, 0, 0)])
-def test_sweeps_carry_distant_uncertainty_back(optimism, allowed, value, cache_bytes, monkeypatch):
-    monkeypatch.setattr(refit, "_SWEEP_CACHE_BYTES", cache_bytes)
+def test_sweeps_carry_distant_uncertainty_back(optimism, allowed, value):
     # A chain 0, 1, 2, 3 without rewards, in which only action 1 of state 3 is untried.
     agent = make_agent(
         4, masked=True, optimism=optimism, gamma=0.5, refit_sweeps=5, noise_variance=1e-10
@@ -147,9 +159,9 @@ GOOD = random_windows()
         (items(GOOD._replace(observation=GOOD.observation * np.inf)), "not finite"),
         (items(GOOD._replace(discount=GOOD.discount * 1e20)), "diverged"),
         (items(GOOD._replace(action=GOOD.action + 1)), "outside the action spec"),
+        (items(GOOD._replace(observation=GOOD.observation[..., :2])), "observation does not fit"),
         (items(GOOD).take(0), "no transitions"),
         (items(GOOD).repeat(), "never ends"),
-        (items(GOOD).shuffle(32, seed=0).take(8), "other items when it was read again"),
         (items(GOOD).unbatch(), r"n_step_update \+ 1 = 2"),
         (items(windows(one_hot([[0, 1, 2]]), 0, 0.0, 1.0)), r"n_step_update \+ 1 = 2"),
         (items(GOOD.observation), "must yield Trajectory"),

@@ -6,7 +6,7 @@ import tensorflow as tf
 from tf_agents.trajectories import time_step as ts
 
 import per_tfagents as per
-from per_tfagents.agents.bdqn.scaled import backups
+from per_tfagents.agents.bdqn import optimistic, table
 from tests.agents.bdqn.bdqn_helpers import (
     first_steps,
     items,
@@ -88,8 +88,8 @@ def test_optimism_leads_to_the_untried_and_leaves_the_greedy_values_alone():
     assert agent.policy.action(first_steps(states)).action.numpy().tolist() == [1, 0, 0]
     # Action 1 is untried in state 2, and so is promised value_scale and no more.
     assert explored(agent, states[:2]) == [0, 0]
-    optimistic = 2.0 * agent._target.exploring_values(states)[:2, 0]
-    np.testing.assert_allclose(optimistic, [-0.1 + 0.9 * 1.7, -0.1 + 0.9 * 2.0], atol=0.08)
+    hoped = 2.0 * agent._target.exploring_values(states)[:2, 0]
+    np.testing.assert_allclose(hoped, [-0.1 + 0.9 * 1.7, -0.1 + 0.9 * 2.0], atol=0.08)
 
 
 def test_advantage_learning_widens_small_gaps_and_keeps_the_best_value():
@@ -114,12 +114,12 @@ def test_a_masked_action_earns_no_bonus():
 def test_a_window_is_cut_at_an_exploring_action_and_at_the_end_of_its_episode():
     acts = np.array([[True] * 3] * 3 + [[True, False, False]])
     actions = np.array([[1, 0, 0], [1, 0, 1], [1, 1, 0], [1, 0, 0]])
-    rows = backups.Windows(
+    rows = table.Windows(
         np.tile(np.arange(4), (4, 1)), actions, np.tile([1.0, 2, 3], (4, 1)), acts * 0 + 0.5, acts
     )
     state_values = np.array([0.0, 10, 20, 40])
     action_values = state_values[:, None] - [0.1, 1.0]
-    returns = backups.window_returns(rows, action_values, state_values, np.full((4, 2), 0.2))
+    returns = optimistic.window_returns(rows, action_values, state_values, np.full((4, 2), 0.2))
     assert returns.tolist() == [1 + 1 + 0.75 + 5, 1 + 1 + 5, 1 + 5, 1 + 5]
 
 

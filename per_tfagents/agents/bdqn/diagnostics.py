@@ -1,4 +1,4 @@
-"""What a refit says about exploration: the metrics, and the two warnings."""
+"""What a refit says about exploration: the metrics, two warnings, and histograms."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import trajectory
+from tf_agents.typing import types
+
+from per_tfagents.agents.bdqn import exploration, policies
 
 SAMPLE_SIZE = 256
 NAMES = ("std_replayed", "std_new", "noise_std", "q_size", "bonus_share")
@@ -16,42 +21,21 @@ _REFITS_BEFORE_WARNING = 3
 
 
 class Fit(NamedTuple):
-    """A refit's posterior, and a sample of B of its rows.
+    """What a refit has found, for a sample of B of its rows.
 
     Attributes:
-        features: [B, D].
-        actions: [B].
-        values: The actions' values, [B].
+        values: The values of the rows' actions, [B].
         bonuses: What optimism adds to them, [B].
-        whitening: `evidence.whitening`, float64 [A, D, D].
-        prior_variance: The variance of a weight before any evidence.
+        deviations: Their standard deviations: fitted, without that row, and before any, [3, B].
         noise_variance: The variance of a target.
         reward_range: The greatest less the least reward, of all rows.
     """
 
-    features: np.ndarray
-    actions: np.ndarray
     values: np.ndarray
     bonuses: np.ndarray
-    whitening: np.ndarray
-    prior_variance: float
+    deviations: np.ndarray
     noise_variance: float
     reward_range: float
-
-
-def deviations(fit: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each row's standard deviation: under the posterior, without that row, and before.
-
-    Leaving a row out turns its variance v into v / (1 - v / noise_variance). That is what the
-    posterior would say of the next transition, which it has not been fitted to.
-    """
-    features, variance = fit.features.astype(np.float64), np.zeros(len(fit.actions))
-    for action, matrix in enumerate(fit.whitening):
-        took = fit.actions == action
-        variance[took] = tf.reduce_sum(tf.matmul(features[took], matrix, transpose_b=True) ** 2, 1)
-    prior = fit.prior_variance * np.sum(features**2, 1)
-    left_out = variance / np.maximum(1 - variance / fit.noise_variance, 1e-15)
-    return np.sqrt(variance), np.sqrt(np.minimum(left_out, prior)), np.sqrt(prior)
 
 
 class Health:
@@ -68,7 +52,7 @@ class Health:
 
     def update(self, fit: Fit) -> None:
         """Takes in a refit."""
-        replayed, new, prior = (float(each.mean()) for each in deviations(fit))
+        replayed, new, prior = fit.deviations.mean(1).tolist()
         size, bonus = float(np.abs(fit.values).mean()), float(fit.bonuses.mean())
         unit = self._value_scale or 1.0
         sizes = [unit * x for x in (replayed, new, fit.noise_variance**0.5, size)]
@@ -104,3 +88,35 @@ class Health:
             self._streaks[name] = streak = streak + 1 if holds else 0
             if streak == _REFITS_BEFORE_WARNING:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class Histograms:
+    """Writes `Posterior/NAME/action_N` for each of a collect policy's statistics."""
+
+    def __init__(self, policy: policies.ExploringPolicy) -> None:
+        self._policy = policy
+        windows = tensor_spec.add_outer_dims_nest(policy.time_step_spec, [None, None])
+        self._first_statistics = tf.function(
+            self._statistics_at_starts, [windows.observation, windows.step_type], autograph=False
+        )
+
+    def _statistics_at_starts(
+        self, observation: types.NestedTensor, step_type: tf.Tensor
+    ) -> tuple[exploration.ActionStatistics, tf.Tensor | None]:
+        starts = tf.nest.map_structure(lambda x: x[:SAMPLE_SIZE, 0], (observation, step_type))
+        belief = self._policy.belief(*starts)
+        return self._policy.statistics(belief), belief.mask
+
+    def write(self, windows: trajectory.Trajectory, step: tf.Variable) -> None:
+        """Summarizes the allowed actions in the first states of `windows`, shaped [B, T, ...]."""
+        statistics, mask = self._first_statistics(windows.observation, windows.step_type)
+        allowed = True if mask is None else mask.numpy()
+        for name, tensor in statistics._asdict().items():
+            values = tensor.numpy()
+            shown = allowed & np.isfinite(values)
+            for action in range(values.shape[1]):
+                # One op, where `tf.summary.histogram` runs dozens and would outweigh a small refit.
+                histogram = tf.raw_ops.HistogramSummary(
+                    tag=f"Posterior/{name}/action_{action}", values=values[shown[:, action], action]
+                )
+                tf.summary.experimental.write_raw_pb(histogram, step=step)

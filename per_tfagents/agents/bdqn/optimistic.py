@@ -1,0 +1,162 @@
+"""The refit of a BDQN with a value scale, in whose units all values here are.
+
+With m and s the posterior mean and standard deviation, an action is untried to the degree
+
+    untried = max(s - sqrt(noise_variance), 0)
+
+because a single observation of it already brings s below the noise. Two values are backed up:
+
+    greedy(state)     = max_a m(a) - 2 untried(a)
+    optimistic(state) = max_a m_optimistic(a) + optimism * (2 untried(a) + 0.3 s(a))
+
+The first does not trust what the regression extrapolates, which is what makes fitted value
+iteration diverge. The second is held to the value scale, so that bonuses cannot add up without end.
+
+Advantage learning (Bellemare et al. 2016) lowers an action's greedy target by a share of its gap to
+the best action. That action keeps its value, and errors of the fit displace it less often.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.trajectories import Trajectory
+from tf_agents.typing import types
+from tf_agents.utils import common
+
+from per_tfagents._compat import graphs
+from per_tfagents.agents.bdqn import settings
+from per_tfagents.agents.bdqn.evidence import Regression
+from per_tfagents.agents.bdqn.q_function import LARGEST_VALUE, FittedQFunction, UnitQFunction
+from per_tfagents.agents.bdqn.refit import Refit
+from per_tfagents.agents.bdqn.table import States, Windows
+from per_tfagents.agents.bdqn.targets import BellmanTargets
+
+_UNTRIED_STDS = 2.0
+# The rest of s adds up along a path, although its errors largely cancel, so it counts for less.
+_NOISE_STDS = 0.3
+_GREEDY_WITHIN_STDS = 2.0
+_WIDEST_GAP = 0.1  # One this wide is safe from errors, and widening it would only strain the fit.
+_FIRST_NOISE_VARIANCE = 0.1**2
+_STATES_AT_FIRST_PERIOD = 1000
+
+
+def value_bounds(windows: Windows) -> tuple[float, float]:
+    """Returns the least and the greatest value that the rewards so far could add up to."""
+    rewards, discount = windows.rewards[windows.acts], windows.discounts[windows.acts].max()
+    horizon = 1 / max(1 - float(discount), 1e-9)
+    low, high = min(float(rewards.min()), 0) * horizon, max(float(rewards.max()), 0) * horizon
+    return max(low, -LARGEST_VALUE), min(high, LARGEST_VALUE)
+
+
+def window_returns(
+    windows: Windows, action_values: np.ndarray, state_values: np.ndarray, tolerance: np.ndarray
+) -> np.ndarray:
+    """Returns each window's return, cut before the first later action that is clearly not greedy.
+
+    This is the cut of Watkins' Q(lambda). Without it, exploring actions would lower the value of
+    every action before them.
+
+    Args:
+        windows: The windows.
+        action_values: [S, A].
+        state_values: What a window bootstraps from, [S].
+        tolerance: How far below its state's value an action still counts as greedy, [S, A].
+    """
+    returns = state_values[windows.states[:, -1]]
+    for step in reversed(range(windows.actions.shape[1])):
+        returns = windows.rewards[:, step] + windows.discounts[:, step] * returns
+        if step:
+            state, action = windows.states[:, step], windows.actions[:, step]
+            regret = state_values[state] - action_values[state, action]
+            goes_on = windows.acts[:, step] & (regret <= tolerance[state, action])
+            returns = np.where(goes_on, returns, state_values[state])
+    return returns
+
+
+class OptimisticRefit(Refit):
+    """Fits the greedy and the optimistic heads. `target` gets them, with the new features."""
+
+    target: FittedQFunction
+
+    def __init__(self, layout: settings.Layout, model: settings.Model, value_scale: float) -> None:
+        super().__init__(layout, model)
+        shared, prior = (layout.splitter, layout.use_bias), model.prior_variance
+        # A regression with little noise has large weights that cancel, under which gradient steps
+        # go astray. So the features are trained under a head of their own.
+        head = tf.zeros(layout.shape)
+        self.online = UnitQFunction(layout.features, *shared, head, prior, trainable=True)
+        self.target = self.acting = FittedQFunction(
+            layout.target_features, *shared, layout.shape, prior, value_scale
+        )
+        self.bellman = BellmanTargets(self.target, self.target, layout)
+        given = model.noise_variance
+        first = given / value_scale**2 if given else _FIRST_NOISE_VARIANCE
+        self.noise_variance = tf.Variable(first, False, dtype=tf.float64, name="noise_variance")
+        self.distinct_states = tf.Variable(0, False, dtype=tf.int64, name="states")
+
+    @property
+    def period(self) -> int:
+        """The period, which doubles with the distinct states as far as it may."""
+        first, longest = self._model.refit_period, self._model.max_refit_period
+        states = int(graphs.read(self.distinct_states)) if longest > first else 0
+        return min(first * 2 ** int(math.log2(max(states / _STATES_AT_FIRST_PERIOD, 1))), longest)
+
+    def update_target(self) -> None:
+        """Copies the features, and leaves the heads."""
+        common.soft_variables_update(self.online.network.variables, self.target.network.variables)
+
+    def _inputs(self, chunk: Trajectory) -> types.NestedTensor:
+        return chunk.observation
+
+    def _encode(self, inputs: types.NestedTensor) -> States:
+        features, mask = self.online.encode(inputs)
+        before, _ = self.target.encode(inputs)
+        values = [self.target.values(before), self.target.exploring_values(before)]
+        return States(features, mask, tf.stack(values, 1))
+
+    def _windows(self, chunk: Trajectory, states: tf.Tensor) -> Windows:
+        acts = tf.cumsum(tf.cast(chunk.is_boundary()[:, :-1], tf.int32), 1) == 0
+        actions = tf.where(acts, tf.cast(chunk.action[:, :-1], tf.int32), 0)
+        rewards = chunk.reward[:, :-1] * (self._layout.reward_scale / self.target.scale)
+        return Windows(states, actions, rewards, chunk.discount[:, :-1] * self._layout.gamma, acts)
+
+    def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
+        std, noise_std = regression.std(), regression.noise_variance**0.5
+        penalty = _UNTRIED_STDS * np.maximum(std - noise_std, 0)
+        bonus = self._model.optimism * (penalty + _NOISE_STDS * std)
+        tolerance = _GREEDY_WITHIN_STDS * np.minimum(std, noise_std)
+        low, high = value_bounds(windows)
+        starts, actions = windows.states[:, 0], windows.actions[:, 0]
+
+        def backup(mean: np.ndarray, optimistic_mean: np.ndarray) -> np.ndarray:
+            trusted, hoped = mean - penalty, optimistic_mean + bonus
+            best = states.best(trusted)
+            greedy = np.clip(best, low, high)
+            optimistic = np.clip(states.best(hoped), low, np.maximum(greedy, 1))
+            gaps = np.clip(best[starts] - trusted[starts, actions], 0, _WIDEST_GAP)
+            lowered = self._model.advantage_learning * gaps
+            return np.stack(
+                [
+                    window_returns(windows, mean, greedy, tolerance) - lowered,
+                    window_returns(windows, hoped, optimistic, tolerance),
+                ]
+            )
+
+        values = states.values.swapaxes(0, 1)
+        for _ in range(self._model.refit_sweeps):
+            regression.fit(backup(*values))
+            values = regression.values
+        if self._model.noise_variance is None:
+            regression.estimate_noise(value_square=1.0)
+
+    def _bonuses(self, values: np.ndarray, std: np.ndarray) -> np.ndarray:
+        return np.maximum(values[1] - values[0], 0)
+
+    def _finish(self, regression: Regression, states: States, windows: Windows) -> None:
+        self.update_target()
+        self.target.optimistic_mean.assign(regression.weights[1])
+        self.target.bounds.assign(value_bounds(windows))
+        self.distinct_states.assign(len(states.features))
