@@ -174,17 +174,15 @@ class BdqnAgent(tf_agent.TFAgent):
         self._online, self._target = self._refit.online, self._refit.target
         self._health = diagnostics.Health(self._value_scale)
 
+        if include_noise:
+            self._refit.acting.added_variance = self._refit.noise_variance
         shared = layout.time_step_spec, layout.action_spec, self._refit.acting
         super().__init__(
             layout.time_step_spec,
             layout.action_spec,
             policy=policies.PosteriorMeanPolicy(*shared),
             collect_policy=policies.ExploringPolicy(
-                *shared,
-                exploration,
-                added_variance=self._refit.noise_variance if include_noise else 0.0,
-                emit_statistics=emit_action_statistics,
-                seed=seed,
+                *shared, exploration, emit_statistics=emit_action_statistics, seed=seed
             ),
             train_sequence_length=layout.n_step + 1,
             debug_summaries=debug_summaries,

@@ -41,14 +41,6 @@ class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
         return step._replace(action=tfp.distributions.Deterministic(step.action))
 
 
-class _Estimate(tf.Module):
-    """Holds a variable, which a policy would list before those of its modules if it held it."""
-
-    def __init__(self, variable: tf.Variable) -> None:
-        super().__init__(name="estimate")
-        self.variable = variable
-
-
 class ExploringPolicy(tf_policy.TFPolicy):
     """Takes the allowed action that an exploration rule scores highest."""
 
@@ -59,7 +51,6 @@ class ExploringPolicy(tf_policy.TFPolicy):
         q: q_function.QFunction,
         exploration: rules.Exploration,
         *,
-        added_variance: float | tf.Variable,
         emit_statistics: bool,
         seed: int | None,
     ) -> None:
@@ -81,9 +72,6 @@ class ExploringPolicy(tf_policy.TFPolicy):
         self._exploration = exploration
         is_ids = isinstance(exploration, rules.InformationDirected)
         self._ids = exploration if is_ids else rules.InformationDirected()
-        self._added_variance = added_variance
-        if isinstance(added_variance, tf.Variable):
-            self._added_variance = _Estimate(added_variance)
         self._emit_statistics = emit_statistics
         self._seeds = randomness.SeedStream(seed)
 
@@ -96,8 +84,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
     def _belief(self, features: tf.Tensor, mask: tf.Tensor | None) -> rules.Belief:
         scale = self._q.scale
         whitened = self._q.whiten(features) * scale
-        added = self._added_variance
-        added = tf.cast(added.variable, tf.float32) if isinstance(added, _Estimate) else added
+        added = tf.cast(self._q.added_variance, tf.float32)
         variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added * scale**2
         return rules.Belief(self._q.values(features) * scale, variance, whitened, mask)
 

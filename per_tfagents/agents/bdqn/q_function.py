@@ -32,9 +32,12 @@ class QFunction(tf.Module):
 
     Attributes:
         scale: The unit of its values, in scaled rewards.
+        added_variance: What exploration rules and the statistics see beside the posterior's
+            variance. Both policies hold it, so that either can be exported with the statistics.
     """
 
     scale = 1.0
+    added_variance: float | tf.Variable = 0.0
 
     def __init__(
         self,

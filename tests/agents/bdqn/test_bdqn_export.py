@@ -60,3 +60,16 @@ def test_the_greedy_policy_stores_nothing_of_the_collect_policy(tmp_path):
     path = tf.train.Checkpoint(policy=zoo.make("bdqn").policy).write(str(tmp_path / "policy"))
     stored = {name.split("/")[1] for name, _ in tf.train.list_variables(path) if "/" in name}
     assert stored == {"_q"}
+
+
+def test_a_run_exports_statistics_that_include_the_estimated_noise(tmp_path):
+    bindings = ["BdqnAgent.include_noise = True", "bdqn_agent.value_scale = 100"]
+    bindings += ["make_train_step.jit_compile = False"]
+    short = {"steps": 192, "eval_every": 192, "eval_episodes": 1}
+    experiment = per.load_config("bdqn", bindings=bindings, env="CartPole-v1", **short)
+    states = tf.zeros([1, 4])
+    with per.train(experiment, tmp_path) as run:
+        std = run.agent.action_statistics(states).std
+        assert run.metrics[-1]["noise_std"] < np.min(std)
+    exported = tf.saved_model.load(str(tmp_path / "policy"))
+    np.testing.assert_allclose(exported.action_statistics(states)["std"], std, rtol=1e-5)
