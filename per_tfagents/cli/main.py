@@ -66,7 +66,7 @@ def _define_whole_number(name: str, default: int | None, meaning: str, least: in
 
 FLAGS = flags.FLAGS
 flags.DEFINE_bool("version", False, "Print the versions of the whole stack, and exit.")
-flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/CONFIG/seed_N.")
+flags.DEFINE_string("root_dir", None, "The run's folder. The default is runs/NAME/seed_N.")
 flags.DEFINE_multi_string("gin_file", [], f"A gin file, or one of {gin_files.bundled_names()}.")
 flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, such as 'Experiment.n_step=3'.")
 flags.DEFINE_alias("gin_param", "gin_bindings")
@@ -96,10 +96,8 @@ def _overrides(*names: str) -> dict[str, Any]:
 
 def _experiment(*first_bindings: str) -> settings.Experiment:
     """Parses the config. Without --gin_file, a run goes on with the one in its folder."""
-    files = FLAGS.gin_file
-    if not files:
-        saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
-        files = [str(saved) if FLAGS.root_dir and saved.exists() else "cartpole_per"]
+    saved = folder.path_of(FLAGS.root_dir or "") / folder.CONFIG
+    files = FLAGS.gin_file or ([str(saved)] if FLAGS.root_dir and saved.exists() else [])
     overrides = _overrides("env", "steps", "checkpoint_every", "seed", "dataset", "buffer")
     return settings.load_config(files, [*first_bindings, *FLAGS.gin_bindings], **overrides)
 
@@ -136,7 +134,7 @@ def _record() -> None:
 def _study() -> runner.Outcome:
     study = plan.Study(
         _required("root_dir"),
-        FLAGS.gin_file or ["cartpole_per"],
+        FLAGS.gin_file,
         FLAGS.gin_bindings,
         vary=FLAGS.vary,
         seeds=FLAGS.seeds,

@@ -82,7 +82,7 @@ def require_seedable(first: PyEnvironment, second: PyEnvironment) -> None:
 def _generator_states(env: PyEnvironment) -> set[bytes]:
     parts: dict[int, Any] = {}
     copy.deepcopy(getattr(env, "gym", env), parts)  # It lists all that the environment holds.
-    states = []
+    states: list[object] = []
     for part in parts.values():
         if isinstance(part, np.random.Generator):
             states.append(part.bit_generator.state)

@@ -333,7 +333,7 @@ def read(
             missing = set(needed) - settings.keys() - bound.keys()
             folder.require_complete_config(file, [f"Experiment.{name}" for name in missing])
         bundled.leave_task_behind(settings.get("env", gin_config.expand_macros(bound.get("env"))))
-        if not bound.get("name"):
+        if files and "name" not in bound:
             name = "+".join(Path(file).stem for file in files)
             gin_files.parse([], [f"Experiment.name = {name!r}"], provenance.DERIVED)
         return Experiment(**settings)

@@ -4,10 +4,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+import per_tfagents as per
 from per_tfagents.experiments import metrics_file
 from tests.conftest import CAN_HAVE_REVERB
 from tests.support import kills
@@ -65,6 +67,19 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     assert code == 0
     assert "only_here" in output
     assert (tmp_path / "report.png").exists()
+
+
+def test_without_a_config_a_command_means_the_plain_experiment(cli):
+    small = {"steps": 8, "eval_episodes": 1, "eval_max_steps": 5}
+    flags = "--env=Acrobot-v1", *(f"--gin_param=Experiment.{k}={v}" for k, v in small.items())
+    per.train(per.Experiment(env="Acrobot-v1", **small), "python", verbose=False).close()
+    assert cli("train", *flags)[0] == 0
+    root = Path("runs/Acrobot-v1/seed_0")
+    assert (root / "config.gin").read_text() == Path("python/config.gin").read_text()
+
+    assert cli("train", f"--root_dir={root}", "--steps=16")[1].startswith("Resumed")
+    longer = Path("python/config.gin").read_text().replace(".steps = 8\n", ".steps = 16\n")
+    assert (root / "config.gin").read_text() == longer
 
 
 def test_an_error_is_one_line(command):

@@ -38,7 +38,7 @@ def faulty(fault):
         (["--gin_param=Experiment.env=5"], "Experiment.env must be an id"),
         (["--gin_param=Experiment.stepz=5"], "'stepz'"),
         (["--gin_param=Experiment.agent=@dqn_agent()"], "dqn_agent"),
-        (["--gin_param=beta/LinearSchedule.steps=0"], "got 0. (In LinearSchedule.)"),
+        (["--gin_file=ddqn", "--gin_param=beta/LinearSchedule.steps=0"], "0. (In LinearSchedule.)"),
         (["--gin_param=import no_such_module"], "no_such_module"),
         (["--gin_param=include 'no_such.gin'"], "no_such.gin"),
         (["--env=Nothing-v0"], "Unknown environment 'Nothing-v0'"),

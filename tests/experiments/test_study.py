@@ -133,6 +133,24 @@ pathlib.Path("inner.gin").write_text("Experiment.gamma = 0.5")
     assert (experiment.gamma, experiment.seed) == (0.75, 1)
 
 
+def test_without_a_config_a_study_uses_the_plain_defaults(cli, stand_in):
+    flags = "study", "--env=Acrobot-v1", "--root_dir=runs", "--seeds=1"
+    assert cli(*flags)[0] == 0
+    plain = per.Experiment(env="Acrobot-v1")
+    assert repr(planned("base/seed_0")) == repr(plain)
+
+    root, steps = Path("runs/base/seed_0"), {"env_steps": plain.steps}
+    (root / "config.gin").write_text(f"Experiment.steps = {plain.steps}")
+    (root / "metrics.jsonl").write_text(
+        json.dumps({**steps, "eval_return": 9, "seconds": 1}) + "\n"
+    )
+    with archive.Archive(root / "checkpoints", formats.CHECKPOINT).write(
+        {"counters": steps}
+    ) as new:
+        (new / "agent").touch()
+    assert cli(*flags) == (0, "1 of 1 runs are finished.\n")
+
+
 def test_only_the_users_own_target_ends_runs_early(cli, stand_in):
     assert per.load_config("cartpole_in_graph").target_return
     for seed in (0, 1):

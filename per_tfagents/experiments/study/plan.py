@@ -13,6 +13,7 @@ from typing import Any
 
 from per_tfagents._util import archive, checks, formats, limits
 from per_tfagents.experiments import folder, metrics_file
+from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.study import configs, variations
 from per_tfagents.experiments.study.configs import Config
 
@@ -85,7 +86,7 @@ class PlannedRun:
         One that reached its target under fewer steps is not finished. It has no more to train, but
         `train` must record the new steps, or a report would set it apart from the other seeds.
         """
-        steps = self.config.number(_STEPS)
+        steps = self.config.number(_STEPS) if _STEPS in self.config.values else Experiment.steps
         try:
             *_, last = metrics_file.read(self.root)
             saved = configs.resolve([str(self.root / folder.CONFIG)])
@@ -110,8 +111,8 @@ def make(study: Study) -> list[PlannedRun]:
     root, files = folder.path_of(study.root_dir), study.gin_files
     flagged = {f"Experiment.{name}": value for name, value in study.overrides.items()}
     bindings = [*study.bindings, *(f"{name} = {value!r}" for name, value in flagged.items())]
-    if files and _NAME not in configs.resolve(files, bindings).values:
-        bindings.append(f"{_NAME} = {'+'.join(Path(file).stem for file in files)!r}")
+    if _NAME not in configs.resolve(files, bindings).values:  # Or a run takes its own file's name.
+        bindings.append(f"{_NAME} = {'+'.join(Path(file).stem for file in files) or None!r}")
     shared = configs.resolve(files, bindings)
     varied = variations.parse(study.vary, shared.values, flagged)
     first_seed = checks.integer("first_seed", study.first_seed, 0)
