@@ -20,7 +20,6 @@ REVERB_PLATFORM = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 # TF-Agents' own pins cannot be met on later Pythons, so it is installed with --no-deps, and these
 # are what it really needs.
 CURRENT_TENSORFLOW = [
-    "cloudpickle>=1.3",
     "gym==0.23.0",
     "gymnasium>=1.3,<2",
     "numpy>=1.26,<3",
@@ -45,6 +44,7 @@ setup(
     package_data={"per_tfagents": ["py.typed"], "per_tfagents.configs": ["*.gin"]},
     install_requires=[
         "absl-py>=1.4,<3",
+        "cloudpickle>=3.1",
         "filelock>=3.12",
         "gin-config~=0.5.0",
         "pandas>=2.3",

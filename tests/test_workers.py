@@ -8,7 +8,9 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent import futures
 
+import gin
 import gymnasium
 import numpy as np
 import psutil
@@ -82,33 +84,39 @@ def test_each_worker_has_its_own_global_generator_and_ignores_ctrl_c():
     ("fault", "message"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "died of SIGKILL"),
+        (lambda: os.kill(os.getpid(), 40), "died of signal 40"),
         (lambda: os._exit(3), "died with exit code 3"),
         (lambda: time.sleep(600), "has not finished step in 2 s"),
         (lambda: 1 / 0, "failed in step:\n(.|\n)*ZeroDivisionError"),
     ],
-    ids=["killed", "exits", "hangs", "raises"],
+    ids=["killed", "nameless_signal", "exits", "hangs", "raises"],
 )
 def test_a_worker_that_fails_is_named(fault, message):
+    before = set(multiprocessing.active_children())
     with load(lambda: Faulty(fault), batch_size=4, workers=2, worker_timeout=2) as env:
         env.reset()
         with pytest.raises(RuntimeError, match=r"worker 1 \(.* environments 2 to 3\) " + message):
             env.step(np.array([0, 0, 0, 1]))
-        assert not any(process.is_alive() for process in env._vector.processes)
+        assert set(multiprocessing.active_children()) <= before
         with pytest.raises(RuntimeError, match="have ended"):
             env.reset()
 
 
-def test_workers_end_when_their_parent_is_killed_even_if_one_hangs():
+@pytest.mark.parametrize("holds_the_gil", [False, True])
+def test_workers_end_when_their_parent_is_killed_even_if_one_hangs(holds_the_gil):
     hanging, started = multiprocessing.Pipe()
 
-    def parent():
-        def hang():
-            started.send(os.getpid())
-            time.sleep(600)
+    def hang():
+        started.send(os.getpid())
+        (ctypes.PyDLL(None) if holds_the_gil else time).sleep(120)
 
+    def work():
         env = load(lambda: Faulty(hang), batch_size=2, workers=2)
         env.reset()
         env.step(np.array([0, 1]))
+
+    def parent():  # Workers watch a parent in another way if its main thread did not start them.
+        work() if holds_the_gil else futures.ThreadPoolExecutor().submit(work).result()
 
     process = multiprocessing.get_context("fork").Process(target=parent)
     process.start()
@@ -128,12 +136,24 @@ def is_working(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
-def test_a_spawned_worker_knows_the_registered_id():
+@gin.configurable
+def paying(env, amount=0.0, factor=0.0):
+    return gymnasium.wrappers.TransformReward(env, lambda _: np.sum(amount) * factor)
+
+
+def test_a_spawned_worker_knows_the_registered_id_and_every_binding():
     gymnasium.register(
         "Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=2
     )
-    with load("Short-v0", batch_size=2, workers=1, worker_start_method="spawn") as env:
-        assert [step.step_type[0] for step in play(env, 3)] == [0, 1, 2, 0]
+    options = {"batch_size": 2, "workers": 1, "worker_start_method": "spawn"}
+    gin.parse_config("FACTOR = 2\npaying.factor = %FACTOR")
+    gin.bind_parameter("paying.amount", threading.Lock())
+    with pytest.raises(ValueError, match=r"paying\.amount cannot be sent to a worker"):
+        load("Short-v0", **options)
+    gin.bind_parameter("paying.amount", np.arange(4))
+    with load("Short-v0", gym_env_wrappers=[paying], **options) as env:
+        steps = [(step.step_type[0], step.reward[0]) for step in play(env, 3)]
+    assert steps == [(0, 0), (1, 12), (2, 12), (0, 0)]
 
 
 def test_mistakes_are_refused():

@@ -17,7 +17,7 @@ from per_tfagents.environments import bit_flip
 
 _DEEP_SEA = "bsuite/DeepSea-v0"
 _BOX2D = ("LunarLander", "BipedalWalker", "CarRacing")
-_ROBOTICS = ("Fetch", "HandManipulate", "HandReach", "PointMaze", "AntMaze")
+_ROBOTICS = ("Fetch", "HandManipulate", "HandReach", "PointMaze", "AntMaze", "Adroit", "Franka")
 
 
 def register(name: str) -> None:

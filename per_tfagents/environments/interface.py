@@ -11,7 +11,7 @@ from gymnasium import spaces
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.typing import types
 
-from per_tfagents.environments.wrappers import GymnasiumWrapper
+from per_tfagents.environments import wrappers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,31 +61,44 @@ def of_specs(observation_spec: types.NestedSpec, action_spec: types.NestedSpec) 
 
 
 def of_env(env: PyEnvironment) -> Interface:
-    """Returns the interface of one environment, in Gymnasium's terms if no wrapper changes them."""
-    specs, inner = (env.observation_spec(), env.action_spec()), env
-    while hasattr(type(inner), "wrapped_env"):
-        inner = inner.wrapped_env()
-    plain = of_specs(*specs)
-    if not isinstance(inner, GymnasiumWrapper):
+    """Returns the interface of an environment, in Gymnasium's terms if no wrapper changes them."""
+    plain = of_specs(env.observation_spec(), env.action_spec())
+    inner = next((x for x in wrappers.layers(env) if isinstance(x, wrappers.Adapter)), None)
+    if inner is None:
         return plain
-    same_observations, same_actions = (
-        own == theirs
-        for own, theirs in zip(specs, (inner.observation_spec(), inner.action_spec()), strict=True)
-    )
+    observations, actions = (tf.nest.flatten(x.spaces) for x in (inner.observations, inner.actions))
+    same_observations = env.observation_spec() == inner.observation_spec()
+    same_actions = env.action_spec() == inner.action_spec()
     return Interface(
-        _leaves(inner.gym.observation_space, False) if same_observations else plain.observation,
-        _leaves(inner.gym.action_space, True) if same_actions else plain.action,
+        [_leaf(space, False) for space in observations] if same_observations else plain.observation,
+        [_leaf(space, True) for space in actions] if same_actions else plain.action,
     )
 
 
-def _leaves(space: spaces.Space[Any], is_action: bool) -> list[Leaf]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = [space[key] for key in sorted(space)] if isinstance(space, spaces.Dict) else space
-        return [leaf for part in parts for leaf in _leaves(part, is_action)]
+def obstacle_to_export(env: PyEnvironment) -> str | None:
+    """Returns why no saved policy could play an environment, if there is a reason."""
+    if any(wrappers.attributes(env, "update_running_mean")):
+        return (
+            "No checkpoint or policy would hold a wrapper's running statistics. In place of "
+            "NormalizeObservation use Experiment.normalize_observations = True, and in place of "
+            "NormalizeReward a fixed scale, with TransformReward."
+        )
+    keys = _keys((env.observation_spec(), env.action_spec()))
+    odd = [key for key in keys if not isinstance(key, str)]
+    return f"An exported policy needs keys that are text, and not {odd[0]!r}." if odd else None
+
+
+def _keys(nest: Any) -> list[object]:
+    if isinstance(nest, dict):
+        return [*nest, *_keys([*nest.values()])]
+    return [key for part in nest for key in _keys(part)] if isinstance(nest, tuple | list) else []
+
+
+def _leaf(space: spaces.Space[Any], is_action: bool) -> Leaf:
     bounds = None
     if is_action and isinstance(space, spaces.Box) and space.dtype == np.float64:
         largest = np.finfo(np.float64).max  # JSON has no infinity.
         bounds = np.clip([space.low, space.high], -largest, largest).tolist()
     start = np.asarray(getattr(space, "start", 0))
     is_int = isinstance(space, spaces.Discrete)
-    return [Leaf(np.dtype(space.dtype).name, start.tolist() if start.any() else 0, is_int, bounds)]
+    return Leaf(np.dtype(space.dtype).name, start.tolist() if start.any() else 0, is_int, bounds)

@@ -1,35 +1,54 @@
-"""Describes Gymnasium spaces as array specs, and converts their values in both directions."""
+"""Describes Gymnasium spaces as array specs, and copies, checks and converts their values."""
 
 from __future__ import annotations
 
 import functools
+import math
+import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from gymnasium import spaces
 from tf_agents.specs import ArraySpec, BoundedArraySpec
 from tf_agents.typing import types
+from tf_agents.utils import nest_utils
 
 _MOST_CLASSES = 100_000  # An integer with more possible values is taken for a number.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_SEQUENCES = tuple, list
+
+Shape = tuple[int, ...]
 
 
-class Converter(NamedTuple):
-    """A space's spec, and the functions that turn its values into the spec's and back."""
+def map_leaves(function: Callable[..., Any], like: Any, *nests: Any) -> Any:
+    """Calls `function` on each leaf of `like`, and on the same parts of `nests`.
 
-    spec: types.NestedArraySpec
-    from_gym: Callable[[Any], types.NestedArray]
-    to_gym: Callable[[types.NestedArray], Any]
+    This is for each step of an environment, where `tf.nest` would cost more than CartPole does.
+    """
+    if isinstance(like, dict):
+        return type(like)(
+            (key, map_leaves(function, like[key], *(each[key] for each in nests))) for key in like
+        )
+    if isinstance(like, _SEQUENCES):
+        parts = [map_leaves(function, *each) for each in zip(like, *nests, strict=True)]
+        return getattr(like, "_make", type(like))(parts)
+    return function(like, *nests)
 
 
-def _rounded_inwards(
-    space: spaces.Box, low: np.ndarray, high: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Moves each float32 bound that rounding has put outside `space` to the next value inside."""
-    inner_low = np.where(low < space.low, np.nextafter(low, high), low)
-    inner_high = np.where(high > space.high, np.nextafter(high, low), high)
-    return inner_low, np.maximum(inner_low, inner_high)
+def map_named(function: Callable[[Any, str], Any], nest: Any, name: str = "") -> Any:
+    """Calls `function` on each leaf of a nest, and on a name such as "observation/goal"."""
+    leaves = nest_utils.flatten_with_joined_paths(nest)
+    results = [function(leaf, f"{name}/{path}".strip("/")) for path, leaf in leaves]
+    return tf.nest.pack_sequence_as(nest, results)
+
+
+def as_nest(space: spaces.Space[Any]) -> Any:
+    """Returns a space with Python's dicts and tuples in place of Gymnasium's."""
+    if isinstance(space, spaces.Dict):
+        return {key: as_nest(part) for key, part in space.items()}
+    return tuple(map(as_nest, space)) if isinstance(space, spaces.Tuple) else space
 
 
 def is_categorical(spec: types.Spec) -> bool:
@@ -45,7 +64,48 @@ def is_categorical(spec: types.Spec) -> bool:
     return np.shape(spec.maximum) == tuple(spec.shape) and bool(classes <= _MOST_CLASSES)
 
 
-def _leaf_spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpec:
+def checker(spec: ArraySpec, name: str, start: Any = 0) -> Callable[..., np.ndarray]:
+    """Returns `check(value, outer=())`, which gives a new array of the spec's dtype.
+
+    It raises a `ValueError` for a shape other than `outer + spec.shape`, a number that is not
+    finite, a value that an integer dtype would change, and a category that does not exist. Any
+    other value may lie outside the spec's bounds.
+
+    Args:
+        spec: The spec of one array.
+        name: What the errors call it.
+        start: What a category's value is above the spec's.
+    """
+    dtype, shape, is_shifted = spec.dtype, spec.shape, bool(np.any(start))
+    is_float, is_whole, has_classes = dtype.kind == "f", dtype.kind in "iub", is_categorical(spec)
+    low, high = (spec.minimum + start, spec.maximum + start) if has_classes else (0, 0)
+
+    def check(value: Any, outer: Shape = ()) -> np.ndarray:
+        array = np.array(value, None if is_whole else dtype)
+        if array.shape != outer + shape:
+            if shape or array.shape != (*outer, 1):
+                raise ValueError(f"{name} has shape {array.shape}, not {outer + shape}")
+            array = array.reshape(outer)
+        if is_float and not (
+            np.count_nonzero(np.isfinite(array)) == array.size
+            if array.ndim
+            else math.isfinite(array)
+        ):
+            raise ValueError(f"{name} has {array[~np.isfinite(array)][0]}")
+        if has_classes and np.count_nonzero((array < low) | (high < array)):
+            raise ValueError(f"{name} is {array}, outside {low} to {high}")
+        if is_whole and array.dtype != dtype:
+            with np.errstate(invalid="ignore"):
+                given, array = array, array.astype(dtype)
+            if (changed := given != array).any():
+                raise ValueError(f"{name} has {given[changed][0]}, which {dtype} cannot hold")
+        return np.subtract(array, start, out=array) if is_shifted else array
+
+    return check
+
+
+def _spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpec:
+    name = re.sub(r"[^\w./>-]", "_", name, flags=re.ASCII)  # TensorFlow names its nodes after it.
     if isinstance(space, spaces.Discrete):
         return BoundedArraySpec((), np.int64, 0, space.n.item() - 1, name)
     if isinstance(space, spaces.MultiDiscrete):
@@ -63,59 +123,67 @@ def _leaf_spec(space: spaces.Space[Any], name: str, is_action: bool) -> ArraySpe
     limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     low, high = (np.clip(x, limits.min, limits.max).astype(dtype) for x in (space.low, space.high))
     if is_action and space.dtype == np.float64:
-        low, high = _rounded_inwards(space, low, high)
+        # A bound that rounding has put outside the space moves to the next value inside.
+        low = np.where(low < space.low, np.nextafter(low, high), low)
+        high = np.maximum(low, np.where(high > space.high, np.nextafter(high, low), high))
     low_spec, high = (x.flat[0] if x.size and (x == x.flat[0]).all() else x for x in (low, high))
     if dtype.kind == "f" or not np.ndim(high):  # See `is_categorical`.
         low = low_spec
     return BoundedArraySpec(space.shape, dtype, low, high, name)
 
 
-def converter(space: spaces.Space[Any], name: str, *, is_action: bool = False) -> Converter:
-    """Returns the converter of a space.
+def _restorer(space: Any) -> Callable[[Any, Shape], Any]:
+    """Returns a function that gives a copy of a value as the space has it."""
+    dtype, shape, start = space.dtype, space.shape, getattr(space, "start", None)
+    first = space.start.item() if isinstance(space, spaces.Discrete) else None
+
+    def restore(value: Any, outer: Shape) -> Any:
+        if first is not None and not outer:
+            return int(np.asarray(value).item()) + first
+        array = np.array(value, dtype).reshape(outer + shape)
+        if dtype == np.float64:  # A policy's float32 arithmetic can round to just beyond a bound.
+            inside = np.clip(array, space.low, space.high)
+            return np.where(abs(array - inside) <= _ROUNDING * abs(inside), inside, array)
+        return array if start is None else array + start
+
+    return restore
+
+
+def _for_nest(functions: Any) -> Callable[[Any, Shape], Any]:
+    """Makes one function of a nest of them."""
+    if callable(functions):
+        return functions
+    return lambda value, outer: map_leaves(lambda own, leaf: own(leaf, outer), functions, value)
+
+
+class Converter:
+    """Turns a space's values into new arrays of a spec, and back.
 
     Float64 becomes float32 and discrete values start at 0, as TF-Agents' agents expect.
 
     Args:
         space: A Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them.
-        name: The name of its spec.
-        is_action: Whether the spec has to lie inside the space. An observation's has to hold it.
+        name: "observation", whose spec holds the space, or "action", whose spec lies inside it.
+
+    Attributes:
+        spaces: The space, as a nest.
+        spec: The spec of one value.
+        from_gym: Given a value and its outer shape, returns a checked copy. See `checker`.
+        to_gym: Given the same, returns a copy as the environment has it.
 
     Raises:
         ValueError: If the space is of another kind.
     """
-    nested = functools.partial(converter, is_action=is_action)
-    if isinstance(space, spaces.Dict):
-        named = {key: nested(part, f"{name}/{key}") for key, part in space.spaces.items()}
-        return Converter(
-            {key: part.spec for key, part in named.items()},
-            lambda value: {key: part.from_gym(value[key]) for key, part in named.items()},
-            lambda value: {key: part.to_gym(value[key]) for key, part in named.items()},
+
+    def __init__(self, space: spaces.Space[Any], name: str) -> None:
+        self.spaces = as_nest(space)
+        self.spec = map_named(
+            functools.partial(_spec, is_action=name == "action"), self.spaces, name
         )
-    if isinstance(space, spaces.Tuple):
-        parts = [nested(part, f"{name}/{index}") for index, part in enumerate(space.spaces)]
-        return Converter(
-            tuple(part.spec for part in parts),
-            lambda value: tuple(p.from_gym(v) for p, v in zip(parts, value, strict=True)),
-            lambda value: tuple(p.to_gym(v) for p, v in zip(parts, value, strict=True)),
+        checks = map_leaves(
+            lambda spec, leaf, path: checker(spec, path, np.int64(getattr(leaf, "start", 0))),
+            self.spec,
+            self.spaces,
+            map_named(lambda _, path: path, self.spaces, name),
         )
-    spec = _leaf_spec(space, name, is_action)
-    is_rounded = isinstance(space, spaces.Box) and space.dtype == np.float64
-    start = getattr(space, "start", None)
-
-    def from_gym(value: Any) -> np.ndarray:
-        # A copy, because some environments write each observation over the last.
-        array = np.array(value if start is None else value - start, spec.dtype)
-        if array.shape != spec.shape:
-            raise ValueError(f"{name} has shape {array.shape}, not {spec.shape}")
-        return array
-
-    def to_gym(value: Any) -> Any:
-        if isinstance(space, spaces.Discrete):
-            return int(np.asarray(value).item() + space.start)
-        array = np.asarray(value, space.dtype).reshape(spec.shape)
-        if is_rounded:  # A policy's float32 arithmetic can still round to just beyond a bound.
-            inside = np.clip(array, space.low, space.high)  # type: ignore[attr-defined]
-            return np.where(abs(array - inside) <= _ROUNDING * abs(inside), inside, array)
-        return array if start is None else array + start
-
-    return Converter(spec, from_gym, to_gym)
+        self.from_gym, self.to_gym = map(_for_nest, (checks, map_leaves(_restorer, self.spaces)))

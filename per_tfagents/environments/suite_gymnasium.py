@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import copy
 import inspect
+import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gin
 import gymnasium
-from tf_agents.environments import py_environment
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from tf_agents.environments import wrappers as stock_wrappers
+from tf_agents.environments.py_environment import PyEnvironment
 
 from per_tfagents._util import checks, limits
-from per_tfagents.environments import families, seeding
-from per_tfagents.environments.workers import START_METHODS, WorkerBatch
-from per_tfagents.environments.wrappers import BatchedGymnasium, GymnasiumWrapper
+from per_tfagents.environments import families, seeding, wrappers
+from per_tfagents.environments.batch import START_METHODS, Batch, WorkerBatch
 
 __all__ = ["load"]
 
-Environment: TypeAlias = gymnasium.Env[Any, Any] | py_environment.PyEnvironment
+Environment: TypeAlias = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | PyEnvironment
 EnvironmentSource: TypeAlias = str | Callable[..., Environment] | Environment
+_KINDS = gymnasium.Env, VectorEnv, PyEnvironment
+_NO_CHANGES = (
+    "spec",
+    "_np_random",
+    "_np_random_seed",
+)  # A constructor alone does not repeat these.
 
 
 def is_source(value: object) -> bool:
     """Returns whether `load` can make environments from `value`."""
-    is_environment = isinstance(value, gymnasium.Env | py_environment.PyEnvironment)
-    return is_environment or callable(value) or (isinstance(value, str) and bool(value))
+    return isinstance(value, _KINDS) or callable(value) or (isinstance(value, str) and bool(value))
 
 
 @gin.configurable
@@ -44,15 +50,16 @@ def load(
     workers: int = 0,
     worker_timeout: float = 120.0,
     worker_start_method: str | None = None,
-) -> py_environment.PyEnvironment:
-    """Returns the named environment as a `PyEnvironment`.
+) -> PyEnvironment:
+    """Returns the named environment as a `PyEnvironment` that copies and checks all values.
 
     Args:
         environment_name: Any id that `gymnasium.make` takes, `module:Id` included; also
             `BitFlip-v0`, and `MinAtar/...`, `ALE/...`, `Fetch...` and `bsuite/DeepSea-v0` if their
             packages are installed.
-            Or a function that returns a new Gymnasium environment or `PyEnvironment`, or such an
-            environment itself, which is copied.
+            Or a function that returns a new Gymnasium environment, vector environment or
+            `PyEnvironment`. Or one of those itself, which is copied; a vector environment only if
+            there is a `batch_size`.
         discount: The discount of each step that does not terminate.
         max_episode_steps: Replaces the registered time limit; 0 removes it. As in `suite_gym`, it
             counts the steps outside `gym_env_wrappers`, so an action that they repeat counts once.
@@ -60,7 +67,8 @@ def load(
         env_wrappers: Applied to the `PyEnvironment`.
         gym_kwargs: For the environment's constructor, or for the function.
         seed: Seeds the first reset.
-        batch_size: If set, that many copies are stepped as one batch, each with its own seed.
+        batch_size: If set, that many copies are stepped as one batch, each with its own seed. Of
+            a vector environment, as many are made as give at least that size.
         render_mode: "rgb_array" makes `render()` work.
         workers: If not 0, the batch is shared among this many processes, or one for each copy if
             those are fewer. A worker that dies, hangs or fails raises a `RuntimeError` with its
@@ -91,8 +99,15 @@ def load(
         if isinstance(environment_name, str):
             options["max_episode_steps"] = -1  # Gymnasium's own limit would be inside the wrappers.
 
-    def make() -> py_environment.PyEnvironment:
-        env: Any = _make(environment_name, options)
+    def make() -> PyEnvironment:
+        is_as_given = isinstance(environment_name, VectorEnv) and batch_size is None and not options
+        env: Any = environment_name if is_as_given else _make(environment_name, options)
+        if isinstance(env, VectorEnv):
+            if gym_env_wrappers or env_wrappers or max_episode_steps is not None:
+                raise ValueError(
+                    "Give a vector environment its wrappers and limit where it is made."
+                )
+            return wrappers.VectorAdapter(env, discount, seed)
         if isinstance(env, gymnasium.Env):
             if not isinstance(environment_name, str):
                 _require_no_shorter_limit(env, max_episode_steps)
@@ -101,7 +116,7 @@ def load(
                 env = wrapper(env)
             if max_episode_steps:
                 env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
-            env = GymnasiumWrapper(env, discount, seed)
+            env = wrappers.GymnasiumWrapper(env, discount, seed)
         elif gym_env_wrappers or discount != 1:
             raise ValueError("A PyEnvironment takes no gym_env_wrappers and no discount.")
         else:
@@ -109,7 +124,7 @@ def load(
             seeding.seed_if_possible(env, seed)
         for wrapper in env_wrappers:
             env = wrapper(env)
-        return env
+        return env if type(env) is wrappers.GymnasiumWrapper else wrappers.Checked(env)
 
     workers = checks.integer("workers", workers, 0, limits.NUM_ENVS)
     if batch_size is None:
@@ -117,30 +132,16 @@ def load(
             raise ValueError("workers share a batch of environments, so they need batch_size.")
         return make()
     batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
-    if batch_size > 1 and isinstance(
-        environment_name, gymnasium.Env | py_environment.PyEnvironment
-    ):
-        copies = [_make(environment_name, options) for _ in range(2)]
-        seeding.require_seedable(
-            *(
-                GymnasiumWrapper(each) if isinstance(each, gymnasium.Env) else each
-                for each in copies
-            )
-        )
+    if batch_size > 1 and isinstance(environment_name, gymnasium.Env | PyEnvironment):
+        is_gym = isinstance(environment_name, gymnasium.Env)
+        copies: list[Any] = [_make(environment_name, options) for _ in range(2)]
+        seeding.require_seedable(*map(wrappers.GymnasiumWrapper, copies) if is_gym else copies)
     if workers:
         checks.one_of("worker_start_method", worker_start_method, (None, *START_METHODS))
-        return WorkerBatch(
-            make,
-            batch_size,
-            workers,
-            seed=seed,
-            timeout=checks.positive("worker_timeout", worker_timeout),
-            start_method=worker_start_method,
-            env_id=environment_name if isinstance(environment_name, str) else None,
-        )
-    batch = BatchedGymnasium([make() for _ in range(batch_size)])
-    batch.seed(seed)
-    return batch
+        timeout = checks.positive("worker_timeout", worker_timeout)
+        env_id = environment_name if isinstance(environment_name, str) else ""
+        return WorkerBatch(make, batch_size, seed, workers, timeout, worker_start_method, env_id)
+    return Batch(make, batch_size, seed)
 
 
 def _require_no_shorter_limit(env: gymnasium.Env[Any, Any], max_episode_steps: int | None) -> None:
@@ -152,12 +153,10 @@ def _require_no_shorter_limit(env: gymnasium.Env[Any, Any], max_episode_steps: i
         )
 
 
-def _checked_wrappers(
-    name: str, wrappers: Iterable[Callable[..., Any]]
-) -> list[Callable[..., Any]]:
-    listed = list(wrappers) if isinstance(wrappers, Iterable) else None
+def _checked_wrappers(name: str, given: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    listed = list(given) if isinstance(given, Iterable) else None
     if listed is None or not all(map(callable, listed)):
-        raise ValueError(f"{name} must be a list of wrappers, got {wrappers!r}.")
+        raise ValueError(f"{name} must be a list of wrappers, got {given!r}.")
     return listed
 
 
@@ -170,25 +169,45 @@ def _takes_render_mode(source: EnvironmentSource) -> bool:
 def _make(source: EnvironmentSource, options: dict[str, Any]) -> Environment:
     if isinstance(source, str):
         return _make_by_id(source, options)
-    if not isinstance(source, gymnasium.Env | py_environment.PyEnvironment):
-        env = source(**options)
-    elif options:
+    if isinstance(source, _KINDS) and options:
         raise ValueError("gym_kwargs cannot be applied to an environment that is already made.")
-    else:
-        try:
-            env = copy.deepcopy(source)
-        except (TypeError, copy.Error) as error:
-            raise ValueError(
-                f"{source} cannot be copied ({error}). Pass a function that makes a new one."
-            ) from error
-    if isinstance(env, gymnasium.Env):
-        return env
-    if not isinstance(env, py_environment.PyEnvironment) or env.batched:
+    env = _copy(source) if isinstance(source, _KINDS) else source(**options)
+    if not isinstance(env, _KINDS) or (isinstance(env, PyEnvironment) and env.batched):
         raise ValueError(
-            f"The function must return one gymnasium.Env or one PyEnvironment, neither batched nor "
-            f"wrapped for TensorFlow, but it returned {env!r}."
+            "The function must return a gymnasium.Env, a gymnasium.vector.VectorEnv, or one "
+            f"PyEnvironment that is not batched, but it returned {env!r}."
         )
     return env
+
+
+def _copy(source: Environment) -> Environment:
+    """Returns a deep copy. `EzPickle` constructs one anew, so that is compared with its source."""
+    original = wrappers.layers(source)[-1]
+    try:
+        if any(isinstance(layer, AsyncVectorEnv) for layer in wrappers.layers(source)):
+            raise copy.Error("it has processes")
+        env = copy.deepcopy(source)
+        copied = vars(wrappers.layers(env)[-1])
+        for name in vars(original) if isinstance(original, gymnasium.utils.EzPickle) else ():
+            if name in _NO_CHANGES:
+                copied[name] = copy.deepcopy(vars(original)[name])
+            elif _state(vars(original)[name]) != _state(copied.get(name)):
+                raise copy.Error(f"a copy is constructed anew, and gets another {name}")
+    except (TypeError, RecursionError, copy.Error) as error:
+        raise ValueError(
+            f"{source} cannot be copied ({error}). Pass a function that makes a new one."
+        ) from error
+    return env
+
+
+def _state(value: object) -> object:
+    """Returns something that is equal for equal attributes, as far as that can be told."""
+    if isinstance(value, gymnasium.Space | dict | list | tuple):
+        return repr(value)
+    try:
+        return pickle.dumps(value)
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return type(value)
 
 
 def _make_by_id(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:

@@ -1,126 +1,81 @@
-"""Gymnasium environments as `PyEnvironment`s, one at a time or as a batch."""
+"""The boundary between an environment and the library, at which values are copied and checked.
+
+An environment gets an action of its own, and the library gets new arrays that fit their specs.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
-from numpy.typing import ArrayLike
-from tf_agents.environments import py_environment
-from tf_agents.environments import wrappers as stock_wrappers
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.environments.wrappers import PyEnvironmentBaseWrapper
 from tf_agents.trajectories import StepType, TimeStep
 from tf_agents.typing import types
-from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
 from per_tfagents.environments import seeding, spaces
 
-_FIRST, _MID, _LAST = int(StepType.FIRST), int(StepType.MID), int(StepType.LAST)
-# The fields of a `TimeStep`, before they are made into arrays.
-PlainStep = tuple[int, float, float, types.NestedArray]
+Info = dict[str, Any]
+_MISFITS = ValueError, TypeError, LookupError
 
 
-class GymnasiumWrapper(py_environment.PyEnvironment):
-    """One Gymnasium environment. Termination gives discount 0, and truncation keeps `discount`.
-
-    The step after an episode's last resets the environment and ignores its action.
-
-    Args:
-        gym_env: The environment. Its spaces must be Box, Discrete, MultiDiscrete or MultiBinary, or
-            a Dict or Tuple of them.
-        discount: The discount of each step that does not terminate.
-        seed: Seeds the first reset.
+class Adapter(PyEnvironment):
+    """What the adapters of one Gymnasium environment and of a vector environment share.
 
     Attributes:
         gym: The Gymnasium environment.
-
-    Raises:
-        TypeError: If `gym_env` is no Gymnasium environment.
-        ValueError: If a space is of another kind. Also from `reset` and `step`, if an observation
-            does not have its space's shape, or a reward is not one number.
+        observations: Converts its observations.
+        actions: Converts its actions.
     """
 
-    def __init__(
-        self, gym_env: gymnasium.Env[Any, Any], discount: float = 1.0, seed: int | None = None
-    ) -> None:
-        if not isinstance(gym_env, gymnasium.Env):
-            raise TypeError(f"GymnasiumWrapper takes a gymnasium.Env, got {type(gym_env)}.")
+    def __init__(self, gym: Any, discount: float, seed: int | None, outer: spaces.Shape) -> None:
         super().__init__()
-        self.gym = gym_env
+        self.gym, self._outer = gym, outer
+        self.observations, self.actions = (
+            spaces.Converter(getattr(gym, f"{'single_' * len(outer)}{name}_space"), name)
+            for name in ("observation", "action")
+        )
+        self._check_reward = spaces.checker(self.reward_spec(), "reward")
         self._discount = checks.fraction("discount", discount)
-        self._observations = spaces.converter(gym_env.observation_space, "observation")
-        self._actions = spaces.converter(gym_env.action_space, "action", is_action=True)
-        self._info: dict[str, Any] = {}
-        self._over = True
+        self._info: Any = {}
         self.seed(seed)
+
+    @property
+    def batched(self) -> bool:
+        """Whether it is a vector environment."""
+        return bool(self._outer)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of a vector environment, or None."""
+        return self._outer[0] if self._outer else None
 
     def observation_spec(self) -> types.NestedArraySpec:
         """Returns the spec of one environment's observation."""
-        return self._observations.spec
+        return self.observations.spec
 
     def action_spec(self) -> types.NestedArraySpec:
         """Returns the spec of one environment's action."""
-        return self._actions.spec
+        return self.actions.spec
 
     def seed(self, seed: int | None) -> None:
         """Seeds the next reset. Later resets go on from there."""
         self._seed = None if seed is None else checks.integer("seed", seed, 0)
 
-    def plain_reset(self) -> PlainStep:
-        """Does what `reset` does, but returns a plain tuple, which a batch stacks faster."""
-        seeding.seed_spaces(self.gym, self._seed)
-        observation, self._info = self.gym.reset(seed=self._seed)
-        self._seed, self._over = None, False
-        return _FIRST, 0.0, 1.0, self._converted(observation)
-
-    def plain_step(self, action: types.NestedArray) -> PlainStep:
-        """Does what `step` does, but returns a plain tuple, which a batch stacks faster."""
-        if self._over:
-            return self.plain_reset()
-        observation, reward, terminated, truncated, self._info = self.gym.step(
-            self._actions.to_gym(action)
-        )
-        self._over = bool(terminated or truncated)
-        discount = 0.0 if terminated else self._discount
+    def _checked(self, observation: Any, reward: Any) -> tuple[Any, np.ndarray]:
         try:
-            reward = float(reward)
-        except (TypeError, ValueError):
-            raise self._misbehaved(f"a reward that is not one number: {reward!r}") from None
-        return _LAST if self._over else _MID, reward, discount, self._converted(observation)
-
-    def _converted(self, observation: Any) -> types.NestedArray:
-        try:
-            return self._observations.from_gym(observation)
-        except (ValueError, TypeError, LookupError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise self._misbehaved(f"an observation that does not fit its space: {cause}") from None
-
-    def _misbehaved(self, what: str) -> ValueError:
-        name = self.gym.spec.id if self.gym.spec else type(self.gym.unwrapped).__name__
-        return ValueError(f"The environment {name} returned {what}.")
-
-    def _reset(self) -> TimeStep:
-        return _time_step(*self.plain_reset())
-
-    def _step(self, action: types.NestedArray) -> TimeStep:
-        return _time_step(*self.plain_step(action))
-
-    def get_info(self) -> dict[str, Any]:
-        """Returns the `info` of the last step or reset."""
-        return self._info
+            outer = self._outer
+            return self.observations.from_gym(observation, outer), self._check_reward(reward, outer)
+        except _MISFITS as error:
+            raise _misfit(self, error) from None
 
     def render(self, mode: str = "rgb_array") -> Any:
-        """Returns what the environment renders.
-
-        Args:
-            mode: The `render_mode` that the environment was made with.
-
-        Raises:
-            ValueError: If it was made with another.
-        """
+        """Returns what the environment renders. It must have been made with that `render_mode`."""
         if self.gym.render_mode != mode:
             raise ValueError(
                 f"The environment has render_mode={self.gym.render_mode!r}. Load it with "
@@ -133,147 +88,187 @@ class GymnasiumWrapper(py_environment.PyEnvironment):
         self.gym.close()
 
 
-def _innermost(env: Any) -> object:
-    while isinstance(env, stock_wrappers.PyEnvironmentBaseWrapper):
-        env = env.wrapped_env()
-    return env.gym.unwrapped if isinstance(env, GymnasiumWrapper) else env
+class GymnasiumWrapper(Adapter):
+    """One Gymnasium environment. Termination gives discount 0, and truncation keeps `discount`.
 
+    The step after an episode's last resets the environment and ignores its action.
 
-def _stepper(env: py_environment.PyEnvironment) -> Callable[[types.NestedArray], PlainStep]:
-    if type(env) is GymnasiumWrapper:  # A subclass may have its own `_step`.
-        return env.plain_step
-    return functools.partial(_step, env)
+    Args:
+        gym_env: The environment. Its spaces must be Box, Discrete, MultiDiscrete or MultiBinary, or
+            a Dict or Tuple of them.
+        discount: The discount of each step that does not terminate.
+        seed: Seeds the first reset.
 
-
-class BatchedGymnasium(py_environment.PyEnvironment):
-    """Steps several environments in turn. Each resets by itself, through its boundary step.
-
-    `BatchedPyEnvironment` does the same, but spends more on nests than CartPole does on physics.
+    Raises:
+        TypeError: If `gym_env` is no Gymnasium environment.
+        ValueError: If a space is of another kind. Also from `reset` and `step`, if an observation
+            does not fit its space, or a reward is not one finite number.
     """
 
-    def __init__(self, envs: Sequence[py_environment.PyEnvironment]) -> None:
-        super().__init__()
-        if len({id(_innermost(env)) for env in envs}) < len(envs):
-            raise ValueError(
-                "The function must return a new environment each time that it is called."
-            )
-        self.envs = list(envs)
-        self.prototype = self.envs[0]
-        self._steppers = [_stepper(env) for env in envs]
-        # A `PyEnvironment` often returns other dtypes than it declares.
-        self._may_differ = any(type(env) is not GymnasiumWrapper for env in envs)
-
-    @property
-    def batched(self) -> bool:
-        """Always true."""
-        return True
-
-    @property
-    def batch_size(self) -> int:
-        """The number of environments."""
-        return len(self.envs)
-
-    def observation_spec(self) -> types.NestedArraySpec:
-        """Returns the spec of one environment's observation."""
-        return self.envs[0].observation_spec()
-
-    def action_spec(self) -> types.NestedArraySpec:
-        """Returns the spec of one environment's action."""
-        return self.envs[0].action_spec()
-
-    def seed(self, seed: int | None) -> None:
-        """Gives each environment its own seed. Batches with nearby seeds share none."""
-        self.seed_each(seeding.seeds_for(seed, len(self.envs)))
-
-    def seed_each(self, seeds: Sequence[int | None]) -> None:
-        """Gives the environments these seeds."""
-        for env, own in zip(self.envs, seeds, strict=True):
-            seeding.seed_if_possible(env, own)
+    def __init__(
+        self, gym_env: gymnasium.Env[Any, Any], discount: float = 1.0, seed: int | None = None
+    ) -> None:
+        if not isinstance(gym_env, gymnasium.Env):
+            raise TypeError(f"GymnasiumWrapper takes a gymnasium.Env, got {type(gym_env)}.")
+        super().__init__(gym_env, discount, seed, ())
 
     def _reset(self) -> TimeStep:
-        return self._stack(
-            [
-                env.plain_reset() if type(env) is GymnasiumWrapper else env.reset()
-                for env in self.envs
-            ]
-        )
+        seeding.seed_spaces(self.gym, self._seed)
+        seen, self._info = self.gym.reset(seed=self._seed)
+        self._seed, self._over = None, False
+        return self._time_step(StepType.FIRST, 0.0, 1.0, seen)
 
     def _step(self, action: types.NestedArray) -> TimeStep:
-        actions = _unstack(action)
-        if len(actions) != len(self.envs):
-            raise ValueError(f"Got {len(actions)} actions for {len(self.envs)} environments.")
-        return self._stack([step(a) for step, a in zip(self._steppers, actions, strict=True)])
+        if self._over:
+            return self._reset()
+        action = self.actions.to_gym(action, ())
+        seen, reward, terminated, truncated, self._info = self.gym.step(action)
+        self._over = bool(terminated or truncated)
+        step_type = StepType.LAST if self._over else StepType.MID
+        return self._time_step(step_type, reward, 0.0 if terminated else self._discount, seen)
 
-    def _stack(self, steps: list[PlainStep]) -> TimeStep:
-        step_types, rewards, discounts, observations = zip(*steps, strict=True)
-        if not self._may_differ:
-            return _time_step(step_types, rewards, discounts, _stack(observations))
-        spec = self.observation_spec()
-        stacked = nest_utils.map_structure_up_to(
-            spec, lambda leaf, *values: np.array(values, leaf.dtype), spec, *observations
+    def _time_step(self, step_type: Any, reward: Any, discount: float, seen: Any) -> TimeStep:
+        observation, reward = self._checked(seen, reward)
+        return TimeStep(step_type, reward, np.array(discount, np.float32), observation)
+
+    def get_info(self) -> Info:
+        """Returns the `info` of the last step or reset."""
+        return self._info
+
+
+class VectorAdapter(Adapter):
+    """A Gymnasium vector environment, with the time steps that `GymnasiumWrapper`s would give.
+
+    Next-step autoreset is TF-Agents' boundary step. In the other modes no environment can sit that
+    step out, so it takes one in an episode that is thrown away, and is then reset again.
+    """
+
+    def __init__(self, gym: Any, discount: float, seed: int | None) -> None:
+        super().__init__(gym, discount, seed, (gym.num_envs,))
+        # Gymnasium 1.3 keeps the mode in metadata that other vector environments may share.
+        declared = gym.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(gym.unwrapped, "autoreset_mode", declared))
+
+    def _reset(self) -> TimeStep:
+        seen, info = self.gym.reset(seed=self._seed and self._seed % 2**30)  # ALE's are int32.
+        self._seed, self._over = None, np.zeros(self._outer, bool)
+        self._info = [(info, index) for index in range(self.gym.num_envs)]
+        observation, zeros = self._checked(seen, self._over)
+        return TimeStep(zeros.astype(np.int32), zeros, zeros + 1, observation)
+
+    def _step(self, action: types.NestedArray) -> TimeStep:
+        seen, reward, *flags, info = self.gym.step(self.actions.to_gym(action, self._outer))
+        observation, reward = self._checked(seen, reward)
+        terminated, ended = np.array(flags[0], bool), np.logical_or(*flags)
+        first, last = self._over, ended & ~self._over
+        self._info = [(info, index) for index in range(len(first))]
+        if self._mode != AutoresetMode.NEXT_STEP:
+            self._restart(first | ended & (self._mode == AutoresetMode.DISABLED), observation)
+        for index in np.flatnonzero(last & (self._mode == AutoresetMode.SAME_STEP)):
+            try:
+                _put(observation, index, self.observations.from_gym(info["final_obs"][index], ()))
+            except _MISFITS as error:
+                raise _misfit(self, error) from None
+            self._info[index] = info.get("final_info", info), index
+        self._over = last
+        return TimeStep(
+            np.where(first, StepType.FIRST, np.where(last, StepType.LAST, StepType.MID)),
+            np.where(first, np.float32(0), reward),
+            np.where(first, 1, self._discount * ~terminated).astype(np.float32),
+            observation,
         )
-        return _time_step(step_types, rewards, discounts, stacked)
 
-    def get_info(self) -> list[dict[str, Any]]:
-        """Returns each environment's last `info`."""
-        return [info_of(env) for env in self.envs]
+    def _restart(self, mask: np.ndarray, observation: types.NestedArray) -> None:
+        """Resets some environments, and puts in the first observations of those that were over."""
+        if not mask.any():
+            return
+        seen, info = self.gym.reset(options={"reset_mask": mask.copy()})
+        fresh, _ = self._checked(seen, mask)
+        for index in np.flatnonzero(self._over):
+            self._info[index] = info, index
 
-    def render(self, mode: str = "rgb_array") -> Any:
-        """Returns what each environment renders."""
-        return [env.render(mode) for env in self.envs]
+        def take(old: np.ndarray, new: np.ndarray) -> None:
+            if not np.array_equal(old[~mask], new[~mask]):
+                raise ValueError(
+                    f"{self.gym} changed other environments than those in reset_mask. Make it with "
+                    "next-step autoreset."
+                )
+            old[self._over] = new[self._over]
 
-    def close(self) -> None:
-        """Closes every environment."""
-        for env in self.envs:
-            env.close()
+        spaces.map_leaves(take, observation, fresh)
 
-
-def attribute_of(env: py_environment.PyEnvironment, name: str) -> Any:
-    """Returns an attribute of the outermost wrapper or environment that has it, or None."""
-    if hasattr(env, name) or not hasattr(env, "gym"):  # TF-Agents' wrappers pass both on.
-        return getattr(env, name, None)
-    try:
-        return env.gym.get_wrapper_attr(name)
-    except AttributeError:
-        return None
-
-
-def info_of(env: py_environment.PyEnvironment) -> dict[str, Any]:
-    """Returns an environment's last `info`, which is empty if it has none."""
-    try:
-        return env.get_info() or {}
-    except NotImplementedError:
-        return {}
+    def get_info(self) -> list[Info]:
+        """Returns each environment's `info` of the last step or reset."""
+        return [_own_info(*each) for each in self._info]
 
 
-def _step(env: py_environment.PyEnvironment, action: types.NestedArray) -> TimeStep:
-    """Resets after a last step, which a `PyEnvironment` need not do by itself."""
-    before = env.current_time_step()
-    return env.reset() if before is None or before.is_last() else env.step(action)
+def _put(batch: types.NestedArray, index: int, value: types.NestedArray) -> None:
+    spaces.map_leaves(lambda array, leaf: array.__setitem__(index, leaf), batch, value)
 
 
-def _time_step(
-    step_type: ArrayLike, reward: ArrayLike, discount: ArrayLike, observation: types.NestedArray
-) -> TimeStep:
-    return TimeStep(
-        np.array(step_type, np.int32),
-        np.array(reward, np.float32),
-        np.array(discount, np.float32),
-        observation,
-    )
+def _own_info(info: Any, index: int) -> Any:
+    """Picks one environment's part of an `info`, in which `_key` says who has `key`."""
+    if not isinstance(info, dict):
+        return info[index] if isinstance(info, list | tuple) or np.ndim(info) else info
+    masks = {f"_{key}" for key in info}
+    keys = [key for key in info if key not in masks and _own_info(info.get(f"_{key}", 1), index)]
+    return {key: _own_info(info[key], index) for key in keys}
 
 
-def _stack(values: Sequence[types.NestedArray]) -> types.NestedArray:
-    if isinstance(values[0], dict):
-        return {key: _stack([value[key] for value in values]) for key in values[0]}
-    if isinstance(values[0], tuple):
-        return tuple(map(_stack, zip(*values, strict=True)))
-    return np.array(values)
+class Checked(PyEnvironmentBaseWrapper):
+    """Gives any `PyEnvironment` the guarantees of a `GymnasiumWrapper`."""
+
+    def __init__(self, env: PyEnvironment) -> None:
+        super().__init__(env, handle_auto_reset=True)
+        self.time_step_spec, self.reward_spec = env.time_step_spec, env.reward_spec
+        self._checks = spaces.map_named(spaces.checker, env.time_step_spec())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)  # Or else a copy asks the environment that it still lacks.
+
+    def _reset(self) -> TimeStep:
+        return self._checked(self.wrapped_env().reset())
+
+    def _step(self, action: types.NestedArray) -> TimeStep:
+        return self._checked(self.wrapped_env().step(spaces.map_leaves(copy.copy, action)))
+
+    def _checked(self, step: TimeStep) -> TimeStep:
+        try:
+            return spaces.map_leaves(lambda check, value: check(value), self._checks, step)
+        except _MISFITS as error:
+            raise _misfit(self, error) from None
+
+    def get_info(self) -> Info:
+        """Returns the environment's last `info`, which is empty if it has none."""
+        try:
+            return self.wrapped_env().get_info() or {}
+        except NotImplementedError:
+            return {}
 
 
-def _unstack(batch: types.NestedArray) -> list[types.NestedArray]:
-    if isinstance(batch, dict):
-        return [dict(zip(batch, row, strict=True)) for row in _unstack(tuple(batch.values()))]
-    if isinstance(batch, tuple):
-        return list(zip(*map(_unstack, batch), strict=True))
-    return list(np.asarray(batch))
+def _misfit(env: PyEnvironment, error: Exception) -> ValueError:
+    inner = layers(env)[-1]
+    name = getattr(getattr(inner, "spec", None), "id", type(inner).__name__)
+    cause = f"it has no {error}" if isinstance(error, KeyError) else error
+    return ValueError(f"The environment {name} returned a step that does not fit: {cause}.")
+
+
+def layers(env: Any) -> list[Any]:
+    """Returns each wrapper of either library, from the outside in, and then the environment.
+
+    Of a `SyncVectorEnv`'s environments, that is the first.
+    """
+    if isinstance(env, PyEnvironmentBaseWrapper):
+        return [env, *layers(env.wrapped_env())]
+    if isinstance(env, Adapter | SyncVectorEnv):
+        return [env, *layers(env.gym if isinstance(env, Adapter) else env.envs[0])]
+    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
+
+
+def attributes(env: PyEnvironment, name: str) -> Iterator[Any]:
+    """Yields an attribute of each layer that has it, from the outside in."""
+    for layer in layers(env):
+        if hasattr(layer, name):
+            yield getattr(layer, name)
+        elif isinstance(layer, AsyncVectorEnv) and layer.call("has_wrapper_attr", name)[0]:
+            yield layer.call("get_wrapper_attr", name)[0]

@@ -176,13 +176,22 @@ class Collector:
 class Evaluator:
     """Plays one episode in each environment of a batch, always from the same seeds.
 
-    An episode is cut off after `max_steps` actions.
+    An episode is cut off after `max_steps` actions. Only the first `episodes` count, if that is
+    given, since a batch of vector environments may be larger than was asked for.
 
     Attributes:
         last_infos: The last `info` of each episode that ended in the latest play.
     """
 
-    def __init__(self, env: PyEnvironment, policy: TFPolicy, seed: int, max_steps: int) -> None:
+    def __init__(
+        self,
+        env: PyEnvironment,
+        policy: TFPolicy,
+        seed: int,
+        max_steps: int,
+        episodes: int | None = None,
+    ) -> None:
+        self._counts = np.arange(env.batch_size) < (episodes or env.batch_size)
         self.env = env
         self._actor = Actor(policy, env)
         self._seed = seed
@@ -192,7 +201,8 @@ class Evaluator:
     @classmethod
     def of(cls, experiment: Experiment, env: PyEnvironment, policy: TFPolicy) -> Self:
         """Returns the evaluator of a run."""
-        return cls(env, policy, settings.eval_seed(experiment), experiment.eval_max_steps)
+        seed = settings.eval_seed(experiment)
+        return cls(env, policy, seed, experiment.eval_max_steps, experiment.eval_episodes)
 
     def play(self) -> Generator[tuple[TimeStep, np.ndarray], None, None]:
         """Yields each time step, with the returns so far."""
@@ -203,8 +213,8 @@ class Evaluator:
         self.env.seed(self._seed)
         self._actor.reset()
         time_step = self.env.reset()
-        returns, playing = np.zeros(self.env.batch_size), np.ones(self.env.batch_size, bool)
-        yield time_step, returns
+        returns, playing = np.zeros(self.env.batch_size), self._counts.copy()
+        yield time_step, returns[self._counts]
         self.last_infos = []
         for step in range(self._max_steps):
             time_step = self.env.step(self._actor(time_step, step, "an evaluation")[0])
@@ -214,7 +224,7 @@ class Evaluator:
                 infos = self.env.get_info()
                 self.last_infos += [dict(infos[index]) for index in np.flatnonzero(ended)]
                 playing &= ~ended
-            yield time_step, returns
+            yield time_step, returns[self._counts]
             if not playing.any():
                 return
 

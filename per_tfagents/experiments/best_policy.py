@@ -25,7 +25,7 @@ from per_tfagents.agents import registry
 from per_tfagents.environments.interface import Interface
 from per_tfagents.experiments import checkpoints, masks
 from per_tfagents.experiments.folder import RunFolder
-from per_tfagents.experiments.serving import Serving
+from per_tfagents.experiments.serving import Serving, has_plain_keys
 
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 
@@ -185,6 +185,8 @@ class BestPolicy:
                 functions[masks.EXPORTED_NAME] = legality
             for name, function in functions.items():
                 saver.register_function(name, function, agent.time_step_spec.observation)
+            if not has_plain_keys((policy.time_step_spec, policy.policy_step_spec)):
+                del saver.signatures["action"]
             specs = policy.collect_data_spec, policy.policy_state_spec
             serving = Serving(saver.policy, *specs, self._interface)
             saver.signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = serving.signature()

@@ -21,7 +21,7 @@ from tf_agents.specs import tensor_spec
 from per_tfagents._compat import gin_config
 from per_tfagents._util import checks, gin_names
 from per_tfagents.agents import registry
-from per_tfagents.environments import suite_gymnasium, wrappers
+from per_tfagents.environments import interface, suite_gymnasium, wrappers
 from per_tfagents.experiments import factories, masks, python_values
 from per_tfagents.experiments.factories import normalizer, observations, options
 from per_tfagents.experiments.settings import Experiment
@@ -40,7 +40,11 @@ def seed_globally(experiment: Experiment, env_steps: int = 0) -> None:
 
 def make_env(experiment: Experiment) -> PyEnvironment:
     """Returns the batch of environments that training collects from."""
-    return _load(experiment, experiment.seed, experiment.num_envs)
+    env = _load(experiment, experiment.seed, experiment.num_envs)
+    if obstacle := interface.obstacle_to_export(env.prototype):
+        env.close()
+        raise ValueError(obstacle)
+    return env
 
 
 def make_eval_env(
@@ -163,7 +167,7 @@ def make_hindsight(experiment: Experiment, env: PyEnvironment) -> Hindsight | No
     if (hindsight := experiment.hindsight) is None:
         return None
     functions = {
-        name: getattr(hindsight, name) or wrappers.attribute_of(env.prototype, name)
+        name: getattr(hindsight, name) or next(wrappers.attributes(env.prototype, name), None)
         for name in ("compute_reward", "compute_terminated")
     }
     with gin_config.empty_config():

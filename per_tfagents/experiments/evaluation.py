@@ -48,13 +48,14 @@ def evaluate(
     policy, resolved = best_policy.load(root).policy, resolution.resolve(experiment)
     experiment = resolved.experiment
     seed = settings.eval_seed(experiment) if seed is None else seed
+    episodes, limit = episodes or experiment.eval_episodes, experiment.eval_max_steps
     with resolved.active():
         building.seed_globally(experiment)
         with building.make_eval_env(experiment, episodes) as env:
             bindings.Audit().refuse_ignored(all_built=False)
-            returns = acting.Evaluator(env, policy, seed, experiment.eval_max_steps).returns()
+            returns = acting.Evaluator(env, policy, seed, limit, episodes).returns()
         if video_file is not None:
             with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:
-                evaluator = acting.Evaluator(env, policy, seed, experiment.eval_max_steps)
+                evaluator = acting.Evaluator(env, policy, seed, limit, 1)
                 video.record(evaluator, getattr(policy, "action_statistics", None), video_file)
     return returns

@@ -35,7 +35,7 @@ def make_collector(
     if experiment.actor_priorities:
         td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
     hindsight = building.make_hindsight(experiment, env)
-    observer = replay.observer(experiment.num_envs, td_error_fn=td_error_fn, hindsight=hindsight)
+    observer = replay.observer(env.batch_size, td_error_fn=td_error_fn, hindsight=hindsight)
     return acting.Collector(env, agent.collect_policy, observer)
 
 

@@ -25,6 +25,12 @@ def leaf_names(spec: types.NestedSpec, whole: str) -> list[str]:
     return names
 
 
+def has_plain_keys(spec: types.NestedSpec) -> bool:
+    """Returns whether TensorFlow can name each leaf by its keys, as `PolicySaver` has it do."""
+    names = [re.sub(r"[./>-]", "_", path) for path, _ in nest_utils.flatten_with_joined_paths(spec)]
+    return len(set(names)) == len(names) and bool(re.fullmatch(r"\w*", "".join(names), re.ASCII))
+
+
 class Serving:
     """Wraps a policy's `action` in the conversions that a run's environment wrapper made.
 

@@ -42,8 +42,8 @@ def faulty(fault):
         (["--gin_param=import no_such_module"], "no_such_module"),
         (["--gin_param=include 'no_such.gin'"], "no_such.gin"),
         (["--env=Nothing-v0"], "Unknown environment 'Nothing-v0'"),
-        (faulty("shape"), "Faulty-v0 returned an observation that does not fit its space: obs"),
-        (faulty("reward"), "Faulty-v0 returned a reward that is not one number"),
+        (faulty("shape"), "Faulty-v0 returned a step that does not fit: observation has shape"),
+        (faulty("reward"), "Faulty-v0 returned a step that does not fit: reward has shape"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it(cli, arguments, message):

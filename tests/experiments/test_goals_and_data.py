@@ -144,7 +144,7 @@ def test_a_dataset_with_nested_float64_and_shifted_spaces(any_buffer):
     dataset = minari.create_dataset_from_buffers(
         "nested-v0", episodes, observation_space=observations, action_space=actions
     )
-    spec = per.environments.spaces.converter(observations, "observation").spec
+    spec = per.environments.spaces.Converter(observations, "observation").spec
     replay = any_buffer(SPEC._replace(observation=spec))
     per.add_minari_dataset(replay, "nested-v0")
     items, _ = contents(replay, lambda items: items.observation["at"][:, 0, 0])
@@ -156,3 +156,9 @@ def test_a_dataset_with_nested_float64_and_shifted_spaces(any_buffer):
     )
     with pytest.raises(ValueError, match="observation space"):
         per.add_minari_dataset(any_buffer(), dataset)
+    episodes[1].observations["card"][1] = 8
+    wrong = minari.create_dataset_from_buffers(
+        "wrong-v0", episodes, observation_space=observations, action_space=actions
+    )
+    with pytest.raises(ValueError, match=r"episode 1 .* observation/card is \[5 8 7\], outside"):
+        per.add_minari_dataset(replay, wrong)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces as gym_spaces
 from tf_agents.typing import types
 
 from per_tfagents._util import extras
@@ -59,7 +58,7 @@ def require_same_spaces(dataset: Dataset, data_spec: types.NestedSpec) -> None:
     """Raises `ValueError` unless the dataset's spaces are the ones that the spec describes."""
     for name, ours in (("observation", data_spec.observation), ("action", data_spec.action)):
         space = getattr(dataset, f"{name}_space")
-        theirs = spaces.converter(space, name, is_action=name == "action").spec
+        theirs = spaces.Converter(space, name).spec
         try:
             fits = tf.nest.map_structure(_fits, theirs, ours, check_types=False)
         except (TypeError, ValueError):
@@ -71,23 +70,22 @@ def require_same_spaces(dataset: Dataset, data_spec: types.NestedSpec) -> None:
             )
 
 
-def _from_zero(space: gym_spaces.Space[Any], values: Any) -> types.NestedArray:
-    """Makes the discrete values of a whole episode start at 0, as an environment's wrapper does."""
-    if isinstance(space, gym_spaces.Dict):
-        return {key: _from_zero(part, values[key]) for key, part in space.items()}
-    if isinstance(space, gym_spaces.Tuple):
-        return tuple(map(_from_zero, space, values))
-    start = getattr(space, "start", None)
-    return np.asarray(values) if start is None else np.asarray(values) - start
+def _converted(dataset: Dataset, episode: Any, name: str, steps: int) -> types.NestedArray:
+    """Checks and converts an episode's observations or actions, as an environment's are."""
+    converter = spaces.Converter(getattr(dataset, f"{name}_space"), name)
+    try:
+        return converter.from_gym(getattr(episode, f"{name}s"), (steps,))
+    except ValueError as error:
+        raise ValueError(f"In episode {episode.id} of the dataset {dataset.id}, {error}.") from None
 
 
 def _transitions_of(dataset: Dataset, episode: Any) -> dict[str, types.NestedArray]:
-    observations = _from_zero(dataset.observation_space, episode.observations)
+    observations = _converted(dataset, episode, "observation", len(episode) + 1)
     truncated = np.array(episode.truncations, bool)
     truncated[-1:] = True
     return {
         "observations": tf.nest.map_structure(lambda x: x[:-1], observations),
-        "actions": _from_zero(dataset.action_space, episode.actions),
+        "actions": _converted(dataset, episode, "action", len(episode)),
         "rewards": np.asarray(episode.rewards),
         "next_observations": tf.nest.map_structure(lambda x: x[1:], observations),
         "terminated": np.asarray(episode.terminations),

@@ -1,0 +1,105 @@
+"""Gymnasium's vector environments, in each autoreset mode."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import per_tfagents as per
+from per_tfagents.experiments import evaluation
+
+load = per.suite_gymnasium.load
+
+
+class Steps(gymnasium.Env):
+    """Action 2 adds two to a count, and 1 adds one. It terminates at 4, and is cut off at 3."""
+
+    observation_space = spaces.Dict(count=spaces.Discrete(6, start=-1), half=spaces.Box(0, 9, (1,)))
+    action_space = spaces.Discrete(2, start=1)
+
+    def look(self):
+        return {"count": self.count, "half": np.float32([self.count / 2])}
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return self.look(), {"new": True}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert self.count < 3
+        self.count += int(action)
+        info = {"count": self.count} | ({"end": {"even": True}} if self.count == 4 else {})
+        return self.look(), float(self.count), self.count == 4, self.count == 3, info
+
+
+def play(env):
+    with env:
+        actions = np.random.default_rng(0).integers(0, 2, (40, env.batch_size))
+        return [(env.reset(), env.get_info())] + [(env.step(a), env.get_info()) for a in actions]
+
+
+def assert_same(ours, theirs):
+    same = functools.partial(np.testing.assert_array_equal, strict=True)
+    for (step, info), (expected_step, expected_info) in zip(ours, theirs, strict=True):
+        tf.nest.map_structure(same, step, expected_step)
+        assert info == expected_info
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_every_mode_gives_the_steps_and_infos_of_single_environments(kind, mode):
+    vector = kind([Steps] * 3, autoreset_mode=mode, copy=False)
+    SyncVectorEnv([Steps])  # It may change the mode in the first one's metadata.
+    assert_same(play(load(vector, 0.5)), play(load(Steps, 0.5, batch_size=3)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_has_as_many_vector_environments_as_it_needs(workers):
+    batch = load(SyncVectorEnv([Steps] * 2), batch_size=5, workers=workers)
+    assert_same(play(batch), play(load(Steps, batch_size=6)))
+
+
+def test_a_seed_repeats_and_reaches_each_environment():
+    def starts(seed):
+        env = load(lambda: gymnasium.make_vec("CartPole-v1", 2), seed=seed, batch_size=4)
+        return env.reset().observation[:, 0].tolist()
+
+    assert starts(0) == starts(0)
+    assert len({*starts(0), *starts(1)}) == 8
+
+
+class IgnoresTheMask(gymnasium.vector.VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+
+def test_what_cannot_work_is_refused():
+    with pytest.raises(ValueError, match="other environments than those in reset_mask"):
+        play(load(IgnoresTheMask(SyncVectorEnv([Steps] * 3, autoreset_mode="SameStep"))))
+    with pytest.raises(ValueError, match="where it is made"):
+        load(SyncVectorEnv([Steps]), max_episode_steps=5)
+    vector = AsyncVectorEnv([Steps])
+    with pytest.raises(ValueError, match=r"it has processes.* Pass a function"):
+        load(vector, batch_size=2)
+    vector.close()
+
+
+def test_a_run_trains_on_every_environment_and_evaluates_as_many_as_asked(tmp_path):
+    experiment = per.Experiment(
+        lambda: SyncVectorEnv([Steps] * 3, autoreset_mode="SameStep"),
+        steps=60,
+        num_envs=2,
+        eval_episodes=4,
+        log_info=["count"],
+    )
+    with per.train(experiment, tmp_path, verbose=False) as run:
+        items = run.replay.gather_all()
+        assert run.metrics[-1]["eval_count"] in (3, 4)
+    counts = items.observation["count"].numpy()
+    assert (counts[:, 1] - counts[:, 0]).tolist() == (items.action[:, 0] + 1).numpy().tolist()
+    assert per.load_policy(tmp_path).act(Steps().reset()[0]) in (1, 2)
+    assert len(evaluation.evaluate(experiment, tmp_path)) == 4
