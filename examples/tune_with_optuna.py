@@ -15,7 +15,7 @@ STEPS = flags.DEFINE_integer("steps", 20_000, "Environment steps in a trial.")
 def objective(trial: optuna.Trial) -> float:
     learning_rate = trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)
     experiment = per.load_config(
-        "cartpole_in_graph",
+        "cartpole_per",
         bindings=[
             f"dqn_agent.learning_rate = {learning_rate}",
             f"Proportional.alpha = {trial.suggest_float('alpha', 0.0, 1.0)}",

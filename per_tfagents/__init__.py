@@ -23,6 +23,7 @@ with _start_up.importing(__version__):
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.experiments.api import load_run, train
+    from per_tfagents.experiments.config.experiment import Experiment, load_config
     from per_tfagents.experiments.factories import (
         bdqn_agent,
         c51_agent,
@@ -35,7 +36,6 @@ with _start_up.importing(__version__):
     from per_tfagents.experiments.logged.recording import record_minari_dataset
     from per_tfagents.experiments.policy import Policy, load_policy
     from per_tfagents.experiments.run import Run
-    from per_tfagents.experiments.settings import Experiment, load_config
     from per_tfagents.prioritization.losses import pal_loss
     from per_tfagents.prioritization.schedules import LinearSchedule
     from per_tfagents.prioritization.schemes import (

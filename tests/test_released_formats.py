@@ -5,6 +5,7 @@ the errors 1, 3, 2 and 4 ranked. The runs are one evaluation of their `config.gi
 """
 
 import contextlib
+import functools
 import shutil
 from pathlib import Path
 
@@ -19,14 +20,13 @@ from per_tfagents.experiments import (
     evaluation,
     experience,
     folder,
-    gin_files,
     loop,
     metrics_file,
     report,
 )
+from per_tfagents.experiments.config.experiment import config_of, load_config
 from per_tfagents.experiments.distributed import server
-from per_tfagents.experiments.distributed.link import Link
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.distributed.link import Link, earlier_defaults
 from tests.conftest import CAN_HAVE_REVERB
 from tests.episodes import assert_same_stats, contents
 
@@ -62,13 +62,13 @@ def test_a_buffer_in_a_tf_checkpoint(in_graph_buffer):
 )
 def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     root = shutil.copytree(FIXTURES / name, tmp_path / name)
-    gin_files.parse([str(root / folder.CONFIG)])
+    saved = functools.partial(load_config, root / folder.CONFIG)
     (before,) = metrics_file.read(root)
-    assert evaluation.evaluate(Experiment(), root).mean() == before["eval_return"]
+    assert evaluation.evaluate(saved(), root).mean() == before["eval_return"]
     assert f"{before['eval_return']:.1f}" in report.table(report.load([root]))
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
-        loop.Trainer(Experiment(seed=1), root)
-    with loop.Trainer(Experiment(steps=400), root) as run:
+        loop.Trainer(saved(seed=1), root)
+    with loop.Trainer(saved(steps=400), root) as run:
         assert_same_stats(run.replay.stats(), before["replay"])
         assert run.evaluate() == before["eval_return"]
         run.train()
@@ -89,25 +89,26 @@ def test_a_reverb_run_is_loaded_on_either_stack():
 
 def test_a_sac_run_is_evaluated_greedily_and_exported_so_on_resuming(tmp_path):
     root = shutil.copytree(FIXTURES / "run_sac_in_graph", tmp_path / "run")
-    gin_files.parse([str(root / folder.CONFIG)])
-    evaluated = evaluation.evaluate(Experiment(), root).mean()
-    with loop.Trainer(Experiment(), root) as run:
+    saved = functools.partial(load_config, root / folder.CONFIG)
+    evaluated = evaluation.evaluate(saved(), root).mean()
+    with loop.Trainer(saved(), root) as run:
         assert run.evaluate() == pytest.approx(evaluated, rel=1e-5)
         run.train()
-    start = building.make_env(Experiment()).reset()
+    start = building.make_env(saved()).reset()
     exported = tf.saved_model.load(str(root / "policy"))
     np.testing.assert_array_equal(exported.action(start).action, exported.action(start).action)
-    assert evaluation.evaluate(Experiment(), root).mean() == pytest.approx(evaluated, rel=1e-5)
+    assert evaluation.evaluate(saved(), root).mean() == pytest.approx(evaluated, rel=1e-5)
 
 
 @pytest.mark.reverb
 def test_a_servers_folder(tmp_path, capsys):
     root = shutil.copytree(FIXTURES / "server", tmp_path / "server")
-    gin_files.parse([str(root / folder.CONFIG)])
-    experiment = Experiment()
-    agent = building.make_agent(experiment, building.make_env(experiment))
-    with server.host(experiment, agent, saves=root / "replay") as replay:
-        count = len(contents(replay)[1].key)
+    saved = functools.partial(load_config, root / folder.CONFIG)
+    experiment = saved()
+    with config_of(experiment).active():
+        agent = building.make_agent(experiment, building.make_env(experiment))
+        with server.host(experiment, agent, saves=root / "replay") as replay:
+            count = len(contents(replay)[1].key)
     assert count > 100
     server.serve(experiment, root, portpicker.pick_unused_port(), until=lambda: True)
     assert f"Serving {count} items" in capsys.readouterr().out
@@ -116,17 +117,19 @@ def test_a_servers_folder(tmp_path, capsys):
 @pytest.mark.reverb
 def test_a_learners_folder_resumes_on_a_released_server(tmp_path):
     root = shutil.copytree(FIXTURES / "learner_ddqn", tmp_path / "learner")
-    gin_files.parse([str(root / folder.CONFIG)])
+    saved = functools.partial(load_config, root / folder.CONFIG)
     (before,) = metrics_file.read(root)
-    experiment = Experiment(steps=400)
+    experiment = saved(steps=400)
     assert evaluation.evaluate(experiment, root).mean() == before["eval_return"]
-    actor = building.make_agent(experiment, building.make_env(experiment))
-    with contextlib.ExitStack() as stack:
+    with config_of(experiment).active(), contextlib.ExitStack() as stack:
+        actor = building.make_agent(experiment, building.make_env(experiment))
         host = stack.enter_context(server.host(experiment, actor, saves=FIXTURES / "server/replay"))
         run = stack.enter_context(loop.Trainer(experiment, root, [host.server_address]))
         assert (run.train_steps, run.evaluate()) == (before["train_steps"], before["eval_return"])
         for name in ("batches", "beta", "insert_priority"):
             assert run.replay.stats()[name] == before["replay"][name]
+        defaults = earlier_defaults(experiment, host.server_address)
+        assert defaults == folder.read_stamp(FIXTURES / "server")["defaults"] != []
         link = Link(experiment, actor, [host.server_address], stack)
         experience.make_collector(
             experiment, actor, link.replay, building.make_env(experiment)

@@ -1,6 +1,7 @@
 """Opens saves of format version 2, and a study of version 1. The fixtures are never regenerated.
 
-Each buffer holds `fill`'s episode. The study is the result of `STUDY`, without its logs.
+Each buffer holds `fill`'s episode. The study is the result of `STUDY`, without its logs. The runs
+are those of `RUNS`, without their policies.
 """
 
 import shutil
@@ -88,3 +89,38 @@ def test_a_study_whose_run_normalizes_its_observations(tmp_path):
     assert [policy.act(state) for state in states] == greedy.numpy().tolist()
     with per.train(per.load_config(str(root / "config.gin"), steps=232), root) as run:
         assert run.train_steps == before["train_steps"] + 8
+
+
+SMALL = {"initial_steps": 32, "capacity": 100, "eval_episodes": 2, "eval_max_steps": 30}
+SMALL |= {"batch_size": 8, "steps": 96}
+NARROW = "{}.fc_layer_params = (4,)".format
+# How each was made. A gin file with dynamic registration made the last, which its folder holds.
+RUNS = {
+    "run_dqn_defaults": ([], [NARROW("MlpFeatures")], {}),
+    "run_c51": (["cartpole_c51_per"], [NARROW("c51_agent")], {}),
+    "run_ddpg": ([], [NARROW("ddpg_agent")], {"env": "Pendulum-v1", "agent": per.ddpg_agent}),
+    "run_sac_normalized": (
+        [],
+        [NARROW("sac_agent")],
+        {"env": "Pendulum-v1", "agent": per.sac_agent, "normalize_observations": True},
+    ),
+    "run_dynamic_registration": ([FIXTURES / "run_dynamic_registration/config.gin"], [], {}),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, name, caplog):
+    root = shutil.copytree(FIXTURES / name, tmp_path / name)
+    (before,) = metrics_file.read(root)
+    files, bindings, settings = RUNS[name]
+    with per.load_run(root) as run:
+        assert run.evaluate() == pytest.approx(before["eval_return"], rel=1e-5)
+        assert_same_stats(run.replay.stats(), before["replay"])
+    for _ in range(1 + (name == "run_sac_normalized")):  # The second time, it has been migrated.
+        with per.train(per.load_config(files, bindings, **SMALL, **settings), root) as run:
+            assert run.evaluate() == pytest.approx(before["eval_return"], rel=1e-5)
+    assert "changed settings" not in caplog.text
+    if name == "run_c51":
+        assert run.agent._support[-1] == 100
+    elif name == "run_sac_normalized":
+        assert (run.agent._target_update_tau, run.agent._target_update_period) == (1, 1)

@@ -16,8 +16,8 @@ import psutil
 from absl import app, flags
 
 from benchmarks import results, training
-from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import loop
+from per_tfagents.experiments.config.experiment import load_config
 
 _STEPS = flags.DEFINE_integer("steps", 5_000_000, "Environment steps.")
 _BUFFERS = flags.DEFINE_list("buffers", ["reverb", "in_graph"], "The buffers to soak.")
@@ -28,8 +28,8 @@ _PARTS = 20
 
 def soak(config: str, buffer: str, steps: int) -> dict[str, Any]:
     """Measures after each round, from when the buffer is full and has been saved once."""
-    gin_files.parse([config])
-    experiment = Experiment(
+    experiment = load_config(
+        config,
         buffer=buffer,
         steps=steps,
         capacity=_CAPACITY,

@@ -9,13 +9,12 @@ import tempfile
 import time
 from typing import Any
 
-import gin
 from absl import app, flags
 
 from benchmarks import results, training
 from benchmarks.reproductions import plots
-from per_tfagents.experiments import experience, gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import experience, loop
+from per_tfagents.experiments.config.experiment import load_config
 
 RULES = {
     "thompson": [],
@@ -43,12 +42,16 @@ _BINDINGS = flags.DEFINE_multi_string("gin_bindings", [], "Further bindings.")
 
 
 def solve(rule: str, size: int, seed: int, cap: int) -> dict[str, Any]:
-    gin.clear_config()
     own = [f"suite_gymnasium.load.gym_kwargs = {{'size': {size}, 'mapping_seed': {seed}}}"]
-    gin_files.parse(["deep_sea_bdqn"], [*own, *RULES[rule], *_BINDINGS.value])
     steps = size * cap
-    experiment = Experiment(
-        seed=seed, steps=steps, eval_every=steps, checkpoint_every=steps, target_return=None
+    experiment = load_config(
+        "deep_sea_bdqn",
+        [*own, *RULES[rule], *_BINDINGS.value],
+        seed=seed,
+        steps=steps,
+        eval_every=steps,
+        checkpoint_every=steps,
+        target_return=None,
     )
     solved: list[int] = []
     started = time.monotonic()

@@ -59,6 +59,8 @@ def _train(case: dict[str, Any], more: list[str]) -> dict[str, Any]:
     ]
     if case["agent"] == "bdqn":
         bindings.append(f"bdqn_agent.value_scale = {task.value_scale}")
+    else:
+        bindings.append("Experiment.normalize_observations = False")
     settings = {"env": task.env, "seed": case["seed"], "buffer": "in_graph"}
     experiment = per.load_config(case["agent"], [*bindings, *more], **settings)
     with tempfile.TemporaryDirectory() as root, per.train(experiment, root, verbose=False) as run:

@@ -6,15 +6,14 @@ import tempfile
 import time
 from typing import Any
 
-import gin
 import numpy as np
 from absl import app
 
 import per_tfagents as per
 from benchmarks import results, training
 from benchmarks.speed import peers
-from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import loop
+from per_tfagents.experiments.config.experiment import load_config
 from tests.support import contents
 
 
@@ -40,9 +39,15 @@ def _distance(replay: Any) -> tuple[float, float]:
 
 
 def drift(buffer: str, period: int) -> dict[str, float]:
-    gin.clear_config()
-    gin_files.parse(["cartpole_rank"], [f"RankBased.rerank_period = {period}"])
-    experiment = Experiment(buffer=buffer, steps=20_000, eval_every=20_000, target_return=None)
+    bindings = [f"RankBased.rerank_period = {period}"]
+    experiment = load_config(
+        "cartpole_rank",
+        bindings,
+        buffer=buffer,
+        steps=20_000,
+        eval_every=20_000,
+        target_return=None,
+    )
     samples: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as root, loop.Trainer(experiment, root) as run:
 

@@ -33,7 +33,8 @@ _ROOT = flags.DEFINE_string("root_dir", "runs/tuned", "Where the run folders go.
 def _train(root: Path, case: dict[str, Any], bindings: list[str]) -> dict[str, Any]:
     import per_tfagents as per
     from per_tfagents.agents import registry
-    from per_tfagents.experiments import acting, building, settings
+    from per_tfagents.experiments import acting, building
+    from per_tfagents.experiments.config.experiment import eval_seed
 
     config, seed = case["config"], case["seed"]
     length = {"steps": STEPS[config], "eval_every": STEPS[config] // _EVALUATIONS}
@@ -42,7 +43,7 @@ def _train(root: Path, case: dict[str, Any], bindings: list[str]) -> dict[str, A
         per.train(experiment, root / config / f"seed_{seed}", verbose=False) as run,
         building.make_eval_env(experiment, _FINAL_EPISODES) as env,
     ):
-        new_seed = settings.eval_seed(experiment) + _NEW_EPISODES
+        new_seed = eval_seed(experiment) + _NEW_EPISODES
         policy = registry.adapter_for(run.agent).greedy_policy(run.agent)
         returns = acting.Evaluator(env, policy, new_seed, experiment.eval_max_steps).returns()
         curve = [round(record["eval_return"], 1) for record in run.metrics]

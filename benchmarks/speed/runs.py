@@ -9,7 +9,6 @@ import tempfile
 import time
 from typing import Any
 
-import gin
 import gymnasium
 import numpy as np
 import tensorflow as tf
@@ -18,8 +17,8 @@ import per_tfagents as per
 from benchmarks.speed import peer_process, stock
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE, Workload
-from per_tfagents.experiments import acting, gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import acting, loop
+from per_tfagents.experiments.config.experiment import load_config
 from per_tfagents.replay.reverb_backend import library
 
 _BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
@@ -32,12 +31,11 @@ def _run(
     stack: contextlib.ExitStack, steps: int, files: list[str], *bindings: str, **settings: Any
 ) -> Side:
     """`steps` environment steps of the loop that `train` runs, without evaluation."""
-    gin.clear_config()
-    gin_files.parse(files, bindings)
     never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
     root = stack.enter_context(tempfile.TemporaryDirectory())
-    run = stack.enter_context(loop.Trainer(Experiment(**never, **settings), root))
-    gin.clear_config()
+    # The other sides do not normalize.
+    experiment = load_config(files, bindings, normalize_observations=False, **never, **settings)
+    run = stack.enter_context(loop.Trainer(experiment, root))
     target = run.experiment.initial_steps
 
     def advance() -> None:

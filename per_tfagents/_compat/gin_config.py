@@ -1,28 +1,25 @@
 """What we need from gin beyond its public API.
 
-Gin cannot list or remove its bindings, list its configurables, say which bindings a call received,
-or let a caller open included files. Each of these reads or replaces a member of `gin.config`.
+Gin cannot list its bindings or its configurables, say which bindings a call received, pickle a
+reference, or parse a file without binding it. Each of these reads members of `gin.config`.
 """
 
 from __future__ import annotations
 
-import contextlib
-import importlib
+import copyreg
 import inspect
-import sys
 import threading
-import types
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Callable, Collection, Iterable
+from typing import IO, Any, NamedTuple
 
 import gin
-from gin import config
-
-from per_tfagents._compat import gin_state
+from gin import config, config_parser, utils
 
 Reference = config.ConfigurableReference
+_LIBRARIES = ("per_tfagents", "tf_agents", "gin", "tensorflow", "keras", "tf_keras")
 _parsing = threading.RLock()  # Gin's parser keeps its context in the process.
+
+copyreg.pickle(Reference, lambda r: (Reference, ("/".join(r.config_key).lstrip("/"), r.evaluate)))
 
 
 class Key(NamedTuple):
@@ -32,26 +29,50 @@ class Key(NamedTuple):
     selector: str
     parameter: str
 
+    @classmethod
+    def parse(cls, key: str | tuple[str, str, str]) -> Key:
+        """Completes the selector, and raises a `ValueError` if there is no such setting."""
+        parsed = config.ParsedBindingKey.parse(key)
+        return cls(parsed.scope, parsed.complete_selector, parsed.arg_name)
+
+    @property
+    def name(self) -> str:
+        """A name such as "beta/LinearSchedule.end", which stays the same when the code moves."""
+        return f"{self.scope}/{self.selector.rpartition('.')[2]}.{self.parameter}".lstrip("/")
+
     @property
     def configurable(self) -> Callable[..., Any]:
         """The function or class that the binding is for."""
         return config._REGISTRY[self.selector].wrapped
 
     @property
-    def signature_parameter(self) -> inspect.Parameter | None:
+    def is_from_library(self) -> bool:
+        """Whether the configurable is not the user's own."""
+        return str(self.configurable.__module__).partition(".")[0] in _LIBRARIES
+
+    @property
+    def declared(self) -> inspect.Parameter | None:
         """The parameter as it is declared, or None if only `**kwargs` takes it."""
-        target = self.configurable
-        function = config._find_class_construction_fn(target) if inspect.isclass(target) else target
-        try:
-            return inspect.signature(function).parameters.get(self.parameter)
-        except ValueError:  # A built-in function may have no signature.
-            return None
+        return _parameters(self.configurable).get(self.parameter)
+
+    def has_default(self, value: Any) -> bool:
+        """Returns whether the parameter has that value anyway."""
+        is_plain = isinstance(value, bool | int | float | str | tuple | None)
+        return bool(is_plain and (declared := self.declared) and declared.default == value)
 
     def __str__(self) -> str:
         if self.selector == "gin.macro":
             return self.scope
         name = config._REGISTRY.minimal_selector(self.selector)
         return f"{self.scope}/{name}.{self.parameter}".lstrip("/")
+
+
+def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    function = config._find_class_construction_fn(target) if inspect.isclass(target) else target
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # A built-in function may have no signature.
+        return {}
 
 
 def bindings() -> dict[Key, Any]:
@@ -61,6 +82,11 @@ def bindings() -> dict[Key, Any]:
         for (scope, selector), values in config._CONFIG.items()
         for parameter, value in values.items()
     }
+
+
+def imports() -> frozenset[Any]:
+    """Returns the `import` statements that were parsed."""
+    return frozenset(config._IMPORTS)
 
 
 def calls() -> dict[tuple[str, str], dict[str, Any]]:
@@ -88,65 +114,62 @@ def operative_text(also: Iterable[Key]) -> str:
     return config._config_str(values)
 
 
-@contextlib.contextmanager
-def parser_hooks(
-    include: Callable[[str], bool], before_binding: Callable[[Key, Any], None]
-) -> Iterator[None]:
-    """Lets the caller follow `gin.parse_config` statement by statement.
+def parse(
+    stream: IO[str], bind: Callable[[Key, Any], None], include: Callable[[str], None]
+) -> frozenset[Any]:
+    """Does what `gin.parse_config` does, but leaves bindings and includes to the caller.
+
+    A stored config can name our modules as they were in its release. So our configurables are
+    found by their own names, under any path that starts with the package.
 
     Args:
-        include: Parses the file that an `include` names, or returns False to leave it to gin.
-        before_binding: Is given each binding before it is made.
+        stream: The statements.
+        bind: Is given each binding.
+        include: Is given the name of each included file.
+
+    Returns:
+        The `import` statements, which have been carried out.
     """
-    thread = threading.current_thread()
-
-    def parse_included(name: str, skip_unknown: bool = False) -> object:
-        is_ours = threading.current_thread() is thread
-        return (is_ours and include(name)) or gin.parse_config_file(name, skip_unknown)
-
-    def bind_observed(key: Any, value: Any) -> None:
-        if threading.current_thread() is thread:
-            before_binding(Key(*config.ParsedBindingKey.parse(key).scope_selector_arg), value)
-        gin.bind_parameter(key, value)
-
-    hooks: dict[str, Any] = {"parse_config_file": parse_included, "bind_parameter": bind_observed}
-    with _parsing, mock.patch.multiple(config, **hooks):
-        yield
-
-
-def empty_config() -> contextlib.AbstractContextManager[None]:
-    """Returns a block in which this thread has an empty config."""
-    return gin_state.using(gin_state.State())
+    with _parsing, config._parse_scope() as context:
+        for each in config_parser.ConfigParser(stream, _Delegate()):
+            with utils.try_with_location(each.location):
+                if isinstance(each, config_parser.IncludeStatement):
+                    include(each.filename)
+                elif isinstance(each, config_parser.BindingStatement):
+                    key = each.scope, _as_it_is_now(each.selector), each.arg_name
+                    macro = f"{each.scope}/{each.selector}".lstrip("/"), "gin.macro", "value"
+                    bind(Key.parse(key if each.arg_name else macro), each.value)
+                elif isinstance(each, config_parser.ImportStatement):
+                    try:
+                        context.process_import(each)
+                    except ModuleNotFoundError as error:
+                        if not str(error.name).startswith("per_tfagents."):
+                            raise
+                        context._symbol_table[each.bound_name()] = _MovedModule()
+        return frozenset(context.imports)
 
 
-def expand_macros(value: Any) -> Any:
-    """Returns the value that a macro stands for, with its references unevaluated."""
-    while isinstance(value, Reference) and value.config_key[1] == "gin.macro":
-        value = gin.query_parameter(repr(value))
-    return value
+def _ours(name: str) -> config.Configurable | None:
+    entries = config._REGISTRY.items()
+    return next((e for n, e in entries if n.startswith("per_tfagents.") and e.name == name), None)
 
 
-def unbind(key: Key) -> None:
-    """Removes a binding, if there is one."""
-    values = config._CONFIG.get((key.scope, key.selector), {})
-    values.pop(key.parameter, None)
-    if not values:
-        config._CONFIG.pop((key.scope, key.selector), None)
+def _as_it_is_now(selector: str) -> str:
+    is_full = selector.startswith("per_tfagents.")
+    is_dynamic = config._parse_context()._dynamic_registration
+    entry = _ours(selector.rpartition(".")[2]) if is_full and not is_dynamic else None
+    return selector if entry is None else entry.selector
 
 
-def bind(key: Key, value: Any) -> None:
-    """Makes a binding that has already been checked."""
-    config._CONFIG.setdefault((key.scope, key.selector), {})[key.parameter] = value
+class _Delegate(config.ParserDelegate):
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+        scope, slash, selector = scoped_selector.rpartition("/")
+        return super().configurable_reference(scope + slash + _as_it_is_now(selector), evaluate)
 
 
-def add_imports(state: gin_state.State) -> None:
-    """Has the config list another config's `import` statements too, when it is written out."""
-    config._IMPORTS.update(state.imports)
-
-
-def set_singleton(name: str, value: object) -> None:
-    """Replaces what `gin.config.singleton_value(name)` returns."""
-    config._SINGLETONS[name] = value
+class _MovedModule:
+    def __getattr__(self, name: str) -> Any:
+        return self if (entry := _ours(name)) is None else entry.wrapper
 
 
 def configurable_names() -> list[str]:
@@ -156,12 +179,9 @@ def configurable_names() -> list[str]:
 
 def parameter_names(name: str) -> list[str]:
     """Returns the parameters that can be bound on the configurable that `name` selects."""
-    entry = config._REGISTRY.get_match(name)
-    if entry is None:
+    if (entry := config._REGISTRY.get_match(name)) is None:
         return []
-    target = entry.wrapped
-    function = config._find_class_construction_fn(target) if inspect.isclass(target) else target
-    return sorted(inspect.signature(function).parameters.keys() - {"self", *(entry.denylist or ())})
+    return sorted(_parameters(entry.wrapped).keys() - {"self", *(entry.denylist or ())})
 
 
 def name_of(configurable: object) -> str | None:
@@ -170,25 +190,3 @@ def name_of(configurable: object) -> str | None:
     return next(
         (n for n, e in entries if configurable is e.wrapper or configurable is e.wrapped), None
     )
-
-
-def make_gin_names_importable(package: str) -> None:
-    """Makes each of a package's configurables importable by the module path that gin knows it by.
-
-    A gin file may import that path, and with dynamic registration it has to. Where the code has
-    moved, the path becomes a module that holds only the configurables.
-    """
-    for selector, entry in list(config._REGISTRY.items()):
-        if selector.startswith(f"{package}."):
-            vars(_module(entry.module)).setdefault(entry.name, entry.wrapper)
-
-
-def _module(name: str) -> types.ModuleType:
-    parent_name, _, child = name.rpartition(".")
-    parent = _module(parent_name) if parent_name else None
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError:
-        module = sys.modules[name] = types.ModuleType(name)
-        setattr(parent, child, module)
-        return module

@@ -33,11 +33,6 @@ class State:
     singletons: dict[str, Any] = dataclasses.field(default_factory=dict)
     imports: set[Any] = dataclasses.field(default_factory=set)
 
-    def copy(self) -> State:
-        """Returns a config with the same bindings, in which nothing has been called yet."""
-        bindings = {call: dict(values) for call, values in self.bindings.items()}
-        return State(bindings, {}, dict(self.singletons.items()), set(self.imports))
-
 
 _CONTAINERS = {
     "_CONFIG": "bindings",
@@ -111,6 +106,6 @@ def using(state: State | None) -> Iterator[None]:
         _count_user(-1)
 
 
-def snapshot() -> State:
-    """Returns a copy of the config that this thread sees."""
-    return State(config._CONFIG, {}, config._SINGLETONS, config._IMPORTS).copy()
+def empty() -> contextlib.AbstractContextManager[None]:
+    """Returns a block in which this thread has an empty config."""
+    return using(State())

@@ -46,7 +46,7 @@ def seeded(step: tf.Variable) -> Iterator[None]:
         if kind not in _TWINS or tf.executing_eagerly():
             return None
         seeds = [outputs[0].op.get_attr(name) % 2**64 for name in ("seed", "seed2")]
-        entropy = seeds if any(seeds) else secrets.randbits(64)
+        entropy = seeds if any(seeds) else [secrets.randbits(64)]
         key = np.random.SeedSequence(entropy).generate_state(2).view(np.int32)
         seed = tf.stack([tf.cast(step, tf.int32), draws.assign_add(1)]) + key
         _leave_out(outputs[0].op)

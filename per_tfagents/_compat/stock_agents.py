@@ -7,13 +7,23 @@ each sample. The errors of the others can be seen only where they pass through t
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tf_agents.agents import CategoricalDqnAgent, Td3Agent, TFAgent
+from tf_agents.agents import (
+    CategoricalDqnAgent,
+    DdpgAgent,
+    SacAgent,
+    Td3Agent,
+    TFAgent,
+    data_converter,
+)
 from tf_agents.networks.network import Network
+from tf_agents.policies.categorical_q_policy import CategoricalQPolicy
+from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import TimeStep, Trajectory, Transition
 from tf_agents.typing import types
 
@@ -66,6 +76,49 @@ def make_sac(make: Callable[..., TFAgent], optimizers: dict[str, types.Optimizer
     for name, optimizer in without_legacy.items():
         setattr(agent, f"_{name}", optimizer)
     return agent
+
+
+def exploration_noise(agent: TFAgent) -> tuple[types.Float, float] | None:
+    """Returns the standard deviation and the damping of TD3's or DDPG's noise."""
+    if isinstance(agent, DdpgAgent):
+        return agent._ou_stddev, agent._ou_damping
+    return (agent._exploration_noise_std, 1.0) if isinstance(agent, Td3Agent) else None
+
+
+def set_collect_policy(agent: TFAgent, policy: TFPolicy) -> None:
+    """Replaces the agent's collect policy by one with the same specs of its steps."""
+    agent._collect_policy = policy
+
+
+def convert_actions(
+    agent: TFAgent, wrap: Callable[[TFPolicy], TFPolicy], to_own: Callable[[tf.Tensor], tf.Tensor]
+) -> None:
+    """Has an actor-critic give and take other actions than the ones that it was built on.
+
+    Args:
+        agent: It goes on learning on its own actions.
+        wrap: Gives the policy over the other actions, for each of the agent's policies.
+        to_own: Converts the actions in a batch of experience back.
+    """
+    unconverted = copy.copy(agent)
+    if isinstance(agent, SacAgent):  # It reads the agent's policy and its action spec.
+        agent._actions_and_log_probs = unconverted._actions_and_log_probs
+    agent._as_transition = lambda experience: unconverted._as_transition(
+        experience._replace(action=to_own(tf.convert_to_tensor(experience.action)))
+    )
+    agent._policy, agent._collect_policy = wrap(agent.policy), wrap(agent.collect_policy)
+    agent._action_spec = agent.policy.action_spec
+    agent._data_context = agent._collect_data_context = data_converter.DataContext(
+        agent.time_step_spec, agent.action_spec, agent.collect_policy.info_spec
+    )
+
+
+def make_support_variable(agent: CategoricalDqnAgent) -> None:
+    """Puts one variable in place of the atoms that C51 and its policies each keep."""
+    mean = tf.VariableAggregation.MEAN
+    support = tf.Variable(agent._support, trainable=False, name="support", aggregation=mean)
+    for holder in (agent, *(m for m in agent.submodules if isinstance(m, CategoricalQPolicy))):
+        holder._support = support
 
 
 class CategoricalParts(NamedTuple):

@@ -8,6 +8,7 @@ next version's terms. It never changes the files, because a save may be read-onl
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,32 @@ def _with_raw_observations(save: Save) -> Save:
     return dataclasses.replace(save, meta={**save.meta, "raw_observations": True})
 
 
+def _with_defaults_of_version_2(save: Save) -> Save:
+    """States the defaults that have changed since, and takes the modules out of gin's names."""
+    meta = dict(save.meta)
+    of_factories = ["rescale", *["encode_observations"] * meta.pop("raw_observations", False)]
+    meta["defaults"] = [
+        "experiment.Experiment.beta = 0.4",
+        "experiment.Experiment.normalize_observations = False",
+        "factories.c51_agent.fit_support = False",
+        *(
+            f"factories.{agent}_agent.{name} = False"
+            for agent in ("dqn", "c51", "bdqn", "sac", "td3", "ddpg")
+            for name in of_factories
+        ),
+        # With this bound, a factory leaves the target updates to the class.
+        *(
+            f"{agent}Agent.target_update_tau = 1.0"
+            for agent in ("dqn_agent.Dqn", "categorical_dqn_agent.CategoricalDqn", "sac_agent.Sac")
+        ),
+        "agent.BdqnAgent.target_update_tau = 1.0",
+    ]
+    if choices := meta.get("bundled"):
+        chosen = (re.sub(r"[\w.]*\.(?=\w+\.\w+$)", "", name) for name in choices["chosen"])
+        meta["bundled"] = {**choices, "chosen": [name.lstrip("/") for name in chosen]}
+    return dataclasses.replace(save, meta=meta)
+
+
 def _with_nothing_written(save: Save) -> Save:
     """Migrates a study that did not note which of its shared settings the user wrote."""
     return dataclasses.replace(save, meta={**save.meta, "written": []})
@@ -96,6 +123,6 @@ REPLAY = Format("replay", (_only_additions,))
 CHECKPOINT = Format("checkpoint", (_only_additions,))
 # Version 2 loads without TensorFlow Probability, and describes the environment's spaces.
 POLICY = Format("policy", (_only_additions,))
-RUN_FOLDER = Format("run", (_with_raw_observations,))
+RUN_FOLDER = Format("run", (_with_raw_observations, _with_defaults_of_version_2))
 PACKED_TABLE = Format("packed table")
 STUDY = Format("study", (_with_nothing_written,))

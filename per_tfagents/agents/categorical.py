@@ -15,10 +15,27 @@ from tf_agents.typing import types
 from tf_agents.utils import common
 
 from per_tfagents._compat import stock_agents
-from per_tfagents._util import gin_names
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter
 from per_tfagents.replay.mixture.mixture import Replay
+
+
+def widened(atoms: tf.Tensor, returns: tf.Tensor, masses: tf.Tensor) -> tf.Tensor:
+    """Moves each end of a support outwards by the mean amount that is clipped there.
+
+    So the support grows fast while it biases the values, and comes to rest as the bias vanishes.
+
+    Args:
+        atoms: `[N]` evenly spaced values.
+        returns: `[B, N]` values that are projected onto them.
+        masses: `[B, N]` probabilities of those values.
+    """
+    low, high = atoms[0], atoms[-1]
+    below, above = (
+        tf.reduce_mean(tf.reduce_sum(masses * tf.nn.relu(excess), 1))
+        for excess in (low - returns, returns - high)
+    )
+    return tf.linspace(low - below, high + above, atoms.shape[0])
 
 
 def loss(
@@ -47,9 +64,12 @@ def loss(
 
     shifted = scale * next_time_steps.reward[:, None]
     shifted += gamma * next_time_steps.discount[:, None] * atoms
+    masses = tf.stop_gradient(next_distribution(next_time_steps))
     target = categorical_dqn_agent.project_distribution(
-        shifted, next_distribution(next_time_steps), atoms
+        shifted, masses, tf.convert_to_tensor(atoms)
     )
+    if training and isinstance(atoms, tf.Variable):
+        atoms.assign(widened(atoms, shifted, tf.where(time_steps.is_last()[:, None], 0.0, masses)))
     cross_entropy = tf.nn.softmax_cross_entropy_with_logits(tf.stop_gradient(target), logits)
     cross_entropy = tf.where(time_steps.is_last(), 0.0, cross_entropy)
     total = common.aggregate_losses(
@@ -59,7 +79,7 @@ def loss(
     return LossInfo(total, DqnLossInfo(td_loss=cross_entropy, td_error=cross_entropy))
 
 
-@gin.configurable(module=gin_names.CATEGORICAL)
+@gin.configurable
 class PrioritizedCategoricalDqnAgent(CategoricalDqnAgent):
     """C51 for hand-written loops: `train` applies `weights` and returns `extra.td_error`.
 

@@ -29,15 +29,9 @@ from absl import app, flags, logging
 
 from per_tfagents._util import quiet
 from per_tfagents.cli import errors
-from per_tfagents.experiments import (
-    api,
-    console,
-    evaluation,
-    folder,
-    gin_files,
-    settings,
-    stopping,
-)
+from per_tfagents.experiments import api, console, evaluation, folder, stopping
+from per_tfagents.experiments.config import bindings as gin_files
+from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.distributed import actor, server
 from per_tfagents.experiments.logged import recording
 from per_tfagents.experiments.stopping import Stop
@@ -116,7 +110,7 @@ def _eval() -> None:
     root = folder.path_of(_required("root_dir"))
     folder.read_stamp(root)
     files = [str(root / folder.CONFIG), *FLAGS.gin_file]
-    experiment = settings.read(files, FLAGS.gin_bindings, _overrides("env"), needed=["env"])
+    experiment = settings.read(files, FLAGS.gin_bindings, _overrides("env"), ["Experiment.env"])
     video = folder.path_of(FLAGS.video) if FLAGS.video else None
     returns = evaluation.evaluate(experiment, root, FLAGS.episodes, FLAGS.seed, video)
     print(

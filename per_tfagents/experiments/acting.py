@@ -16,9 +16,10 @@ from typing_extensions import Self
 
 from per_tfagents._compat import graphs, lagged_variables
 from per_tfagents.environments import seeding
-from per_tfagents.experiments import masks, settings
+from per_tfagents.experiments import masks
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.info_log import Info
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.observer import Observer
 
 _LAST = int(StepType.LAST)

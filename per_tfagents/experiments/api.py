@@ -9,22 +9,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from per_tfagents.agents import registry
-from per_tfagents.experiments import (
-    acting,
-    building,
-    comparison,
-    console,
-    folder,
-    metrics_file,
-    resolution,
-    settings,
-)
+from per_tfagents.experiments import acting, building, console, folder, metrics_file
 from per_tfagents.experiments import callbacks as callback_calls
 from per_tfagents.experiments.callbacks import Callback
 from per_tfagents.experiments.checkpoints import Checkpoints
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config import identity, resolving
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.loop import Trainer
 from per_tfagents.experiments.run import Run
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.reverb_backend import library
 
 
@@ -116,13 +109,13 @@ def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = N
         raise ValueError(f"{root} is a server's folder. The agent is in the learner's.")
     if not Checkpoints.exist(root):
         raise ValueError(f"{root} has no checkpoint yet.")
-    resolved = resolution.resolve(experiment or settings.load_config(root / folder.CONFIG), root)
+    resolved = resolving.resolve(experiment or settings.load_config(root / folder.CONFIG), root)
     experiment = resolved.experiment
     with resolved.active(), contextlib.ExitStack() as stack:
         env = stack.enter_context(building.make_eval_env(experiment))
-        agent = building.make_agent(experiment, env, resolved.raw_observations, seeded=False)
+        agent = building.make_agent(experiment, env, seeded=False)
         acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
-        comparison.require_same_run(root, stamp, experiment)
+        identity.require_same_run(root, stamp, experiment)
         why_not = _why_no_buffer(stamp["role"], experiment)
         replay = None if why_not else stack.enter_context(building.make_replay(experiment, agent))
         Checkpoints(root, experiment, agent, replay).restore()

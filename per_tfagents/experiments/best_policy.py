@@ -77,11 +77,6 @@ def load(root: Path) -> Export:
     return Export(policy, save.path, save.meta, *_specs(save))
 
 
-def observation_spec(root: Path) -> types.NestedSpec:
-    """Returns the spec of a run's observations. It raises as `load` does, and is far quicker."""
-    return _specs(_newest(root))[0].observation
-
-
 def _newest(root: Path) -> formats.Save:
     if _archive(root).is_empty():
         raise ValueError(f"{root} has no policy yet: one is saved with each checkpoint.")

@@ -18,14 +18,15 @@ from tf_agents.agents import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.specs import tensor_spec
 
-from per_tfagents._compat import gin_config
-from per_tfagents._util import checks, gin_names
+from per_tfagents._compat import gin_state
+from per_tfagents._util import checks
 from per_tfagents.agents import registry
 from per_tfagents.environments import interface, suite_gymnasium, wrappers
-from per_tfagents.experiments import factories, masks, python_values
+from per_tfagents.experiments import factories, masks
+from per_tfagents.experiments.config import objects
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.factories import normalizer, observations, options
-from per_tfagents.experiments.settings import Experiment
-from per_tfagents.prioritization import schemes
+from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
@@ -60,47 +61,38 @@ def _load(experiment: Experiment, seed: int | None, batch_size: int, **more: Any
     return suite_gymnasium.load(experiment.env, seed=seed, batch_size=batch_size, **more)
 
 
-def make_agent(
-    experiment: Experiment,
-    env: PyEnvironment,
-    raw_observations: bool = False,
-    *,
-    seeded: bool = True,
-) -> TFAgent:
-    """Returns a new agent for `env`.
-
-    Args:
-        experiment: The run's settings.
-        env: Gives the specs.
-        raw_observations: Whether our factories must build the networks of the first release.
-        seeded: Whether to call `seed_globally` first.
-    """
+def make_agent(experiment: Experiment, env: PyEnvironment, *, seeded: bool = True) -> TFAgent:
+    """Returns a new agent for `env`. With `seeded`, it calls `seed_globally` first."""
     factory = experiment.agent or factories.dqn_agent
     time_step_spec, action_spec = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
-    if raw_observations and observations.needs_encoding(time_step_spec.observation):
-        _turn_encoding_off()
     wishes: dict[str, Any] = {}
     if experiment.action_mask is not None:
         splitter = masks.splitter(experiment.action_mask, time_step_spec.observation, action_spec)
         wishes |= _argument(factory, "action_mask", options.SPLITTER, splitter)
-    if experiment.normalize_observations:
+    normalize = experiment.normalize_observations
+    if normalize:
         wishes |= _argument(factory, "normalize_observations", "normalize_observations", True)
     if seeded:
         seed_globally(experiment)
-    agent = factory(
-        time_step_spec,
-        action_spec,
-        gamma=experiment.gamma,
-        n_step=experiment.n_step,
-        train_step_counter=tf.Variable(0, dtype=tf.int64, trainable=False, name="train_step"),
-        **wishes,
-    )
+    with observations.normalizing(normalize):
+        agent = factory(
+            time_step_spec,
+            action_spec,
+            gamma=experiment.gamma,
+            n_step=experiment.n_step,
+            train_step_counter=tf.Variable(0, dtype=tf.int64, trainable=False, name="train_step"),
+            **wishes,
+        )
     if not isinstance(agent, TFAgent):
         raise ValueError(f"Experiment.agent must return a TFAgent, got {agent!r}.")
     if options.SPLITTER in wishes and masks.legality(agent.collect_policy) is None:
         raise ValueError(f"Experiment.agent ignored its {options.SPLITTER}, and so the mask.")
     if experiment.normalize_observations and normalizer.find(agent) is None:
-        raise ValueError("Experiment.agent ignored normalize_observations.")
+        raise ValueError(
+            "normalize_observations has nothing to scale, or Experiment.agent ignored it. Flags "
+            "and discrete values are left out, and the observation is "
+            f"{time_step_spec.observation}."
+        )
     agent.initialize()
     return agent
 
@@ -114,16 +106,9 @@ def _argument(
     except TypeError:
         raise ValueError(
             f"Experiment.{setting} needs an agent factory that takes {name}, and "
-            f"{python_values.short_name(factory)} does not."
+            f"{objects.short_name(factory)} does not."
         ) from None
     return {name: value}
-
-
-def _turn_encoding_off() -> None:
-    """Binds it, so that it also reaches our factories when a user's own calls them."""
-    for name in factories.__all__:
-        key = gin_config.Key("", f"{gin_names.FACTORIES}.{name}", "encode_observations")
-        gin_config.bind(key, False)
 
 
 def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuffer:
@@ -170,7 +155,7 @@ def make_hindsight(experiment: Experiment, env: PyEnvironment) -> Hindsight | No
         name: getattr(hindsight, name) or next(wrappers.attributes(env.prototype, name), None)
         for name in ("compute_reward", "compute_terminated")
     }
-    with gin_config.empty_config():
+    with gin_state.empty():
         return dataclasses.replace(hindsight, **functions)
 
 
@@ -192,6 +177,15 @@ def make_reverb_replay(
     return PrioritizedReverbReplayBuffer(agent.collect_data_spec, **arguments, **more)
 
 
+def _beta(experiment: Experiment) -> schedules.Beta:
+    """Returns the experiment's beta, which by default reaches 1 at the run's last gradient step."""
+    if experiment.beta is not None:
+        return experiment.beta
+    updates = (experiment.steps - experiment.initial_steps) * experiment.updates_per_step
+    with gin_state.empty():
+        return dataclasses.replace(schedules.DEFAULT_BETA, steps=max(int(updates), 1))
+
+
 def _replay_arguments(experiment: Experiment) -> dict[str, Any]:
     scheme = experiment.prioritization or schemes.Proportional()
     if schemes.variables_of(scheme):  # Other runs of the experiment must not share its state.
@@ -200,7 +194,7 @@ def _replay_arguments(experiment: Experiment) -> dict[str, Any]:
         "capacity": experiment.capacity,
         "sequence_length": experiment.n_step + 1,
         "prioritization": scheme,
-        "beta": experiment.beta,
+        "beta": _beta(experiment),
         "gamma": experiment.gamma,
         "frame_stack": experiment.frame_stack,
     }

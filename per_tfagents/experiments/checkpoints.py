@@ -14,9 +14,9 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._util import archive, formats, paths
 from per_tfagents.agents import registry
-from per_tfagents.experiments import settings
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.factories import normalizer
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.settings import SIZES
 
@@ -132,7 +132,7 @@ class Checkpoints:
         with paths.plain_alias(save.path) as alias:
             status = tf.train.Checkpoint(agent=self._agent).read(str(alias / "agent"))
             if counters["train_steps"]:  # Before its first step, an optimizer has saved nothing.
-                status.assert_consumed()
+                status.assert_existing_objects_matched()
             status.expect_partial()
             if self._replay is not None:
                 self._replay.read_state(alias / "replay", save.version, saved if grows else None)

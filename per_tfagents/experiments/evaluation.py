@@ -7,16 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from per_tfagents._util import checks, limits
-from per_tfagents.experiments import (
-    acting,
-    best_policy,
-    bindings,
-    building,
-    resolution,
-    settings,
-    video,
-)
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import acting, best_policy, building, video
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config import resolving
+from per_tfagents.experiments.config.audit import Audit
+from per_tfagents.experiments.config.experiment import Experiment
 
 
 def evaluate(
@@ -45,14 +40,14 @@ def evaluate(
         episodes = checks.integer("episodes", episodes, 1, limits.NUM_ENVS)
     if video_file is not None:
         video.check(video_file)
-    policy, resolved = best_policy.load(root).policy, resolution.resolve(experiment)
+    policy, resolved = best_policy.load(root).policy, resolving.resolve(experiment)
     experiment = resolved.experiment
     seed = settings.eval_seed(experiment) if seed is None else seed
     episodes, limit = episodes or experiment.eval_episodes, experiment.eval_max_steps
     with resolved.active():
         building.seed_globally(experiment)
         with building.make_eval_env(experiment, episodes) as env:
-            bindings.Audit().refuse_ignored(all_built=False)
+            Audit(resolved.config).refuse_ignored(all_built=False)
             returns = acting.Evaluator(env, policy, seed, limit, episodes).returns()
         if video_file is not None:
             with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:

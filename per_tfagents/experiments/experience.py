@@ -15,9 +15,9 @@ from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
 from per_tfagents.experiments import acting, building, info_log
 from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.metrics_file import Record
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 # Brings in a round of at most this many steps, inside the block.
@@ -100,7 +100,9 @@ class LocalExperience(ExperienceSource):
         if keys := experiment.log_info:
             self.collector.on_info.append(lambda i: self._infos.append(info_log.numbers(i, keys)))
         if (statistics := normalizer.find(agent)) is not None:
-            self.collector.on_observations.append(statistics.update)
+            self.collector.on_observations.append(
+                functools.partial(statistics.update, relabelled=experiment.hindsight is not None)
+            )
         self.env_steps = 0
 
     def advance(self, at_most: int, updates_owed: float) -> None:

@@ -51,15 +51,15 @@ def read_stamp(root: Path) -> dict[str, Any]:
             raise ValueError(f"{path} is damaged: it has no valid {name!r}.")
 
     require("version", int)
+    for name in ("identity", "python_settings", "bundled"):
+        if stamp.get(name):
+            require(name, dict)
     stamp = formats.RUN_FOLDER.migrate(formats.Save(root, stamp, stamp["version"])).meta
     require("role", str)
     if stamp["role"] != "serve":
         require("name", str)
         require("env", str)
-    for name in ("identity", "python_settings", "bundled"):
-        if stamp.get(name):
-            require(name, dict)
-    return stamp
+    return {"defaults": [], **stamp}
 
 
 def stamp_if_any(root: Path) -> dict[str, Any]:
@@ -67,15 +67,18 @@ def stamp_if_any(root: Path) -> dict[str, Any]:
     return read_stamp(root) if (root / _STAMP).exists() else {}
 
 
-def require_complete_config(path: Path, needed: Collection[str]) -> None:
-    """Refuses a run's config that lacks any of the `needed` settings, as gin could not write it."""
-    if is_saved_config(path):
-        objects = read_stamp(path.parent).get("python_settings", {})
-        if missing := [f"{name} = {objects[name]}" for name in sorted(objects) if name in needed]:
-            raise ValueError(
-                f"The run in {path.parent} was made from Python objects that gin cannot write "
-                f"down: {'; '.join(missing)}. Pass its experiment to train() or load_run()."
-            )
+def require_objects(
+    path: Path, given: Collection[str], needed: Collection[str] | None = None
+) -> None:
+    """Refuses a run's config unless the objects that it lacks are `given`, or are not `needed`."""
+    objects = read_stamp(path.parent).get("python_settings", {}) if is_saved_config(path) else {}
+    lacking = sorted(n for n in objects if n not in given and (needed is None or n in needed))
+    if lacking:
+        raise ValueError(
+            f"The run in {path.parent} was made from Python objects that gin cannot write down: "
+            f"{'; '.join(f'{name} = {objects[name]}' for name in lacking)}. Pass its experiment to "
+            "train() or load_run()."
+        )
 
 
 class RunFolder:

@@ -15,28 +15,20 @@ from typing_extensions import Self
 from per_tfagents._util import memory
 from per_tfagents.agents import registry
 from per_tfagents.environments import interface
-from per_tfagents.experiments import (
-    acting,
-    best_policy,
-    bindings,
-    building,
-    comparison,
-    console,
-    folder,
-    info_log,
-    resolution,
-    settings,
-)
+from per_tfagents.experiments import acting, best_policy, building, console, folder, info_log
 from per_tfagents.experiments import callbacks as callback_calls
 from per_tfagents.experiments.callbacks import Callback
 from per_tfagents.experiments.checkpoints import Checkpoints
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config import identity, resolving
+from per_tfagents.experiments.config.audit import Audit
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.experience import AdvanceBeside, ExperienceSource, LocalExperience
 from per_tfagents.experiments.logged.in_runs import OfflineExperience, RunDataset
 from per_tfagents.experiments.metrics_file import MetricsFile, Record
 from per_tfagents.experiments.run import Run
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.tensorboard import TensorBoard
 from per_tfagents.experiments.updating import Updates
@@ -69,7 +61,7 @@ class Trainer:
     ) -> None:
         root = folder.path_of(root)
         resumes = Checkpoints.exist(root)
-        self._resolved = resolution.resolve(
+        self._resolved = resolving.resolve(
             experiment, root if resumes else None, remote=bool(servers)
         )
         self.experiment = experiment = self._resolved.experiment
@@ -85,7 +77,7 @@ class Trainer:
         with self._resolved.active(), contextlib.ExitStack() as stack:
             stack.push(self._folder_resources)
             self._build(stack, root, servers)
-            audit = bindings.Audit(self._used_elsewhere)
+            audit = Audit(self._resolved.config, self._used_elsewhere)
             audit.refuse_ignored()
             if resumes := Checkpoints.exist(root):  # Only now is the folder locked.
                 self._resume()
@@ -93,7 +85,7 @@ class Trainer:
                 self._start_afresh()
             if self._dataset is not None:
                 self._dataset.fill(self.replay, is_new_run=not resumes)
-            comparison.record_settings(self.folder, self._resolved, audit.config_text())
+            identity.record_settings(self.folder, self._resolved, audit.config_text())
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
             own_values = interface.of_env(self._evaluator.env.prototype)
@@ -102,10 +94,10 @@ class Trainer:
             self.run = Run(self._resolved, root, *parts, stack.pop_all())
 
     def _build(self, stack: contextlib.ExitStack, root: Path, servers: Sequence[str]) -> None:
-        experiment, raw = self.experiment, self._resolved.raw_observations
+        experiment = self.experiment
         building.seed_globally(experiment)  # An environment's constructor may draw from NumPy's.
         eval_env = stack.enter_context(building.make_eval_env(experiment))
-        self.agent = agent = building.make_agent(experiment, eval_env, raw)
+        self.agent = agent = building.make_agent(experiment, eval_env)
         self._greedy = registry.adapter_for(agent).greedy_policy(agent)
         self._evaluator = acting.Evaluator.of(experiment, eval_env, self._greedy)
         if experiment.log_info:  # Some keys appear only when an episode ends.
@@ -133,7 +125,7 @@ class Trainer:
         self._folder_resources.callback(self._updates.close)
 
     def _resume(self) -> None:
-        comparison.require_same_run(self.folder.root, self.folder.stamp, self.experiment)
+        identity.require_same_run(self.folder.root, self.folder.stamp, self.experiment)
         counters = self._checkpoints.restore()
         self._seconds_before = counters["seconds"]
         self._updates.owed = counters.get("updates_owed", 0.0)
@@ -311,7 +303,7 @@ class Trainer:
         )
         if self._updates.loss is not None and not self._has_checked_late_bindings:
             self._has_checked_late_bindings = True
-            bindings.Audit(self._used_elsewhere).warn_of_pending()
+            Audit(self._resolved.config, self._used_elsewhere).warn_of_pending()
 
     def save(self) -> None:
         """Saves a checkpoint, and then exports the best policy if it is new.

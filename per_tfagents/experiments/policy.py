@@ -16,7 +16,9 @@ from tf_agents.utils import nest_utils
 from per_tfagents._compat import graphs
 from per_tfagents.environments import interface, spaces
 from per_tfagents.environments.interface import Interface
-from per_tfagents.experiments import best_policy, building, folder, masks, resolution, settings
+from per_tfagents.experiments import best_policy, building, folder, masks
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config import resolving
 from per_tfagents.experiments.run import Run
 from per_tfagents.experiments.serving import Serving
 
@@ -123,7 +125,7 @@ def load_policy(root_dir: str | os.PathLike[str] | Run) -> Policy:
 def _interface_of_version_1(root: Path, data_spec: types.NestedSpec) -> Interface:
     """Makes the run's environment, since the export does not describe its spaces."""
     try:
-        resolved = resolution.resolve(settings.load_config(root / folder.CONFIG), root)
+        resolved = resolving.resolve(settings.load_config(root / folder.CONFIG), root)
         with resolved.active(), building.make_eval_env(resolved.experiment, 1) as env:
             return interface.of_env(env.prototype)
     except (ValueError, ImportError) as error:

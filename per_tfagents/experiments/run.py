@@ -10,8 +10,8 @@ from typing_extensions import Self
 
 from per_tfagents._compat import graphs
 from per_tfagents.experiments.acting import Evaluator
+from per_tfagents.experiments.config.resolving import Resolved
 from per_tfagents.experiments.metrics_file import Record
-from per_tfagents.experiments.resolution import Resolved
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_agents.agents import TFAgent
 
 from per_tfagents._compat import graphs
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.tensorboard import TensorBoard
 from per_tfagents.replay.mixture.mixture import Replay

@@ -180,7 +180,8 @@ class TrainStep:
             if self._jit:
                 under_xla.enter_context(tf.summary.record_if(False))
                 under_xla.enter_context(random_ops.seeded(self._agent.train_step_counter))
-            return self._round.learn(batch)
+            learned = self._round.learn(batch)
+        return learned
 
     def _trace(self, handle: Handle) -> graphs.Direct:
         self._traces += 1

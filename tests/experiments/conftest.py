@@ -6,8 +6,8 @@ import pytest
 from absl.testing import flagsaver
 
 from per_tfagents.cli import main
-from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import loop
+from per_tfagents.experiments.config.experiment import load_config
 from tests.support import processes
 
 SMALL = [
@@ -32,9 +32,8 @@ def open_run():
     """Opens a short run of a bundled config in this process. Compiling it would take longer."""
 
     def open_(root, config, *bindings):
-        gin.clear_config()
-        gin_files.parse([config], [*SMALL, "make_train_step.jit_compile = False", *bindings])
-        return loop.Trainer(Experiment(), root)
+        bindings = *SMALL, "make_train_step.jit_compile = False", *bindings
+        return loop.Trainer(load_config(config, bindings), root)
 
     return open_
 

@@ -8,23 +8,23 @@ import numpy as np
 import portpicker
 import pytest
 
-from per_tfagents.experiments import building, gin_files
+from per_tfagents import bdqn_agent
+from per_tfagents.experiments import building
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import lease, server
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.experience import make_collector
-from per_tfagents.experiments.settings import Experiment
 
 pytestmark = pytest.mark.reverb
 
 
 def test_weights_posterior_and_insert_priority_reach_an_actor():
-    gin_files.parse(["cartpole_bdqn_ts"])
-    experiment = Experiment(actor_lead=500)
+    experiment = Experiment(agent=bdqn_agent, actor_lead=500)
     env = building.make_env(experiment)
     learner, actor = (
         building.make_agent(experiment, env),
-        building.make_agent(Experiment(seed=1), env),
+        building.make_agent(Experiment(agent=bdqn_agent, seed=1), env),
     )
     with contextlib.ExitStack() as stack:
         host = stack.enter_context(server.host(experiment, learner))

@@ -173,7 +173,7 @@ def test_the_optimizer_and_the_target_updates_can_be_chosen():
     agent = make_agent(per.td3_agent, box, box, optimizer=keras.SGD(0.25), features=SMALL)
     assert agent._actor_optimizer is not agent._critic_optimizer
     assert (agent._target_update_tau, agent._actor_update_period) == (0.005, 3)
-    assert agent._exploration_noise_std == pytest.approx(0.2)
+    assert agent._exploration_noise_std == pytest.approx(0.1)  # Of actions in [-1, 1].
     twins = (critic.variables[0] for critic in (agent._critic_network_1, agent._critic_network_2))
     assert not np.allclose(*twins)
     with pytest.raises(ValueError, match=r"Unknown optimizer 'adan'. Did you mean 'adam'"):

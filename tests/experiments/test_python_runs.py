@@ -19,14 +19,9 @@ from absl import logging
 from gymnasium.wrappers import ClipReward
 
 import per_tfagents as per
-from per_tfagents.experiments import (
-    comparison,
-    gin_text,
-    metrics_file,
-    python_values,
-    report,
-    resolution,
-)
+from per_tfagents.experiments import metrics_file, report
+from per_tfagents.experiments.config import identity, objects, resolving
+from per_tfagents.experiments.config import text as gin_text
 from tests import tasks
 from tests.experiments.conftest import SMALL
 
@@ -211,13 +206,11 @@ def test_a_run_keeps_its_buffer_and_its_settings_when_the_bundled_config_changes
 ):
     bundled = tmp_path / "bundled"
     bundled.mkdir()
-    monkeypatch.setattr("per_tfagents.experiments.gin_files.BUNDLED", bundled)
+    monkeypatch.setattr("per_tfagents.experiments.config.bindings.BUNDLED", bundled)
     text = "Experiment.eval_every = 32\nExperiment.eval_episodes = 1\nExperiment.steps = 64\n"
     (bundled / "tuned.gin").write_text(text + "Experiment.capacity = 50")
     (bundled / "other.gin").write_text(text + "Experiment.capacity = 40")
-    with monkeypatch.context() as without_reverb:
-        without_reverb.setattr("per_tfagents.replay.reverb_backend.library.is_available", bool)
-        per.train(per.load_config("tuned", steps=32), tmp_path / "run").close()
+    per.train(per.load_config("tuned", steps=32), tmp_path / "run").close()
     assert json.loads((tmp_path / "run/run.json").read_text())["buffer"] == "in_graph"
 
     (bundled / "base.gin").write_text(text + "Experiment.capacity = 70")
@@ -243,7 +236,7 @@ def test_replacing_the_bindings_keeps_the_config_and_replaces_the_statements():
         2,
         0.25,
     )
-    with resolution.resolve(second).active():
+    with resolving.resolve(second).active():
         assert gin.query_parameter("DdqnAgent.target_update_period") == 100
 
 
@@ -268,7 +261,7 @@ class Builder:
 def test_a_long_map_that_a_function_reads_tells_runs_apart(kind):
     def described(last):
         rows = kind(["SFFF"] * 300 + [last])
-        return python_values.describe(lambda: gymnasium.make("FrozenLake-v1", desc=rows))
+        return objects.describe(lambda: gymnasium.make("FrozenLake-v1", desc=rows))
 
     assert described("FFFG") == described("FFFG") != described("FFHG")
     assert len(described("FFFG")) < 200
@@ -288,7 +281,7 @@ def test_a_long_map_that_a_function_reads_tells_runs_apart(kind):
     ],
 )
 def test_environments_that_differ_are_different_tasks(make):
-    one, again, other = (comparison.task(per.Experiment(make(flag))) for flag in (1, 1, 0))
+    one, again, other = (identity.task(per.Experiment(make(flag))) for flag in (1, 1, 0))
     assert one == again != other
 
 

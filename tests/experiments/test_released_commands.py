@@ -1,14 +1,15 @@
-"""Runs that the first release made go on under the commands and gin names of that release."""
+"""Runs that the first release made go on under the commands of that release."""
 
 import json
 import shutil
 
-import gin
 import gymnasium
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import gin_files, gin_text, metrics_file, report
+from per_tfagents.experiments import metrics_file, report
+from per_tfagents.experiments.config import bindings as gin_files
+from per_tfagents.experiments.config import text as gin_text
 from tests import tasks
 from tests.test_released_formats import FIXTURES
 
@@ -58,44 +59,6 @@ def test_a_run_whose_bundled_config_has_been_retuned(tmp_path, cli, monkeypatch)
         code, output = cli(*OLD_COMMAND, f"--root_dir={root}", f"--steps={steps}")
         assert (code, output[:7]) == (0, "Resumed"), output
     after = gin_text.read(root / "config.gin")
-    # The splitter, which was None, is missing, since the factory now passes that itself.
     assert {name: after.get(name) for name in before} == before | {"Experiment.steps": 216}
     assert not after["dqn_agent.dueling"]
-    assert json.loads((root / "run.json").read_text())["version"] == 2
-
-
-RELEASED_NAMES = """
-bdqn.agent.BdqnAgent
-bdqn.exploration.EpsilonGreedy
-bdqn.exploration.InformationDirected
-bdqn.exploration.ThompsonSampling
-bdqn.exploration.UpperConfidenceBound
-bdqn.networks.MinAtarFeatures
-bdqn.networks.MlpFeatures
-bdqn.networks.NatureDqnFeatures
-bdqn.regression.BayesianLinearRegression
-environments.families.atari_preprocessing
-environments.suite_gymnasium.load
-prioritization.losses.pal_loss
-prioritization.schedules.LinearSchedule
-prioritization.schemes.LossAdjusted
-prioritization.schemes.Proportional
-prioritization.schemes.RankBased
-prioritization.schemes.Uniform
-replay.in_graph.buffer.PrioritizedTFReplayBuffer
-replay.reverb_backend.buffer.PrioritizedReverbReplayBuffer
-training.categorical.PrioritizedCategoricalDqnAgent
-training.learner.PrioritizedLearner
-training.runs.experiment.Experiment
-training.runs.factories.bdqn_agent
-training.runs.factories.c51_agent
-training.runs.factories.dqn_agent
-training.runs.factories.sac_agent
-training.train_step.make_train_step
-"""
-
-
-def test_each_configurable_keeps_its_full_name():
-    for module, _, name in (full_name.rpartition(".") for full_name in RELEASED_NAMES.split()):
-        gin_files.parse([], [f"import per_tfagents.{module}"])
-        assert gin.get_configurable(f"per_tfagents.{module}.{name}").__name__ == name
+    assert json.loads((root / "run.json").read_text())["version"] == 3

@@ -28,7 +28,7 @@ def write_run(tmp_path):
         seed = len(roots) if seed is None else seed
         roots.append(root := tmp_path / f"runs/{len(roots):02}/run")
         root.mkdir(parents=True)
-        facts = {"version": 1, "role": "train", "name": name, "env": "CartPole-v1", "seed": seed}
+        facts = {"version": 3, "role": "train", "name": name, "env": "CartPole-v1", "seed": seed}
         (root / "run.json").write_text(json.dumps(facts | (stamp or {})))
         (root / "config.gin").write_text("\n".join([f"Experiment.seed = {seed}", *bindings]))
         records = (

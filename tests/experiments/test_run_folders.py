@@ -191,7 +191,7 @@ def test_a_stamp_is_checked_and_migrated(tmp_path, monkeypatch):
 
     monkeypatch.setattr(formats, "RUN_FOLDER", formats.Format("run", (rename,)))
     stamp.write_text(json.dumps({"version": 1, "command": "serve"}))
-    assert folder.read_stamp(tmp_path) == {"role": "serve"}
+    assert folder.read_stamp(tmp_path) == {"role": "serve", "defaults": []}
 
 
 def test_a_folder_with_someone_elses_files_is_refused(open_run, tmp_path):

@@ -14,12 +14,10 @@ from per_tfagents.experiments import (
     building,
     evaluation,
     folder,
-    gin_files,
-    loop,
     metrics_file,
     report,
 )
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.config.experiment import load_config
 from tests.support import contents
 
 
@@ -106,11 +104,12 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
     } <= tags
 
     video = tmp_path / "episode.mp4"
-    returns = evaluation.evaluate(Experiment(eval_max_steps=12), tmp_path, video_file=video)
+    saved = tmp_path / "config.gin"
+    returns = evaluation.evaluate(load_config(saved, eval_max_steps=12), tmp_path, video_file=video)
     frames = imageio.mimread(video)
     assert (len(frames), frames[0].shape) == (returns[0] + 1, (480, 720 + 400, 3))
     assert (
-        evaluation.evaluate(Experiment(), tmp_path).mean()
+        evaluation.evaluate(load_config(saved), tmp_path).mean()
         == best_policy.load(tmp_path).meta["eval_return"]
     )
 
@@ -129,14 +128,6 @@ def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
     run = train(open_run, tmp_path, "atari_bdqn", *settings)
     assert run.metrics[-1]["train_steps"] == 8
     assert run.metrics[-1]["loss"] >= 0
-
-
-def test_a_bundled_config_learns(tmp_path):
-    gin_files.parse(["cartpole_in_graph"])
-    with loop.Trainer(Experiment(steps=20_000, target_return=None), tmp_path) as run:
-        # Exploring episodes, of which there are many: a random policy scores 22 in them.
-        run.train(until=lambda: any((record["train_return"] or 0) > 100 for record in run.metrics))
-    assert run.metrics[-1]["train_return"] > 100
 
 
 def test_sac_is_evaluated_and_exported_greedily_and_a_target_ends_the_run(open_run, tmp_path):

@@ -1,23 +1,23 @@
 """Gin files and bindings: each takes effect and is saved, or is refused by name."""
 
-import sys
-
 import gin
 import pytest
 
 import per_tfagents as per
-from per_tfagents.experiments import bindings, building, gin_files, loop, resolution
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import building, loop
+from per_tfagents.experiments.config import bindings as gin_files
+from per_tfagents.experiments.config import resolving
+from per_tfagents.experiments.config.audit import Audit
 
 
 @pytest.mark.parametrize("config", gin_files.bundled_names().split(", "))
 def test_every_bundled_config_builds_its_agent(config):
-    resolved = resolution.resolve(per.load_config(config, capacity=100, num_envs=1))
+    resolved = resolving.resolve(per.load_config(config, capacity=100, num_envs=1))
     with resolved.active():
         agent = building.make_agent(resolved.experiment, building.make_env(resolved.experiment))
         with building.make_replay(resolved.experiment, agent) as replay:
             assert replay.sequence_length == agent.train_sequence_length
-        bindings.Audit().refuse_ignored()
+        Audit(resolved.config).refuse_ignored()
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,8 @@ def test_a_later_choice_may_leave_a_files_bindings_unused(tmp_path, caplog):
         per.load_config([str(mine)], ["Experiment.agent = @bdqn_agent"]), tmp_path / "a"
     ):
         assert "no use for dqn_agent.adam_epsilon." in caplog.text
-    gin.clear_config()
     with loop.Trainer(per.load_config([str(tmp_path / "a/config.gin")]), tmp_path / "b") as run:
         assert type(run.agent).__name__ == "BdqnAgent"
-    gin.clear_config()
     mine.write_text(mine.read_text() + "Experiment.agent = @bdqn_agent\n")
     with pytest.raises(ValueError, match="nothing here uses dqn_agent"):
         loop.Trainer(per.load_config([str(mine)]), tmp_path / "c")
@@ -118,20 +116,21 @@ def test_plain_dqn_keeps_the_configs_other_settings_also_on_resuming(open_run, t
 def test_bindings_of_what_is_called_later_are_saved(open_run, tmp_path):
     late = "DdqnAgent.td_errors_loss_fn = @pal_loss", "ALPHA = 0.9", "pal_loss.alpha = %ALPHA"
     open_run(tmp_path, "cartpole_in_graph", *late).close()
-    gin.clear_config()
-    gin_files.parse([str(tmp_path / "config.gin")])
-    assert gin.get_bindings("pal_loss") == {"alpha": 0.9}
+    with resolving.resolve(per.load_config(tmp_path / "config.gin")).active():
+        assert gin.get_bindings("pal_loss") == {"alpha": 0.9}
 
 
 def test_dynamic_registration_goes_on_after_an_include_and_its_run_reopens(
     open_run, tmp_path, monkeypatch
 ):
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "dynamic_module.py").write_text("def loss(a, b, scale=1):\n    return a - b\n")
+    (tmp_path / "dynamic_module.py").write_text(
+        "def loss(a, b, scale=1):\n    return (a - b) * scale\n"
+    )
     (tmp_path / "mine.gin").write_text(
         "from __gin__ import dynamic_registration\n"
         "import dynamic_module as mine\n"
-        "from per_tfagents.training.runs import experiment\n"
+        "from per_tfagents.experiments.config import experiment\n"
         "from tf_agents.agents.dqn import dqn_agent\n"
         "include 'cartpole_in_graph.gin'\n"
         "dqn_agent.DdqnAgent.td_errors_loss_fn = @mine.loss\n"
@@ -141,7 +140,8 @@ def test_dynamic_registration_goes_on_after_an_include_and_its_run_reopens(
     open_run(tmp_path / "run", str(tmp_path / "mine.gin")).close()
     with open_run(tmp_path / "run", str(tmp_path / "run/config.gin")) as run:
         assert run.experiment.n_step == 2
-        assert gin.get_bindings(sys.modules["dynamic_module"].loss) == {"scale": 2}
+        with resolving.resolve(run.experiment).active():
+            assert run.agent._td_errors_loss_fn(5, 1) == 8
 
 
 @pytest.mark.parametrize(
@@ -155,27 +155,24 @@ def test_dynamic_registration_goes_on_after_an_include_and_its_run_reopens(
 def test_a_mistake_in_a_gin_file_is_located(tmp_path, line, message):
     (tmp_path / "mine.gin").write_text(f"# It\u2019s mine.\n{line}\n", "utf-8")
     with pytest.raises(ValueError, match=rf"mine.gin:? {message}"):
-        gin_files.parse([str(tmp_path / "mine.gin")])
+        per.load_config(tmp_path / "mine.gin")
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_gin_files_from_other_editors_read_like_clean_ones(tmp_path, encoding, newline):
     (tmp_path / "base.gin").write_text(
         "Experiment.steps = \\\n  7  # é\nExperiment.seed = 1", encoding, newline=newline
     )
     text = "include 'cartpole_rank'\ninclude 'base.gin'\nExperiment.seed = 2\n"
     (tmp_path / "mine.gin").write_text(text, encoding, newline=newline)
-    gin_files.parse([str(tmp_path / "mine.gin")])
-    assert (
-        Experiment().steps,
-        Experiment().seed,
-        gin.query_parameter("RankBased.rerank_period"),
-    ) == (7, 2, 250)
+    mine = per.load_config(tmp_path / "mine.gin")
+    assert (mine.steps, mine.seed, mine.prioritization.rerank_period) == (7, 2, 250)
 
 
-def test_an_empty_gin_file_is_refused(tmp_path):
-    (tmp_path / "empty.gin").touch()
-    with pytest.raises(ValueError, match="is empty"):
-        gin_files.parse([str(tmp_path / "empty.gin")])
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"", "is empty"), ("a = 1".encode("utf-16"), "Save it as UTF-8")]
+)
+def test_a_gin_file_that_cannot_be_read_is_refused(tmp_path, data, message):
+    (tmp_path / "mine.gin").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        per.load_config(tmp_path / "mine.gin")

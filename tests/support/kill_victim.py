@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import sys
 
-from per_tfagents.experiments import gin_files, loop
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments import loop
+from per_tfagents.experiments.config.experiment import load_config
 from per_tfagents.replay.reverb_backend import library
 from tests.support import contents
 
@@ -30,8 +30,9 @@ class Victim(loop.Trainer):
 if __name__ == "__main__":
     view = ["PrioritizedReverbReplayBuffer.uniform_view = True"]
     is_reverb = sys.argv[2] != "in_graph" and library.is_available()
-    gin_files.parse(["cartpole_rank"], [*(view if is_reverb else []), *sys.argv[3:]])
-    experiment = Experiment(
+    experiment = load_config(
+        "cartpole_rank",
+        [*(view if is_reverb else []), *sys.argv[3:]],
         buffer=sys.argv[2],
         capacity=1000,
         initial_steps=200,

@@ -9,7 +9,7 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
-from per_tfagents._util import checks, gin_names
+from per_tfagents._util import checks
 from per_tfagents.agents import sample_losses
 from per_tfagents.agents.bdqn import diagnostics, policies, q_function, settings
 from per_tfagents.agents.bdqn import exploration as rules
@@ -22,7 +22,7 @@ gin.external_configurable(common.element_wise_huber_loss)
 gin.external_configurable(common.element_wise_squared_loss)
 
 
-@gin.configurable(module=gin_names.BDQN_AGENT)
+@gin.configurable
 class BdqnAgent(tf_agent.TFAgent):
     """Double DQN whose last layer is a Bayesian linear regression for each action.
 

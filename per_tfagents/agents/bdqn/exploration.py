@@ -9,7 +9,7 @@ import gin
 import tensorflow as tf
 from tf_agents.typing import types
 
-from per_tfagents._util import checks, gin_names
+from per_tfagents._util import checks
 from per_tfagents.prioritization.schedules import LinearSchedule
 
 # Keeps the information ratio finite for an action whose value is certain.
@@ -86,7 +86,7 @@ class Exploration(tf.Module, abc.ABC):
         """
 
 
-@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+@gin.configurable
 class ThompsonSampling(Exploration):
     """Acts greedily under weights drawn from the posterior, a draw for each environment.
 
@@ -140,7 +140,7 @@ class ThompsonSampling(Exploration):
         return scores, (noise, steps + 1, tf.where(keeps[:, None], scores, state[2]))
 
 
-@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+@gin.configurable
 class UpperConfidenceBound(Exploration):
     """Takes argmax m + n_stds * s, with m and s the posterior mean and standard deviation.
 
@@ -159,7 +159,7 @@ class UpperConfidenceBound(Exploration):
         return belief.mean + self._n_stds * tf.sqrt(belief.variance), state
 
 
-@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+@gin.configurable
 class InformationDirected(Exploration):
     """Deterministic information-directed sampling: takes argmin regret^2 / gain.
 
@@ -194,7 +194,7 @@ class InformationDirected(Exploration):
         return -self.statistics(belief).ids_score, state
 
 
-@gin.configurable(module=gin_names.BDQN_EXPLORATION)
+@gin.configurable
 class EpsilonGreedy(Exploration):
     """Takes a uniformly random allowed action with probability epsilon, else the best mean.
 

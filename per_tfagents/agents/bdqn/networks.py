@@ -9,7 +9,7 @@ from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
-from per_tfagents._util import checks, gin_names, limits
+from per_tfagents._util import checks, limits
 from per_tfagents.agents.bdqn import convolution, randomness
 
 
@@ -72,7 +72,7 @@ class _Features(network.Network):
         return squash.unflatten(features), network_state
 
 
-@gin.configurable(module=gin_names.BDQN_NETWORKS)
+@gin.configurable
 class MlpFeatures(_Features):
     """Dense layers on the flattened observation, which may be a nest and have any dtypes.
 
@@ -95,7 +95,7 @@ class MlpFeatures(_Features):
         super().__init__(input_tensor_spec, (), fc_layer_params, activation_fn, 1.0, seed, name)
 
 
-@gin.configurable(module=gin_names.BDQN_NETWORKS)
+@gin.configurable
 class MinAtarFeatures(_Features):
     """MinAtar's network for [10, 10, C] grids: 16 3x3 filters, then 128 features.
 
@@ -117,7 +117,7 @@ class MinAtarFeatures(_Features):
         super().__init__(input_tensor_spec, [(16, 3, 1)], [128], "relu", 1.0, seed, name)
 
 
-@gin.configurable(module=gin_names.BDQN_NETWORKS)
+@gin.configurable
 class NatureDqnFeatures(_Features):
     """The Nature DQN network for [84, 84, 4] frames in 0-255: three convolutions, 512 features.
 

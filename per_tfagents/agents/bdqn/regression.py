@@ -8,11 +8,11 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
-from per_tfagents._util import checks, gin_names
+from per_tfagents._util import checks
 from per_tfagents.agents.bdqn import evidence, randomness
 
 
-@gin.configurable(module=gin_names.BDQN_REGRESSION)
+@gin.configurable
 class BayesianLinearRegression(tf.Module):
     """Independent regressions y = w_a . phi + noise, each with the prior w_a ~ N(0, prior I).
 

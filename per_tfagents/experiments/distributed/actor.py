@@ -9,14 +9,16 @@ from collections.abc import Sequence
 
 from tf_agents.agents import TFAgent
 
-from per_tfagents.experiments import acting, bindings, building, console, experience, resolution
+from per_tfagents.experiments import acting, building, console, experience
+from per_tfagents.experiments.config import resolving
+from per_tfagents.experiments.config.audit import Audit
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed.link import (
     LEARNER_SETTINGS,
     SERVER_SETTINGS,
     Link,
-    has_raw_observations,
+    earlier_defaults,
 )
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 
 _PAUSE_SECONDS = 0.05
@@ -37,15 +39,17 @@ def collect(experiment: Experiment, servers: Sequence[str]) -> Stop:
         ReplayTimeoutError: If a server or the learner is gone for longer than the time-out.
     """
     stop = Stop()
-    resolved = resolution.resolve(experiment, remote=True)
+    resolved = resolving.resolve(
+        experiment, remote=True, defaults=earlier_defaults(experiment, servers[0])
+    )
     experiment = resolved.experiment
     with resolved.active(), contextlib.ExitStack() as stack:
         with building.make_eval_env(experiment, 1) as env:
-            agent = building.make_agent(experiment, env, has_raw_observations(env, servers[0]))
+            agent = building.make_agent(experiment, env)
         env = stack.enter_context(building.make_env(experiment))
         link = Link(experiment, agent, servers, stack)
         collector = experience.make_collector(experiment, agent, link.replay, env)
-        bindings.Audit((*SERVER_SETTINGS, *LEARNER_SETTINGS)).refuse_ignored()
+        Audit(resolved.config, (*SERVER_SETTINGS, *LEARNER_SETTINGS)).refuse_ignored()
         console.say(f"Collecting for {', '.join(servers)} with seed {experiment.seed}.")
         with stop.listening():
             with stop.interruptible(link):

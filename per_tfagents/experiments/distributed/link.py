@@ -7,22 +7,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import gin
 import tensorflow as tf
 from absl import logging
 from tf_agents.agents import TFAgent
-from tf_agents.environments.py_environment import PyEnvironment
-from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import graphs
-from per_tfagents._util import archive
+from per_tfagents._util import archive, formats
 from per_tfagents.agents import registry
-from per_tfagents.experiments import building, comparison
+from per_tfagents.experiments import building
+from per_tfagents.experiments.config import identity
+from per_tfagents.experiments.config.experiment import Experiment, config_of
 from per_tfagents.experiments.distributed import lease
-from per_tfagents.experiments.factories import observations
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.replay.reverb_backend import weights_table
-from per_tfagents.replay.reverb_backend.buffer import DEFAULT_TIMEOUT, PrioritizedReverbReplayBuffer
+from per_tfagents.replay.reverb_backend.buffer import DEFAULT_TIMEOUT
 
 # The buffer's settings that only `serve` uses, each with the value that a client must pass.
 _CLIENT_OPTIONS = {"port": None, "interface": None, "min_size": 1, "samples_per_insert": None}
@@ -50,12 +47,17 @@ def make_weights_table(agent: TFAgent) -> weights_table.Table:
     return weights_table.make_table(_shared_variables(agent, scalar, scalar))
 
 
-def has_raw_observations(env: PyEnvironment, address: str) -> bool:
-    """Returns whether a server carries networks from before observations were encoded."""
-    if not observations.needs_encoding(tensor_spec.from_spec(env.observation_spec())):
-        return False
-    timeout = gin.get_bindings(PrioritizedReverbReplayBuffer).get("timeout", DEFAULT_TIMEOUT)
-    return weights_table.read_label(address, lease.TABLE, timeout) is None
+def label(experiment: Experiment) -> dict[str, Any]:
+    """Returns what a new server tells its clients. A restored one keeps the label that it had."""
+    return {**identity.task(experiment), "version": formats.RUN_FOLDER.version}
+
+
+def earlier_defaults(experiment: Experiment, address: str) -> list[str]:
+    """Returns the defaults that have changed since the release that first started a server."""
+    timeout = config_of(experiment).value("PrioritizedReverbReplayBuffer.timeout", DEFAULT_TIMEOUT)
+    theirs = weights_table.read_label(address, lease.TABLE, timeout)
+    version = 1 if theirs is None else theirs.get("version", 2)
+    return list(formats.RUN_FOLDER.migrate_settings({}, version, address).get("defaults", ()))
 
 
 def _require_same_task(experiment: Experiment, address: str, timeout: float | None) -> bool:
@@ -68,10 +70,11 @@ def _require_same_task(experiment: Experiment, address: str, timeout: float | No
             address,
         )
         return False
-    ours = comparison.task(experiment)
+    ours = identity.task(experiment)
     differences = [
         f"{name} is {there!r} there and {here!r} here"
         for name, there, here in archive.differences(theirs, ours)
+        if name != "version"
     ]
     if differences:
         raise ValueError(

@@ -12,9 +12,11 @@ from absl import logging
 from tf_agents.agents import TFAgent
 
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import bindings, building, comparison, console, folder, resolution
+from per_tfagents.experiments import building, console, folder
+from per_tfagents.experiments.config import identity, resolving
+from per_tfagents.experiments.config.audit import Audit
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import lease, link
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
 
@@ -43,7 +45,7 @@ def host(
     tables = [link.make_weights_table(agent)]
     # A save must be opened with the tables that it has, and the first release had no lease.
     if not saves or lease.TABLE in archive.Archive(saves, formats.REPLAY).newest().meta["tables"]:
-        tables.append(lease.make_table(comparison.task(experiment)))
+        tables.append(lease.make_table(link.label(experiment)))
     named = {} if interface is None else {"interface": interface}  # Or else a binding may name it.
     return building.make_reverb_replay(
         experiment, agent, port=port, extra_tables=tables, restore_from=saves, **named
@@ -77,18 +79,18 @@ def serve(
     root = folder.path_of(root)
     saves = root / "replay"
     resumes = not archive.Archive(saves, formats.REPLAY).is_empty()
-    resolved = resolution.resolve(experiment, root if resumes else None, remote=True)
+    resolved = resolving.resolve(experiment, root if resumes else None, remote=True)
     experiment = resolved.experiment
     with resolved.active(), folder.RunFolder(root, "serve") as run_folder:
         with building.make_eval_env(experiment, 1) as env:
-            agent = building.make_agent(experiment, env, resolved.raw_observations)
+            agent = building.make_agent(experiment, env)
         if resumes:
-            comparison.require_same_run(root, run_folder.stamp, experiment)
+            identity.require_same_run(root, run_folder.stamp, experiment)
         replay = host(experiment, agent, port, saves if resumes else None, interface)
         with replay, stop.listening():
-            audit = bindings.Audit(link.LEARNER_SETTINGS)
+            audit = Audit(resolved.config, link.LEARNER_SETTINGS)
             audit.refuse_ignored()
-            comparison.record_settings(run_folder, resolved, audit.config_text())
+            identity.record_settings(run_folder, resolved, audit.config_text())
             where = interface or gin.get_bindings(type(replay)).get("interface")
             console.say(
                 f"Serving {replay.num_frames():,} items on port {port}, "

@@ -1,4 +1,4 @@
-"""Running normalization of the numbers in an observation."""
+"""Running normalization of the numbers and the images in an observation."""
 
 from __future__ import annotations
 
@@ -14,39 +14,72 @@ from typing_extensions import Self
 from per_tfagents._compat import graphs
 
 _CLIP = 10.0
-_VARIANCE_FLOOR = 1e-8
+_LARGEST = 1e38  # Infinity would look like divergence.
+
+
+class _Range(tf.Module):
+    """The least and the greatest value so far in each channel of an image."""
+
+    def __init__(self, spec: types.TensorSpec, channel_axis: int | None) -> None:
+        super().__init__(name="range")
+        shape = [size if axis == channel_axis else 1 for axis, size in enumerate(spec.shape)]
+        self._axes = (0, *(axis + 1 for axis in range(len(shape)) if axis != channel_axis))
+        self._low = tf.Variable(tf.fill(shape, _LARGEST), trainable=False, name="low")
+        self._high = tf.Variable(tf.fill(shape, -_LARGEST), trainable=False, name="high")
+
+    def update(self, images: tf.Tensor) -> None:
+        low, high = (
+            tf.cast(f(images, self._axes, True)[0], tf.float32)
+            for f in (tf.reduce_min, tf.reduce_max)
+        )
+        self._low.assign(tf.minimum(self._low, low))
+        self._high.assign(tf.maximum(self._high, high))
+
+    def normalize(self, images: tf.Tensor) -> tf.Tensor:
+        low = tf.where(self._low <= self._high, self._low, 0.0)
+        width = tf.where(self._low < self._high, self._high - self._low, 1.0)
+        return tf.clip_by_value((tf.cast(images, tf.float32) - low) / width, -_CLIP, _CLIP)
 
 
 class Normalizer(tf.Module):
-    """The running mean and variance of some leaves. All of an agent's networks share one.
+    """Running statistics of some leaves. All of an agent's networks share one.
 
     It is part of those networks, so checkpoints, remote actors and the exported policy have it.
 
     Args:
         observation_spec: The spec of a whole observation.
         splitter: Takes the networks' input from an observation, or is None.
-        indices: The positions of the leaves to normalize, among those of that input.
+        numbers: The positions, among the leaves of that input, of those that are measured in
+            standard deviations from their mean.
+        images: The positions of those that are scaled to [0, 1], each with its channels' axis.
+        variance_floor: What is added to each variance.
     """
 
     def __init__(
         self,
         observation_spec: types.NestedTensorSpec,
         splitter: types.Splitter | None,
-        indices: list[int],
+        numbers: list[int],
+        images: dict[int, int | None],
+        variance_floor: float,
     ) -> None:
         super().__init__(name="normalizer")
-        self.indices = tuple(indices)
+        self._numbers, self._images = tuple(numbers), tuple(images)
+        self._variance_floor = variance_floor
         specs = tf.nest.flatten(splitter(observation_spec)[0] if splitter else observation_spec)
         # In float32, a count would stop growing after 17 million steps.
         self._moments = [
             StreamingTensorNormalizer(tf.TensorSpec(specs[index].shape, tf.float64))
-            for index in indices
+            for index in numbers
         ]
+        self._ranges = [_Range(specs[index], axis) for index, axis in images.items()]
 
         def update(observations: types.NestedTensor) -> None:
             leaves = tf.nest.flatten(splitter(observations)[0] if splitter else observations)
-            for index, moments in zip(indices, self._moments, strict=True):
+            for index, moments in zip(numbers, self._moments, strict=True):
                 moments.update(tf.cast(leaves[index], tf.float64))
+            for index, extent in zip(images, self._ranges, strict=True):
+                extent.update(leaves[index])
 
         batches = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), observation_spec
@@ -59,17 +92,28 @@ class Normalizer(tf.Module):
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A target network is a deep copy.
 
-    def update(self, observations: types.NestedArray) -> None:
-        """Takes in a batch of whole observations."""
+    def update(self, observations: types.NestedArray, relabelled: bool = False) -> None:
+        """Takes in a batch of whole observations.
+
+        Args:
+            observations: The batch.
+            relabelled: Whether hindsight makes goals of the states that were reached. A fixed goal
+                has no variance of its own, so those would otherwise all be clipped to one value.
+        """
+        if relabelled:
+            self.update({**observations, "desired_goal": observations["achieved_goal"]})
         pairs = zip(tf.nest.flatten(observations), self._dtypes, strict=True)
         leaves = [np.asarray(leaf, dtype) for leaf, dtype in pairs]
         self._traced_update().flat(*map(graphs.tensor, leaves))
 
     def normalize(self, index: int, values: tf.Tensor) -> tf.Tensor:
-        """Returns a batch of the leaf `index` in standard deviations from its mean, as float32."""
-        moments = self._moments[self.indices.index(index)]
-        values = tf.cast(values, tf.float64)
-        return tf.cast(moments.normalize(values, _CLIP, True, _VARIANCE_FLOOR), tf.float32)
+        """Returns a batch of the leaf `index`, scaled if this has statistics for it."""
+        if index in self._images:
+            return self._ranges[self._images.index(index)].normalize(values)
+        if index not in self._numbers:
+            return values
+        moments, values = self._moments[self._numbers.index(index)], tf.cast(values, tf.float64)
+        return tf.cast(moments.normalize(values, _CLIP, True, self._variance_floor), tf.float32)
 
 
 def find(agent: TFAgent) -> Normalizer | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +30,23 @@ _LEAST_IMAGE_SIDE = 5
 _LEAST_NATURE_SIDE = 36
 _MOST_LEADING_CHANNELS = 4
 
+_normalizing: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
+    "normalizing", default=False
+)
+
+
+@contextlib.contextmanager
+def normalizing(choice: bool | None) -> Iterator[None]:
+    """Gives the factories a run's `normalize_observations`, also if a user's own calls them.
+
+    Outside a run nothing would update the statistics, so there the default is False.
+    """
+    token = _normalizing.set(choice)
+    try:
+        yield
+    finally:
+        _normalizing.reset(token)
+
 
 def _image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
     """Returns the height, width and channels of an image, or None for anything else."""
@@ -38,11 +57,6 @@ def _image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
         shape = (*shape[1:], shape[0])
     is_image = len(shape) == 3 and min(shape[:2]) >= _LEAST_IMAGE_SIDE
     return shape if is_image and not spaces.is_categorical(spec) else None
-
-
-def needs_encoding(spec: types.NestedTensorSpec) -> bool:
-    """Returns whether an observation has any discrete value or image."""
-    return any(spaces.is_categorical(leaf) or _image_shape(leaf) for leaf in tf.nest.flatten(spec))
 
 
 def _has_channels_first(spec: types.TensorSpec) -> bool:
@@ -58,23 +72,29 @@ def _is_one_of(features: Features | None, classes: tuple[type, ...]) -> bool:
 class _ImageFeatures(network.Network):
     """Puts the channels last, and applies `features`, or else a network that suits the size."""
 
-    def __init__(self, input_tensor_spec: types.TensorSpec, features: Features | None) -> None:
-        super().__init__(input_tensor_spec, name="ImageFeatures")
+    def __init__(
+        self, input_tensor_spec: types.TensorSpec, features: Features | None, is_normalized: bool
+    ) -> None:
+        super().__init__(tf.TensorSpec(input_tensor_spec.shape), name="ImageFeatures")
         self._shape = shape = _image_shape(input_tensor_spec) or ()
         self._transposed = _has_channels_first(input_tensor_spec)
         self._scale = 1.0
         if features is None:
             is_large = min(shape[:2]) >= _LEAST_NATURE_SIDE
             features = NatureDqnFeatures if is_large else MinAtarFeatures
-            # The first expects values up to 255, and the second up to 1.
-            self._scale = (255.0 if is_large else 1.0) / _brightest(input_tensor_spec)
+            brightest = 1.0 if is_normalized else _brightest(input_tensor_spec)
+            self._scale = _expected_brightest(features) / brightest
         self._network = features(tf.TensorSpec(shape))
 
     def call(self, images: tf.Tensor, **kwargs: Any) -> tuple[tf.Tensor, tuple[()]]:
         """Returns the features of a batch of images."""
-        images = tf.cast(images, tf.float32) * self._scale
+        images *= self._scale
         images = tf.transpose(images, [0, 2, 3, 1]) if self._transposed else images
         return self._network(tf.reshape(images, [-1, *self._shape]))[0], ()
+
+
+def _expected_brightest(features: Features | None) -> float:
+    return 255.0 if _is_one_of(features, (NatureDqnFeatures,)) else 1.0
 
 
 def _brightest(spec: types.TensorSpec) -> float:
@@ -90,6 +110,7 @@ class Encoder(network.Network):
         one_hot: Whether discrete leaves become one-hot vectors.
         image_network: Makes the network for an image leaf. With None, images stay as they are.
         normalizer: Scales the leaves that it is for, or is None.
+        brightest: What a normalized image is multiplied by.
         flatten: Whether all leaves are joined into one vector. Otherwise the nest stays.
     """
 
@@ -99,11 +120,13 @@ class Encoder(network.Network):
         one_hot: bool,
         image_network: Features | None,
         normalizer: Normalizer | None,
+        brightest: float,
         flatten: bool,
     ) -> None:
         super().__init__(input_tensor_spec, name="Encoder")
         self._one_hot = one_hot
         self._normalizer = normalizer
+        self._brightest = brightest
         self._joins = flatten
         self._image_networks = {
             str(index): image_network(spec)
@@ -117,10 +140,12 @@ class Encoder(network.Network):
             entries = tf.reshape(tf.cast(values, tf.int64) - least, [-1, np.size(spec.maximum)])
             sizes = [int(greatest) - least + 1 for greatest in np.ravel(spec.maximum)]
             return tf.concat([tf.one_hot(entries[:, i], n) for i, n in enumerate(sizes)], 1)
+        if self._normalizer is not None:
+            values = self._normalizer.normalize(index, values)
+        if self._brightest != 1 and _image_shape(spec):
+            values = tf.cast(values, tf.float32) * self._brightest
         if str(index) in self._image_networks:
-            return self._image_networks[str(index)](values)[0]
-        if self._normalizer is not None and index in self._normalizer.indices:
-            return self._normalizer.normalize(index, values)
+            return self._image_networks[str(index)](tf.cast(values, tf.float32))[0]
         return values
 
     def call(self, observation: types.NestedTensor, **kwargs: Any) -> tuple[Any, tuple[()]]:
@@ -140,10 +165,13 @@ class Observations:
 
     Args:
         spec: The spec of a whole observation.
+        splitter: Separates the networks' input from the action mask, or is None.
         features: The factory's setting of that name.
         encode: The factory's `encode_observations`.
         normalize: The factory's `normalize_observations`.
-        splitter: Separates the networks' input from the action mask, or is None.
+        rescale: The factory's setting of that name.
+        is_fixed: Whether the features must not change between a BDQN's refits, as they would under
+            a running normalizer. `MlpFourierFeatures`, which scales itself, then takes its place.
 
     Attributes:
         input_spec: The spec of the networks' input.
@@ -152,10 +180,12 @@ class Observations:
     def __init__(
         self,
         spec: types.NestedTensorSpec,
+        splitter: types.Splitter | None,
         features: Features | None,
         encode: bool | None,
-        normalize: bool,
-        splitter: types.Splitter | None = None,
+        normalize: bool | None,
+        rescale: bool,
+        is_fixed: bool,
     ) -> None:
         if not (features is None or callable(features)) or isinstance(features, network.Network):
             raise ValueError(
@@ -164,38 +194,48 @@ class Observations:
             )
         self.input_spec = splitter(spec)[0] if splitter else spec
         leaves = tf.nest.flatten(self.input_spec)
+        has_images = any(map(_image_shape, leaves))
+        needs_scaling = features is None or _is_one_of(features, (MlpFeatures, *_FOR_IMAGES))
         if encode is None:  # A network of the user's own may embed discrete values itself.
-            encode = features is None or _is_one_of(
-                features, (MlpFeatures, MlpFourierFeatures, *_FOR_IMAGES)
-            )
+            encode = needs_scaling or _is_one_of(features, (MlpFourierFeatures,))
         encode = checks.boolean("encode_observations", encode)
-        self._features = features
-        self._one_hot = encode and any(map(spaces.is_categorical, leaves))
-        self._image_network: Features | None = None
-        if encode and any(map(_image_shape, leaves)):
-            self._choose_image_network()
-        numbers = [index for index, leaf in enumerate(leaves) if _is_number(leaf)]
+        normalize = _normalizing.get() if normalize is None else normalize
+        if is_fixed and normalize:
+            raise ValueError(
+                "With value_scale, the features must not change between refits, as they would "
+                "under normalize_observations. MlpFourierFeatures scales its own inputs."
+            )
+        if is_fixed and normalize is None and features is None and not has_images:
+            features = MlpFourierFeatures
+        if normalize is None:
+            normalize = needs_scaling and not is_fixed
         self._normalizer = None
         if checks.boolean("normalize_observations", normalize):
-            if not numbers:
-                raise ValueError(
-                    "normalize_observations has nothing to scale: it leaves out discrete values "
-                    f"and images, and the observation is {self.input_spec}."
-                )
-            self._normalizer = Normalizer(spec, splitter, numbers)
-
-    def _choose_image_network(self) -> None:
-        """Has each image of a nest go through the network for images, before the rest joins it."""
+            self._normalizer = _normalizer(spec, splitter, leaves, rescale)
+        scales_images = self._normalizer is not None and rescale
+        self._one_hot = encode and any(map(spaces.is_categorical, leaves))
+        self._brightest = _expected_brightest(features) if scales_images else 1.0
+        self._features = features
+        self._image_network: Features | None = None
+        # Each image of a nest goes through the network for images, before the rest joins it.
         is_nest = tf.nest.is_nested(self.input_spec)
-        if self._features is None or (is_nest and _is_one_of(self._features, _FOR_IMAGES)):
-            self._image_network = functools.partial(_ImageFeatures, features=self._features)
+        if (
+            encode
+            and has_images
+            and (features is None or (is_nest and _is_one_of(features, _FOR_IMAGES)))
+        ):
             self._features = None
+            self._image_network = functools.partial(
+                _ImageFeatures, features=features, is_normalized=scales_images
+            )
 
     def _is_encoded(self) -> bool:
         return bool(self._one_hot or self._image_network or self._normalizer is not None)
 
     def _encoder(self, spec: types.NestedTensorSpec, flatten: bool) -> Encoder:
-        return Encoder(spec, self._one_hot, self._image_network, self._normalizer, flatten)
+        return Encoder(
+            spec, self._one_hot, self._image_network, self._normalizer, self._brightest, flatten
+        )
 
     def feature_network(self, spec: types.NestedTensorSpec | None = None) -> network.Network:
         """Returns a new network from the input to features, which are `MlpFeatures` by default."""
@@ -220,9 +260,24 @@ class Observations:
         return head(spec)
 
 
-def _is_number(spec: types.TensorSpec) -> bool:
-    """Returns whether a leaf is a quantity, rather than a flag, a category or an image."""
-    is_flag = spec.dtype.is_bool or (
-        spec.dtype.is_integer and np.max(getattr(spec, "maximum", 2)) == 1
-    )
-    return not (is_flag or spaces.is_categorical(spec) or _image_shape(spec))
+def _normalizer(
+    spec: types.NestedTensorSpec,
+    splitter: types.Splitter | None,
+    leaves: list[types.TensorSpec],
+    rescale: bool,
+) -> Normalizer | None:
+    """Returns a normalizer for the leaves that have units, unlike flags and categories."""
+    numbers: list[int] = []
+    images: dict[int, int | None] = {}
+    for index, leaf in enumerate(leaves):
+        is_flag = leaf.dtype.is_bool or (
+            leaf.dtype.is_integer and np.max(getattr(leaf, "maximum", 2)) == 1
+        )
+        if is_flag or spaces.is_categorical(leaf):
+            continue
+        if not _image_shape(leaf):
+            numbers.append(index)
+        elif rescale:
+            images[index] = None if leaf.shape.rank == 2 else 0 if _has_channels_first(leaf) else 2
+    floor = 1e-30 if rescale else 1e-8
+    return Normalizer(spec, splitter, numbers, images, floor) if numbers or images else None

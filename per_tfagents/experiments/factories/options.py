@@ -1,22 +1,31 @@
-"""Turns the settings that all factories share into arguments for an agent."""
+"""The settings that all factories share, and how they become arguments for an agent."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import gin
 import tensorflow as tf
 from tf_agents.agents import TFAgent
+from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
-from per_tfagents._compat import gin_config
 from per_tfagents._util import checks, limits, names
+from per_tfagents.experiments.factories.observations import Features, Observations
 from per_tfagents.prioritization.schedules import LinearSchedule
 
-# The arguments that a run passes to a factory, and that therefore cannot be bound.
-FROM_EXPERIMENT = [
+SPLITTER = "observation_and_action_constraint_splitter"
+
+Rate: TypeAlias = float | LinearSchedule
+Optimizer: TypeAlias = "str | Callable[..., types.Optimizer] | types.Optimizer"
+
+_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
+# A run decides these, so they cannot be bound.
+_FROM_EXPERIMENT = [
     "time_step_spec",
     "action_spec",
     "gamma",
@@ -24,49 +33,128 @@ FROM_EXPERIMENT = [
     "train_step_counter",
     "normalize_observations",
 ]
-SPLITTER = "observation_and_action_constraint_splitter"
-ADAM_EPSILON = 1e-7
-
-Rate: TypeAlias = float | LinearSchedule
-Optimizer: TypeAlias = "str | Callable[..., types.Optimizer] | types.Optimizer"
-
-_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
 
 
-def over_train_steps(
-    name: str, value: Rate, counter: tf.Variable
-) -> float | Callable[[], tf.Tensor]:
-    """Returns a fraction, or a function that gives a schedule's value at the present train step."""
-    if not isinstance(value, LinearSchedule):
-        return checks.fraction(name, value)
-    checks.fraction(f"{name}'s start", value.start)
-    checks.fraction(f"{name}'s end", value.end)
-    schedule = dataclasses.replace(value, step_counter=counter)
-    return lambda: tf.cast(schedule(), tf.float32)
+@dataclasses.dataclass
+class Shared:
+    """The arguments of every factory.
 
+    Args:
+        time_step_spec: The environment's.
+        action_spec: The environment's.
+        gamma: The discount factor.
+        n_step: The length of the targets.
+        train_step_counter: Counts the gradient steps, and drives the schedules.
+        features: Makes the feature network from the observation spec. The default suits the
+            observation. Any `fc_layer_params` of the factory come after it.
+        learning_rate: A number, or a `LinearSchedule`, for all the agent's optimizers.
+        optimizer: "adam", "adamw", "rmsprop" or "sgd", or a function of `learning_rate`.
+        adam_epsilon: The epsilon of Adam and AdamW.
+        target_update_period: The train steps between updates of the target networks. If neither
+            this nor tau is set, a value agent copies its network every 100 steps, and an
+            actor-critic has tau = 0.005.
+        target_update_tau: The share of the way that each such update goes.
+        encode_observations: Whether discrete observations become one-hot, and images go through
+            convolutions. By default they do, unless `features` is a network of your own.
+        normalize_observations: Whether observations are scaled by statistics that a run keeps
+            updating. By default they are in a run, unless `features` scales them or is your own.
+        rescale: Whether the agent ignores the environment's units: it learns on actions scaled to
+            [-1, 1], and normalizes images and even the smallest numbers. With False, actions stay
+            as they are, and images are divided by their space's maximum.
+    """
 
-def make_optimizer(
-    optimizer: Optimizer, learning_rate: Rate, adam_epsilon: float = ADAM_EPSILON
-) -> types.Optimizer:
-    """Returns a new optimizer. One that is already made is copied, with its own learning rate."""
-    if hasattr(optimizer, "apply_gradients") and not isinstance(optimizer, type):
-        made: Any = optimizer
-        return made.from_config(made.get_config())
-    if isinstance(learning_rate, LinearSchedule):
-        rate = tf.keras.optimizers.schedules.PolynomialDecay(
-            learning_rate.start, learning_rate.steps, learning_rate.end
+    time_step_spec: TimeStep
+    action_spec: types.NestedTensorSpec
+    _: dataclasses.KW_ONLY
+    gamma: float
+    n_step: int
+    train_step_counter: tf.Variable
+    features: Features | None = None
+    learning_rate: Rate = 1e-3
+    optimizer: Optimizer = "adam"
+    adam_epsilon: float = 1e-7
+    target_update_period: int | None = None
+    target_update_tau: float | None = None
+    encode_observations: bool | None = None
+    normalize_observations: bool | None = None
+    rescale: bool = True
+
+    def observations(
+        self, splitter: types.Splitter | None = None, is_fixed: bool = False
+    ) -> Observations:
+        """Returns how the agent's networks read their observations. See there for the arguments."""
+        choices = self.features, self.encode_observations, self.normalize_observations
+        rescale = checks.boolean("rescale", self.rescale)
+        return Observations(self.time_step_spec.observation, splitter, *choices, rescale, is_fixed)
+
+    def new_optimizer(self) -> types.Optimizer:
+        """Returns an optimizer. One that is already made is copied, with its own learning rate."""
+        optimizer: Any = self.optimizer
+        if hasattr(optimizer, "apply_gradients") and not isinstance(optimizer, type):
+            return optimizer.from_config(optimizer.get_config())
+        if isinstance(rate := self.learning_rate, LinearSchedule):
+            rate = tf.keras.optimizers.schedules.PolynomialDecay(rate.start, rate.steps, rate.end)
+        else:
+            rate = checks.positive("learning_rate", rate)
+        if callable(optimizer):
+            return optimizer(learning_rate=rate)
+        if (name := str(optimizer).lower()) not in _OPTIMIZERS:
+            advice = names.suggestion(name, _OPTIMIZERS)
+            raise ValueError(f"Unknown optimizer {optimizer!r}. {advice}")
+        epsilon = {"epsilon": checks.number("adam_epsilon", self.adam_epsilon)}
+        return getattr(tf.keras.optimizers, _OPTIMIZERS[name])(
+            rate, **epsilon if "adam" in name else {}
         )
-    else:
-        rate = checks.positive("learning_rate", learning_rate)
-    name = str(optimizer).lower()
-    if name.startswith("adam") and name in _OPTIMIZERS:
-        epsilon = checks.number("adam_epsilon", adam_epsilon)
-        return getattr(tf.keras.optimizers, _OPTIMIZERS[name])(rate, epsilon=epsilon)
-    if callable(optimizer):
-        return optimizer(learning_rate=rate)
-    if name not in _OPTIMIZERS:
-        raise ValueError(f"Unknown optimizer {optimizer!r}. {names.suggestion(name, _OPTIMIZERS)}")
-    return getattr(tf.keras.optimizers, _OPTIMIZERS[name])(rate)
+
+    def scheduled(self, name: str, value: Rate) -> float | Callable[[], tf.Tensor]:
+        """Returns a fraction, or a function that gives a schedule's value at the present step."""
+        if not isinstance(value, LinearSchedule):
+            return checks.fraction(name, value)
+        checks.fraction(f"{name}'s start", value.start)
+        checks.fraction(f"{name}'s end", value.end)
+        schedule = dataclasses.replace(value, step_counter=self.train_step_counter)
+        return lambda: tf.cast(schedule(), tf.float32)
+
+    def arguments(
+        self, *classes: type[TFAgent], period: int = 100, tau: float = 1.0
+    ) -> dict[str, Any]:
+        """Returns what every agent's constructor takes.
+
+        Args:
+            *classes: Those on which the agent's other arguments can be bound.
+            period: The default period of the target updates. Like `tau`, it holds only if neither
+                is set anywhere, since a soft update and a rare one are alternatives.
+            tau: Their default size.
+        """
+        targets: dict[str, Any] = {}
+        if (given := self.target_update_period) is not None:
+            targets["target_update_period"] = checks.integer("target_update_period", given)
+        if (share := self.target_update_tau) is not None:
+            targets["target_update_tau"] = checks.number(
+                "target_update_tau", share, 0, 1, above=True
+            )
+        defaults = {"target_update_period": period, "target_update_tau": tau}
+        if not targets and all(unless_bound(each, **defaults) == defaults for each in classes):
+            targets = defaults
+        always = ("time_step_spec", "action_spec", "gamma", "train_step_counter")
+        return {name: getattr(self, name) for name in always} | targets
+
+
+def factory(make: Callable[..., TFAgent]) -> Callable[..., TFAgent]:
+    """Turns `make(shared, *, ...)` into a configurable that takes the fields of `Shared` too."""
+    shared = inspect.signature(Shared).parameters
+    _, *own = inspect.signature(make).parameters.values()
+
+    def whole(*specs: Any, **settings: Any) -> TFAgent:
+        theirs = {name: settings.pop(name) for name in shared if name in settings}
+        return make(Shared(*specs, **theirs), **settings)
+
+    whole.__name__ = whole.__qualname__ = make.__name__
+    whole.__module__ = make.__module__
+    described = str(Shared.__doc__).partition("Args:\n")[2].strip()
+    whole.__doc__ = re.sub("shared: .*", lambda _: described, str(make.__doc__))
+    vars(whole)["__signature__"] = inspect.Signature([*shared.values(), *own])
+    return gin.configurable(module=__package__, denylist=_FROM_EXPERIMENT)(whole)
 
 
 def layer_sizes(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
@@ -78,26 +166,7 @@ def layer_sizes(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
     return tuple(checks.integer("fc_layer_params", n, 1, limits.LAYER_UNITS) for n in sizes)
 
 
-def target_updates(period: int | None, tau: float | None) -> dict[str, Any]:
-    """Returns the agent's arguments for those of the two that are given."""
-    given: dict[str, Any] = {}
-    if period is not None:
-        given["target_update_period"] = checks.integer("target_update_period", period)
-    if tau is not None:
-        given["target_update_tau"] = checks.number("target_update_tau", tau, 0, 1, above=True)
-    return given
-
-
 def unless_bound(agent_class: type[TFAgent], **defaults: Any) -> dict[str, Any]:
     """Returns those of our defaults for an agent that no binding on its class replaces."""
     bound = gin.get_bindings(agent_class, resolve_references=False)
     return {name: value for name, value in defaults.items() if name not in bound}
-
-
-def find_splitter(given: types.Splitter | None, *classes: type[TFAgent]) -> types.Splitter | None:
-    """Returns the splitter that was given, or else the first that is bound on one of `classes`."""
-    for agent_class in () if given else classes:
-        bound = gin.get_bindings(agent_class, resolve_references=False)
-        if bound.get(SPLITTER) is not None:
-            return gin_config.borrow_bindings(agent_class, bound.keys() - {SPLITTER})[SPLITTER]
-    return given

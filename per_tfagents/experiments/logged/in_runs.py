@@ -10,10 +10,10 @@ from tf_agents.environments.py_environment import PyEnvironment
 
 from per_tfagents.experiments import acting, building, console
 from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.experience import ExperienceSource
 from per_tfagents.experiments.factories import normalizer
 from per_tfagents.experiments.logged import reading
-from per_tfagents.experiments.settings import Experiment
 from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
@@ -81,7 +81,7 @@ class RunDataset:
             )
         if is_new_run and (statistics := normalizer.find(self._agent)) is not None:
             for group in reading.groups(self._dataset):
-                statistics.update(group["observations"])
+                statistics.update(group["observations"], self._hindsight is not None)
 
 
 class OfflineExperience(ExperienceSource):

@@ -14,10 +14,12 @@ import tensorflow as tf
 
 from per_tfagents._util import checks, extras
 from per_tfagents.environments.wrappers import GymnasiumWrapper
-from per_tfagents.experiments import building, folder, resolution, settings
+from per_tfagents.experiments import building, folder
+from per_tfagents.experiments.config import experiment as settings
+from per_tfagents.experiments.config import resolving
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.logged.reading import Dataset
 from per_tfagents.experiments.policy import Policy, load_policy
-from per_tfagents.experiments.settings import Experiment
 
 
 def _stacked(space: gymnasium.Space[Any], values: list[Any]) -> Any:
@@ -91,7 +93,7 @@ def record_minari_dataset(
         raise ValueError(f"The dataset {dataset_id} already exists, in {path}. Choose another id.")
     root = folder.path_of(root_dir)
     policy = load_policy(root)
-    resolved = resolution.resolve(experiment or settings.load_config(root / folder.CONFIG), root)
+    resolved = resolving.resolve(experiment or settings.load_config(root / folder.CONFIG), root)
     experiment = resolved.experiment
     seed = settings.eval_seed(experiment) if seed is None else checks.integer("seed", seed, 0)
     with resolved.active(), building.make_eval_env(experiment, 1) as batch:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pandas as pd
 from absl import logging
 
-from per_tfagents.experiments.report import configs, runs
+from per_tfagents.experiments.config import text as gin_text
+from per_tfagents.experiments.report import runs
 from per_tfagents.experiments.report.runs import ENV, NAME, Run
 
 
@@ -105,7 +106,7 @@ def _with_defaults(settings: dict[str, str], known: list[str]) -> dict[str, str 
     """Adds the defaults of the `known` settings of those configurables that a group uses."""
     used = {name.rpartition(".")[0] for name in settings}
     missing = (name for name in known if name.rpartition(".")[0] in used)
-    return {**{name: configs.default(name) for name in missing}, **settings}
+    return {**{name: gin_text.default(name) for name in missing}, **settings}
 
 
 def _by_value(label: str) -> list[str | float]:

@@ -12,7 +12,8 @@ from typing import Any
 from absl import logging
 
 from per_tfagents.experiments import folder, metrics_file
-from per_tfagents.experiments.report import configs
+from per_tfagents.experiments.config import experiment as _registers_with_gin  # noqa: F401
+from per_tfagents.experiments.config import text as gin_text
 
 RETURN = "eval_return"
 NAME = "Experiment.name"
@@ -60,7 +61,12 @@ class Run:
 
 def distinctive(settings: dict[str, str]) -> frozenset[tuple[str, str]]:
     """Leaves out the settings at their defaults, which another release may not have written."""
-    return frozenset(pair for pair in settings.items() if pair[1] != configs.default(pair[0]))
+    return frozenset(gin_text.distinctive(settings).items())
+
+
+def _settings(config: Path, stamp: dict[str, Any]) -> dict[str, str]:
+    settings = gin_text.flat(gin_text.read(config), stamp)
+    return {name: settings[name] for name in settings if name not in gin_text.OPERATIONAL_SETTINGS}
 
 
 def find(roots: Sequence[Path]) -> list[Run]:
@@ -98,7 +104,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 def _read(root: Path, stamp: dict[str, Any]) -> Run:
     try:
-        settings = configs.read(root / folder.CONFIG, root, stamp)
+        settings = _settings(root / folder.CONFIG, stamp)
     except (OSError, ValueError) as error:
         logging.warning("The settings of %s cannot be read, so it is set apart: %s", root, error)
         settings = {"unreadable": str(root)}
@@ -118,7 +124,7 @@ def _warn_of_changes(root: Path, stamp: dict[str, Any], settings: dict[str, str]
         if (restart / folder.TENSORBOARD).exists():
             break  # The run began again from nothing, so no earlier config has a part in it.
         with contextlib.suppress(OSError, ValueError):  # Most restarts keep only metrics.
-            before = configs.read(restart / folder.CONFIG, root, stamp)
+            before = _settings(restart / folder.CONFIG, stamp)
             changed |= {name for name, _ in distinctive(before) ^ distinctive(settings)}
     if names := ", ".join(sorted(changed - {_STEPS, NAME})):
         logging.warning("%s changed %s midway. It is grouped by its last settings.", root, names)

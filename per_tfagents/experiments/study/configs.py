@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 
 import gin
 
-from per_tfagents._compat import gin_config
-from per_tfagents.experiments import bundled, gin_files, gin_text, provenance
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.config import bindings as binding_lists
+from per_tfagents.experiments.config import text as gin_text
+from per_tfagents.experiments.config.bindings import ABOUT_THE_TASK, Source
 
-DEFAULTS_FILE = gin_files.STUDY_DEFAULTS
-OPERATIONAL_SETTINGS = gin_text.OPERATIONAL_SETTINGS
 _ENV = "Experiment.env"
 _TARGET = "Experiment.target_return"
-_ABOUT_THE_TASK = (_ENV, _TARGET, "Experiment.frame_stack", "suite_gymnasium.load.")
 
 
 class Value(NamedTuple):
@@ -35,7 +32,7 @@ class Config:
         values: Each setting and macro that is bound, under its shortest name.
         written: The names of those that do not come from a bundled config.
         bundled: The bundled configs that were read.
-        defaults: The text of a `DEFAULTS_FILE`. Like a bundled config's, its bindings may be idle.
+        defaults: The text of its `defaults.gin`. Like a bundled config's, its bindings may be idle.
         statements: The user's own bindings, which `train` refuses if they have no effect.
         flags: Repeats those that may leave others idle, as the choice of an agent does.
     """
@@ -60,11 +57,6 @@ def _value(value: Any) -> Value:
     return Value(gin_text.source(value), gin_text.spell(value))
 
 
-def _env() -> Any:
-    bound = gin.get_bindings(Experiment, resolve_references=False)
-    return gin_config.expand_macros(bound.get("env"))
-
-
 def parse_list(text: str) -> tuple[str, list[Value]]:
     """Returns the name and the values in "n = [1, 3]", or raises a `ValueError`."""
     (name, values), *others = gin_text.parse(text.strip()).items() or [("", None)]
@@ -85,35 +77,22 @@ def resolve(files: Sequence[str], bindings: Sequence[str] = (), like: Path | Non
     Raises:
         ValueError: If a file is missing, or a statement is wrong.
     """
-    with gin_config.empty_config():
-        gin_files.parse([str(like)] if like else [])
-        earlier, earlier_env = gin_config.bindings(), _env()
-        for key in earlier:  # Its imports stay.
-            gin_config.unbind(key)
-        gin_files.parse(files, bindings)
-        bundled.leave_task_behind(_env())
-        sources = {key: provenance.of(key)[0] for key in gin_config.bindings()}
-        written = {key for key, source in sources.items() if not source.is_bundled}
-        own = [key for key in sources if key in written and not sources[key].is_saved]
-        is_other_task = _ENV in map(str, written) and _env() != earlier_env
-        apart = _ABOUT_THE_TASK if is_other_task else ()
-        in_use = {(key.scope, key.selector) for key in earlier}
-        for key in sources.keys() - own:
-            is_replaced = key not in written and (key.scope, key.selector) in in_use
-            if str(key) == _TARGET or (is_replaced and not str(key).startswith(apart)):
-                gin_config.unbind(key)
-        for key, value in earlier.items():
-            if key not in written and not str(key).startswith(apart):
-                gin_config.bind(key, value)
-        values = {str(key): _value(value) for key, value in gin_config.bindings().items()}
-        statements = {key: f"{key} = {values[str(key)].source}" for key in own}
-        history = provenance.history()
-        last = {s.key for s in history if s.is_choice or s.source == provenance.COMMAND_LINE}
-        return Config(
-            values,
-            set(map(str, written)),
-            sorted({s.source.config for s in history if s.source.is_bundled}),
-            gin.config_str(),
-            list(statements.values()),
-            [f"--gin_param={text}" for key, text in statements.items() if key in last],
-        )
+    config = binding_lists.read(files, bindings)
+    config = config.without(lambda b: b.key.name == _TARGET and not b.is_chosen)
+    written = {str(key) for key, b in config.in_force.items() if b.source is not Source.BUNDLED}
+    bundled = config.bundled()
+    if like:
+        earlier = binding_lists.read([str(like)])
+        is_other_task = _ENV in written and config.value(_ENV) != earlier.value(_ENV)
+        names = (binding.key.name for binding in (config + earlier).bindings if is_other_task)
+        config = config.keeping(earlier, [n for n in names if n.startswith(ABOUT_THE_TASK)])
+    values = {str(key): _value(binding.value) for key, binding in config.in_force.items()}
+    own = [binding for binding in config.in_force.values() if binding.is_chosen]
+    statements = [f"{binding.key} = {values[str(binding.key)].source}" for binding in own]
+    flags = [
+        f"--gin_param={statement}"
+        for binding, statement in zip(own, statements, strict=True)
+        if binding.source is Source.FLAG or config.is_switch(binding.key)
+    ]
+    with config.active():
+        return Config(values, written, bundled, gin.config_str(), statements, flags)

@@ -13,7 +13,9 @@ from typing import Any
 
 from per_tfagents._util import archive, checks, formats, limits
 from per_tfagents.experiments import folder, metrics_file
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.config.bindings import STUDY_DEFAULTS
+from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.config.text import OPERATIONAL_SETTINGS
 from per_tfagents.experiments.study import configs, variations
 from per_tfagents.experiments.study.configs import Config
 
@@ -73,9 +75,9 @@ class PlannedRun:
     def write_config(self) -> list[str]:
         """Writes its config, and returns the flags with which `train` runs it."""
         path, lines = self.root.with_suffix(".gin"), self.config.statements
-        lines = [f"include '{configs.DEFAULTS_FILE}'", *lines, f"{_SEED} = {self.seed}", ""]
+        lines = [f"include '{STUDY_DEFAULTS}'", *lines, f"{_SEED} = {self.seed}", ""]
         path.parent.mkdir(exist_ok=True)
-        archive.write_atomically(path.with_name(configs.DEFAULTS_FILE), self.config.defaults)
+        archive.write_atomically(path.with_name(STUDY_DEFAULTS), self.config.defaults)
         archive.write_atomically(path, "\n".join(lines))
         places = f"--seed={self.seed}", f"--root_dir={self.root}"
         return [f"--gin_file={path}", *self.config.flags, *places]
@@ -142,7 +144,7 @@ def _claim(root: Path, shared: Config, varied: list[str], begun: list[Path]) -> 
         raise ValueError(f"{root} is a file, not a folder.")
     if (root / folder.METRICS).exists():
         raise ValueError(f"{root} is a run's folder. Give the study its own.")
-    free = {*varied, _STEPS, _SEED, *configs.OPERATIONAL_SETTINGS}
+    free = {*varied, _STEPS, _SEED, *OPERATIONAL_SETTINGS}
     facts = {"--vary": ", ".join(sorted(varied)) or "nothing", "include": str(shared.bundled)}
     now = {name: value.plain for name, value in shared.values.items()} | facts
     written, path = {*shared.written, *facts} - free, root / _STAMP

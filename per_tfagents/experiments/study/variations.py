@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from per_tfagents._util import names
-from per_tfagents.experiments.settings import Experiment
+from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.study import configs
 from per_tfagents.experiments.study.configs import Value
 

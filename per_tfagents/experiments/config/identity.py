@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ from absl import logging
 
 from per_tfagents._compat import gin_config
 from per_tfagents._util import archive
-from per_tfagents.experiments import bindings, bundled, folder, gin_files, python_values, settings
+from per_tfagents.experiments import folder
+from per_tfagents.experiments.config import objects, text
+from per_tfagents.experiments.config.experiment import Experiment, config_of, env_name, load_config
+from per_tfagents.experiments.config.resolving import Resolved
 from per_tfagents.experiments.folder import RunFolder
-from per_tfagents.experiments.resolution import Resolved
-from per_tfagents.experiments.settings import Experiment
 
 _LOAD = "per_tfagents.environments.suite_gymnasium.load"
 _NOT_PART_OF_THE_TASK = ("seed", "batch_size", "render_mode", "worker")
@@ -24,14 +24,14 @@ _NOT_PART_OF_THE_TASK = ("seed", "batch_size", "render_mode", "worker")
 def task(experiment: Experiment) -> dict[str, Any]:
     """Returns what all experience in one replay must share: the environment, and gamma."""
     options = {
-        f"suite_gymnasium.load.{name}": text
-        for name, text in _settings_of("", _LOAD).items()
+        f"suite_gymnasium.load.{name}": value
+        for name, value in _settings_of("", _LOAD).items()
         if not name.startswith(_NOT_PART_OF_THE_TASK)
     }
     env = experiment.env
     if not isinstance(env, str):
         bound = gin.get_bindings(Experiment, resolve_references=False).get("env")
-        env = python_values.describe(env, in_full=False) if bound is None else _text(bound)
+        env = objects.describe(env, in_full=False) if bound is None else _text(bound)
     if experiment.hindsight is not None:  # A learner counts steps by the items that they make.
         options["Hindsight.goals"] = str(experiment.hindsight.goals)
     return {"env": env, "gamma": experiment.gamma, **options}
@@ -46,7 +46,7 @@ def _identity(experiment: Experiment, role: str, *, is_built: bool = True) -> di
         _text(value)
         for key, value in gin_config.bindings().items()
         if key.parameter == "reward_scale_factor"
-        and not bindings.is_default(key, value)
+        and not key.has_default(value)
         and (key.selector in called or not is_built)
     }
     scale = ", ".join(sorted(scales)) or "1"
@@ -60,70 +60,38 @@ def require_same_run(root: Path, stamp: dict[str, Any], experiment: Experiment) 
     """Raises a `ValueError`, with the old and new values, if the folder holds another run."""
     before, role = stamp.get("identity"), stamp.get("role", "train")
     if before is None:  # The first release kept these settings only in the config.
-        with contextlib.suppress(ValueError, ImportError), _only(root / folder.CONFIG):
-            before = _identity(Experiment(), role, is_built=False)
+        with contextlib.suppress(ValueError, ImportError):
+            saved = load_config(root / folder.CONFIG)
+            with config_of(saved).active():
+                before = _identity(saved, role, is_built=False)
     if before is not None:
         archive.require_same(before, _identity(experiment, role), root)
 
 
 def record_settings(run_folder: RunFolder, resolved: Resolved, config: str) -> None:
     """Writes a folder's stamp and config. If they change a setting, the old config is kept."""
-    experiment, objects, stamp = resolved.experiment, resolved.python_settings, run_folder.stamp
-    lines = [f"# Not written here: {n} = {' '.join(objects[n].split())}\n" for n in sorted(objects)]
-    config = "".join(lines) + config
-    path = run_folder.root / folder.CONFIG
-    if path.exists() and path.read_bytes() != config.encode():
-        changes = _diff(path, config) + _changes(stamp.get("python_settings", {}), objects)
-        if changes:
+    experiment, path = resolved.experiment, run_folder.root / folder.CONFIG
+    identity = _identity(experiment, run_folder.role)
+    facts = {"identity": identity, "buffer": experiment.buffer} | resolved.facts
+    if run_folder.role != "serve":
+        env = env_name(experiment)
+        facts.update(name=experiment.name or env, env=env, seed=experiment.seed)
+    unwritten = sorted(resolved.facts["python_settings"].items())
+    notes = (f"# Not written here: {name} = {' '.join(how.split())}\n" for name, how in unwritten)
+    config = "".join(notes) + config
+    if path.exists():
+        try:
+            old = text.distinctive(text.flat(text.read(path), run_folder.stamp))
+        except ValueError:
+            old = {}
+        new = text.distinctive(text.flat(text.parse(config), facts))
+        if changes := [
+            f"{name} = {now or 'its default'} (was {before or 'its default'})"
+            for name, before, now in archive.differences(old, new)
+        ]:
             logging.warning("Going on with changed settings: %s", "; ".join(changes))
             run_folder.keep_copy(folder.CONFIG)
-    env = settings.env_name(experiment)
-    facts: dict[str, Any] = {
-        "identity": _identity(experiment, run_folder.role),
-        "buffer": experiment.buffer,
-        "bundled": bundled.record(stamp),
-        "python_settings": objects,
-    }
-    if resolved.raw_observations:
-        facts["raw_observations"] = True
-    if run_folder.role != "serve":
-        facts.update(name=experiment.name or env, env=env, seed=experiment.seed)
     run_folder.describe(config, facts)
-
-
-def _diff(old_file: Path, new_text: str) -> list[str]:
-    """Lists the settings on which two configs differ, however each is laid out."""
-    try:
-        with _only(old_file):
-            old = _all_settings()
-        with gin_config.empty_config():
-            gin_files.parse([], [new_text])
-            new = _all_settings()
-    except (ValueError, ImportError):
-        return [f"{old_file} no longer parses, so there is no telling which"]
-    return _changes(old, new)
-
-
-def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [
-        f"{name} = {now or 'its default'} (was {before or 'its default'})"
-        for name, before, now in archive.differences(old, new)
-    ]
-
-
-@contextlib.contextmanager
-def _only(config: Path) -> Iterator[None]:
-    with gin_config.empty_config():
-        gin_files.parse([str(config)])
-        yield
-
-
-def _all_settings() -> dict[str, str]:
-    return {
-        str(key): _text(value, expand=False)
-        for key, value in gin_config.bindings().items()
-        if not bindings.is_default(key, value)
-    }
 
 
 def _settings_of(scope: str, selector: str, parents: tuple[str, ...] = ()) -> dict[str, str]:
@@ -131,32 +99,31 @@ def _settings_of(scope: str, selector: str, parents: tuple[str, ...] = ()) -> di
     bound = gin.get_bindings(f"{scope}/{selector}".lstrip("/"), resolve_references=False)
     found = {}
     for name, value in sorted(bound.items()):
-        value = gin_config.expand_macros(value)
+        while isinstance(value, gin_config.Reference) and value.config_key[1] == "gin.macro":
+            value = gin.query_parameter(repr(value))
         is_empty = isinstance(value, list | dict) and not value
-        if not (is_empty or bindings.is_default(gin_config.Key(scope, selector, name), value)):
+        if not (is_empty or gin_config.Key(scope, selector, name).has_default(value)):
             found[name] = _text(value, parents=(*parents, selector))
     return found
 
 
-def _text(value: Any, expand: bool = True, parents: tuple[str, ...] = ()) -> str:
-    """Spells equal values alike. With `expand`, a reference includes its own settings."""
+def _text(value: Any, parents: tuple[str, ...] = ()) -> str:
+    """Spells equal values alike, and a reference with its own settings. Stamps hold this text."""
     if isinstance(value, gin_config.Reference):
         scope, selector = value.config_key
-        if not expand or selector in parents or selector == "gin.constant":
+        if selector in parents or selector == "gin.constant":
             is_function = not selector.startswith("gin.")
             return f"@{value.configurable.name}" if is_function else repr(value)
         if selector == "gin.macro":
-            return _text(gin.query_parameter(repr(value)), expand, parents)
+            return _text(gin.query_parameter(repr(value)), parents)
         own = _settings_of(scope, selector, parents)
-        arguments = ", ".join(f"{name}={text}" for name, text in own.items())
+        arguments = ", ".join(f"{name}={spelt}" for name, spelt in own.items())
         return f"@{value.configurable.name}({arguments})"
     if isinstance(value, dict):
-        pairs = (f"{key!r}: {_text(item, expand, parents)}" for key, item in value.items())
+        pairs = (f"{key!r}: {_text(item, parents)}" for key, item in value.items())
         return f"{{{', '.join(sorted(pairs))}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_text(item, expand, parents) for item in value)}]"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
+        return f"[{', '.join(_text(item, parents) for item in value)}]"
     if isinstance(value, int | float | str | None):
-        return repr(value)
+        return text.spell(value)
     return getattr(value, "__qualname__", type(value).__qualname__)  # Its repr has an address.

@@ -7,7 +7,6 @@ configurable. Once a run is built, gin's record of its calls shows both.
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,13 +16,8 @@ from tf_agents.networks.network import Network
 
 from per_tfagents._compat import gin_config
 from per_tfagents._compat.gin_config import Key
-from per_tfagents._util import checks, gin_names
-from per_tfagents.experiments import provenance
-from per_tfagents.experiments.provenance import PROGRAM
+from per_tfagents.experiments.config.bindings import Binding, Config, Source
 
-_EXPERIMENT = f"{gin_names.EXPERIMENT}.Experiment"
-# We know when these call their configurables. The user's own code may call one at any time.
-_LIBRARIES = ("per_tfagents", "tf_agents", "gin", "tensorflow", "keras", "tf_keras")
 # Advice only: the setting that supplies an argument of another name.
 _SUPPLIED_BY = {
     "sequence_length": "Experiment.n_step",
@@ -41,37 +35,6 @@ _SUPPLIED_BY = {
 }
 
 
-def _references(value: Any) -> list[gin_config.Reference]:
-    return list(gin.config.iterate_references(value))
-
-
-def _is_from_library(key: Key) -> bool:
-    return str(key.configurable.__module__).partition(".")[0] in _LIBRARIES
-
-
-def check_type(key: Key, value: Any) -> None:
-    """Refuses text for a flag or a number. Python would take 'False' as true."""
-    parameter = key.signature_parameter
-    if parameter is None or not isinstance(value, str) or not _is_from_library(key):
-        return
-    declared = {*re.findall(r"\w+", str(parameter.annotation)), type(parameter.default).__name__}
-    if "ndarray" in declared:  # TF-Agents' type for a number includes every kind of scalar.
-        declared.discard("str")
-    if declared & {"str", "Text", "Literal", "Any", "Callable"}:
-        return
-    if declared & {"int", "float"}:
-        raise ValueError(f"{key} must be a number, got the text {value!r}.")
-    if "bool" in declared:
-        checks.boolean(str(key), value)
-
-
-def is_default(key: Key, value: Any) -> bool:
-    """Returns whether a binding gives its parameter the value that it has anyway."""
-    parameter = key.signature_parameter
-    plain = isinstance(value, bool | int | float | str | tuple | None)
-    return bool(parameter is not None and plain and parameter.default == value)
-
-
 def _covers(scope: str, active: str) -> bool:
     """Returns whether a binding in `scope` applies to a call in the scope `active`."""
     return not scope or f"{active}/".startswith(f"{scope}/")
@@ -81,11 +44,13 @@ class Audit:
     """Sorts the bindings by what the calls so far have done with them.
 
     Args:
+        config: The run's config, which must be active.
         used_elsewhere: Configurables, or single parameters, that only another of the
             commands uses, such as "make_train_step" for `serve`.
     """
 
-    def __init__(self, used_elsewhere: Collection[str] = ()) -> None:
+    def __init__(self, config: Config, used_elsewhere: Collection[str] = ()) -> None:
+        self._config = config
         self._bound = gin_config.bindings()
         self._calls = gin_config.calls()
         self._used = {key for key in self._bound if self._was_received(key)}
@@ -114,10 +79,10 @@ class Audit:
     def _find_pending(self) -> set[Key]:
         """Finds the bindings of what may still be called, such as a loss function."""
         uncalled = {key for key in self._bound if not self._was_called(key)} - self._elsewhere
-        pending = {key for key in uncalled if not _is_from_library(key)}
+        pending = {key for key in uncalled if not key.is_from_library}  # It may call any time.
         unvisited = [*self._used, *self._elsewhere, *pending]
         while unvisited:
-            for reference in _references(self._bound[unvisited.pop()]):
+            for reference in gin.config.iterate_references(self._bound[unvisited.pop()]):
                 scope, selector = reference.config_key
                 found = {
                     key
@@ -142,26 +107,15 @@ class Audit:
         Raises:
             ValueError: It names each such binding.
         """
-        ignored = self._bound.keys() - self._used - self._pending - self._elsewhere
         refused, unused = [], []
-        for key in sorted(ignored):
-            source, later = provenance.of(key)
-            value = self._bound[key]
-            at_default = is_default(key, value)
-            # An `Experiment` made in Python takes its arguments over the bindings, on purpose.
-            if source.is_bundled or key.selector == _EXPERIMENT or (at_default and value is None):
-                continue
-            left_behind = source.is_saved or any(statement.is_choice for statement in later)
-            if source == PROGRAM:  # It may be meant for another part of that program.
-                unused += [str(key)] * self._was_called(key)
-            elif self._was_called(key):
-                rivals = {s.key for s in later if s.key.parameter == key.parameter}
-                if not (rivals & self._used or (at_default and left_behind)):
-                    refused.append(f"The binding {key} would have no effect. {self._advice(key)}")
-            elif source.is_saved or not all_built:
-                continue
-            elif left_behind or _is_feature_network(key):
+        for binding in self._written(self._bound.keys() - self._used - self._pending):
+            key, was_called = binding.key, self._was_called(binding.key)
+            if not was_called and (binding.source is Source.PROGRAM or not all_built):
+                continue  # It may be meant for another part of the program.
+            if binding.source is Source.PROGRAM or self._is_overruled(binding):
                 unused.append(str(key))
+            elif was_called:
+                refused.append(f"The binding {key} would have no effect. {self._advice(key)}")
             else:
                 name = str(key).removesuffix(f".{key.parameter}")
                 refused.append(f"The binding {key} would have no effect: nothing here uses {name}.")
@@ -172,10 +126,29 @@ class Audit:
 
     def warn_of_pending(self) -> None:
         """Names the bindings that still await a call. It is for when training is under way."""
-        sources = {str(key): provenance.of(key)[0] for key in self._pending}
-        waiting = [name for name, s in sources.items() if not (s.is_bundled or s == PROGRAM)]
+        waiting = [b for b in self._written(self._pending) if b.source is not Source.PROGRAM]
         if waiting:
-            logging.warning("Nothing has used %s so far.", ", ".join(sorted(waiting)))
+            logging.warning("Nothing has used %s so far.", ", ".join(str(b.key) for b in waiting))
+
+    def _written(self, keys: set[Key]) -> list[Binding]:
+        """Returns those of the bindings with which the user asked this command for something."""
+        found = (self._config.in_force.get(key) for key in sorted(keys - self._elsewhere))
+        return [
+            binding
+            for binding in found
+            if binding and binding.is_chosen and binding.source is not Source.WRITTEN_DOWN
+            if not (binding.value is None and binding.key.has_default(None))
+        ]
+
+    def _is_overruled(self, binding: Binding) -> bool:
+        """Returns whether a later file or flag sets the same, or has replaced what this is for."""
+        key, bindings = binding.key, self._config.bindings
+        after = bindings[max(i for i, each in enumerate(bindings) if each is binding) :]
+        later = {b.key for b in after if b[2:] != binding[2:] and b.source is not Source.RUN}
+        if any(other.parameter == key.parameter for other in later & self._used):
+            return True
+        is_idle = not self._was_called(key) or key.has_default(binding.value)
+        return is_idle and (_is_feature_network(key) or any(map(self._config.is_switch, later)))
 
     def _advice(self, key: Key) -> str:
         """Says which setting supplies the argument that `key` is for."""

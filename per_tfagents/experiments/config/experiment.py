@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gin
 from tf_agents.agents import TFAgent
-from typing_extensions import Self
 
-from per_tfagents._compat import gin_config, gin_state
-from per_tfagents._util import checks, gin_names, limits, names
+from per_tfagents._compat.gin_config import Key
+from per_tfagents._util import checks, limits, names
 from per_tfagents.environments import suite_gymnasium
-from per_tfagents.experiments import bundled, folder, gin_files, gin_text, provenance, python_values
 from per_tfagents.experiments import factories as _registers_with_gin  # noqa: F401
-from per_tfagents.experiments.carried_config import CarriedConfig
+from per_tfagents.experiments import folder
+from per_tfagents.experiments.config import bindings as binding_lists
+from per_tfagents.experiments.config import objects
+from per_tfagents.experiments.config.bindings import Binding, Config, Source
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.hindsight import Hindsight
 
+_Class = TypeVar("_Class", bound=type)
 _EVALUATION_SEED_OFFSET = 1_000_003
 _INT64_MAX = 2**63 - 1
 # The least and the greatest value of each whole number.
@@ -46,7 +49,43 @@ _RANGES = {
 }
 
 
-@gin.configurable(module=gin_names.EXPERIMENT, denylist=["bindings", "_carried"])
+def _filled_from_its_config(cls: _Class) -> _Class:
+    """Makes the fields of `Experiment` a view of a list of bindings, which it keeps as `_origin`.
+
+    The constructor appends its arguments to that list, and has gin fill in the fields from there.
+    `dataclasses.replace` hands the list on, and only what it has changed is appended.
+    """
+    fill = gin.configurable(denylist=["bindings", "_origin"])(cls).__init__
+    fields = [field.name for field in dataclasses.fields(cls)]
+
+    @functools.wraps(fill)
+    def construct(self: Any, *args: Any, _origin: Any = None, **given: Any) -> None:
+        for name in given.keys() - set(fields):
+            raise TypeError(f"Experiment has no setting {name!r}. {names.suggestion(name, fields)}")
+        config, before = (Config.of_program(), {}) if _origin is None else _origin
+        given = dict(**dict(zip(fields, args, strict=False)), **given)
+        statements = tuple(_as_list(given.pop("bindings", ())))
+        if statements != before.get("bindings", ()):
+            config = config.without(lambda binding: binding.source is Source.STATEMENT)
+            config += binding_lists.statements(statements, Source.STATEMENT)
+        changed = (n for n, v in given.items() if n not in before or not _is_same(v, before[n]))
+        selector = f"{__name__}.{cls.__name__}"
+        config += Config(
+            tuple(Binding(Key("", selector, n), given[n], Source.OBJECT) for n in changed)
+        )
+        with config.active():
+            fill(self, **config.objects(), bindings=statements, _origin=None)
+        vars(self)["_origin"] = config, {name: getattr(self, name) for name in fields}
+
+    cls.__init__ = construct  # type: ignore[misc]
+    return cls
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or (isinstance(value, int | float | str | tuple) and value == other)
+
+
+@_filled_from_its_config
 @dataclasses.dataclass
 class Experiment:
     """The settings of one run, to be given to `train`. `load_config` makes one from gin files.
@@ -67,7 +106,8 @@ class Experiment:
             many machines or binds an option of the Reverb buffer.
         capacity: The most items in the buffer.
         prioritization: The scheme. The default is `Proportional()`.
-        beta: The exponent of the importance weights, or a `LinearSchedule` over train steps.
+        beta: The exponent of the importance weights, or a `LinearSchedule` over train steps. By
+            default it rises from 0.4 to 1 over the run.
         frame_stack: The number of frames in an observation, each of which is stored once.
         num_envs: The number of environments that are stepped as a batch.
         steps_per_round: The steps between two bouts of training.
@@ -88,8 +128,9 @@ class Experiment:
         server_checkpoint_seconds: The time between a server's saves.
         action_mask: The key of a Dict observation whose entry is nonzero for each legal action.
         log_info: Keys of the environment's `info`. Their means at the ends of episodes are logged.
-        normalize_observations: Whether the networks scale each number by its running mean and
-            standard deviation, which are saved with them.
+        normalize_observations: Whether the networks scale observations by running statistics,
+            which are saved with them. By default they do, unless the factory's `features` are your
+            own or scale their input themselves.
         overlap: Whether a round's updates are taken while the next round is collected. The
             collecting policy then lacks that one round's updates.
         env_workers: The number of processes that step the environments. 0 steps them in this one.
@@ -118,7 +159,7 @@ class Experiment:
     buffer: str = "auto"
     capacity: int = 100_000
     prioritization: schemes.Scheme | None = None
-    beta: schedules.Beta = 0.4
+    beta: schedules.Beta | None = None
     frame_stack: int = 1
 
     num_envs: int = 8
@@ -142,7 +183,7 @@ class Experiment:
 
     action_mask: str | None = None
     log_info: Sequence[str] = ()
-    normalize_observations: bool = False
+    normalize_observations: bool | None = None
 
     overlap: bool = True
     env_workers: int = 0
@@ -153,27 +194,9 @@ class Experiment:
     dataset_share: schedules.Scheduled = 0.25
 
     bindings: Sequence[str] = ()
-    # It is a field so that `dataclasses.replace` hands it on.
-    _carried: CarriedConfig | None = dataclasses.field(default=None, repr=False, compare=False)
+    _origin: dataclasses.InitVar[Any] = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """Notes which settings the caller passed, since gin adds others before `__init__`."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in kwargs.keys() - set(known):
-            raise TypeError(f"Experiment has no setting {name!r}. {names.suggestion(name, known)}")
-        experiment = super().__new__(cls)
-        vars(experiment)["_passed"] = {*known[: len(args)], *kwargs}
-        return experiment
-
-    def __post_init__(self) -> None:
-        passed, carried = vars(self).pop("_passed"), self._carried
-        statements = self.bindings = tuple(_as_list(self.bindings))
-        is_new = carried is None or statements != carried.statements
-        if is_new:
-            if carried is not None:
-                passed = {*_not_carried(self, carried)} - _settings_bound_by(statements)
-            base = gin_state.snapshot() if carried is None else carried.base
-            state = self._apply(base, passed, refresh=carried is not None)
+    def __post_init__(self, _origin: None) -> None:
         self._check_types()
         self._check_numbers()
         if self.actor_lead is not None:
@@ -181,20 +204,6 @@ class Experiment:
             self.actor_lead = max(self.actor_lead, self.sync_every, int(two_calls))
         # The newest actions of each environment are not items yet.
         self.initial_steps = max(self.initial_steps, (self.n_step + 1) * self.num_envs)
-        if is_new:
-            values = {name: getattr(self, name) for name in _SETTINGS if name not in passed}
-            self._carried = CarriedConfig(base, statements, state, values)
-
-    def _apply(self, base: gin_state.State, passed: set[str], refresh: bool) -> gin_state.State:
-        """Returns `base` with the statements added, and takes the other settings from there."""
-        state = base.copy()
-        if self.bindings or refresh:
-            with gin_state.using(state):
-                gin_files.parse([], self.bindings)
-                for name, value in (_DEFAULTS | gin.get_bindings(Experiment)).items():
-                    if name not in passed:
-                        setattr(self, name, value)
-        return state
 
     def _check_types(self) -> None:
         expectations = {
@@ -228,7 +237,8 @@ class Experiment:
                 f"Experiment.dataset_use={self.dataset_use!r} needs Experiment.dataset."
             )
         for name in ("actor_priorities", "normalize_observations", "overlap"):
-            setattr(self, name, checks.boolean(f"Experiment.{name}", getattr(self, name)))
+            if getattr(self, name) is not None:
+                setattr(self, name, checks.boolean(f"Experiment.{name}", getattr(self, name)))
 
     def _check_numbers(self) -> None:
         for name, bounds in _RANGES.items():
@@ -241,16 +251,13 @@ class Experiment:
             above=True,
         )
         checks.positive("Experiment.server_checkpoint_seconds", self.server_checkpoint_seconds)
-        for name in ("beta", "dataset_share"):
-            schedules.checked(f"Experiment.{name}", getattr(self, name), 1)
+        schedules.checked("Experiment.dataset_share", self.dataset_share, 1)
+        if self.beta is not None:
+            schedules.checked("Experiment.beta", self.beta, 1)
         if self.target_return is not None:
             checks.number("Experiment.target_return", self.target_return, -math.inf)
         if self.actor_lead is not None:
             self.actor_lead = checks.integer("Experiment.actor_lead", self.actor_lead)
-
-
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Experiment)[:-2]}
-_SETTINGS = list(_DEFAULTS)
 
 
 def first_update_at(experiment: Experiment) -> float:
@@ -265,31 +272,18 @@ def eval_seed(experiment: Experiment) -> int:
 
 def env_name(experiment: Experiment) -> str:
     """Returns the environment's id, or the name of what makes it."""
-    return python_values.short_name(experiment.env)
+    return objects.short_name(experiment.env)
 
 
-def _carried_by(experiment: Experiment) -> CarriedConfig:
-    carried: CarriedConfig = vars(experiment)["_carried"]
-    return carried
+def config_of(experiment: Experiment) -> Config:
+    """Returns the bindings that an experiment was made from."""
+    config: Config = vars(experiment)["_origin"][0]
+    return config
 
 
-def gin_state_of(experiment: Experiment) -> gin_state.State:
-    """Returns a gin config of its own for a run of `experiment`."""
-    return _carried_by(experiment).state.copy()
-
-
-def given_in_python(experiment: Experiment) -> dict[str, Any]:
-    """Returns the settings whose values did not come from the experiment's gin config."""
-    return _not_carried(experiment, _carried_by(experiment))
-
-
-def _not_carried(experiment: Experiment, carried: CarriedConfig) -> dict[str, Any]:
-    values = {name: getattr(experiment, name) for name in _SETTINGS}
-    return {name: value for name, value in values.items() if not carried.gave(name, value)}
-
-
-def _settings_bound_by(statements: Sequence[str]) -> set[str]:
-    return {name.removeprefix("Experiment.") for name in gin_text.parse("\n".join(statements))}
+def from_config(config: Config, **settings: Any) -> Experiment:
+    """Returns the experiment that some bindings describe, with `settings` on top."""
+    return Experiment(**settings, _origin=(config, {}))
 
 
 def _as_list(values: Any) -> list[str]:
@@ -323,17 +317,12 @@ def read(
     files: Sequence[str],
     bindings: Sequence[str],
     settings: Mapping[str, Any],
-    needed: Sequence[str] = _SETTINGS,
+    needed: Collection[str] | None = None,
 ) -> Experiment:
-    """Does what `load_config` does. A run's config may lack the settings that are not `needed`."""
-    with gin_config.empty_config():
-        gin_files.parse(files, bindings)
-        bound = gin.get_bindings(Experiment, resolve_references=False)
-        for file in map(folder.path_of, files):
-            missing = set(needed) - settings.keys() - bound.keys()
-            folder.require_complete_config(file, [f"Experiment.{name}" for name in missing])
-        bundled.leave_task_behind(settings.get("env", gin_config.expand_macros(bound.get("env"))))
-        if files and "name" not in bound:
-            name = "+".join(Path(file).stem for file in files)
-            gin_files.parse([], [f"Experiment.name = {name!r}"], provenance.DERIVED)
-        return Experiment(**settings)
+    """Does what `load_config` does. A run's config may lack objects that are not `needed`."""
+    config = binding_lists.read(files, bindings)
+    given = {*config.chosen(), *(f"Experiment.{name}" for name in settings)}
+    for file in files:
+        folder.require_objects(folder.path_of(file), given, needed)
+    name = f"Experiment.name = {'+'.join(Path(file).stem for file in files) or None!r}"
+    return from_config(binding_lists.statements([name], Source.BUNDLED) + config, **settings)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import re
 import tokenize
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import gin
 from gin import config_parser
 
-from per_tfagents._compat import gin_config
+from per_tfagents._compat.gin_config import Key
 
-STEPS = "Experiment.steps"
-SEED = "Experiment.seed"
 # These say when a run is saved and where its environments are stepped, not what it learns.
 OPERATIONAL_SETTINGS = (
     "Experiment.env_workers",
@@ -23,6 +22,9 @@ OPERATIONAL_SETTINGS = (
     "Experiment.keep_checkpoints",
     "Experiment.server_checkpoint_seconds",
 )
+_OUR_MODULE = re.compile(r"(?<=[@/])per_tfagents\.(\w+\.)*")
+# What a run uses when these are None.
+_FALLBACKS = {"Experiment.agent": "@dqn_agent", "Experiment.prioritization": "@Proportional()"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,31 +63,56 @@ def parse(text: str) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns the settings in a run's `config.gin`, with each macro replaced by its value.
+    """Returns the values in a run's `config.gin`. It raises as `parse` does, or `OSError`."""
+    return parse(path.read_text("utf-8-sig"))
 
-    Raises:
-        OSError: If the file cannot be read.
-        ValueError: If it is not gin's syntax.
+
+def flat(values: Mapping[str, Any], stamp: Mapping[str, Any]) -> dict[str, str]:
+    """Returns all of a run's settings by their shortest names. Equal values have equal text.
+
+    Args:
+        values: Those of its config.
+        stamp: Its folder's stamp, which has what that config could not, or did not yet, say.
     """
-    values = parse(path.read_text(encoding="utf-8-sig"))
-    return {name: expand(value, values) for name, value in values.items() if not is_macro(name)}
+
+    def spelt(values: Mapping[str, Any]) -> dict[str, str]:
+        named = {_look_up(n)[0]: _expand(v, values) for n, v in values.items() if not _is_macro(n)}
+        return {
+            name: _FALLBACKS.get(name, "None") if v is None else _OUR_MODULE.sub("", spell(v))
+            for name, v in named.items()
+        }
+
+    settings, earlier = spelt(values), spelt(parse("\n".join(stamp["defaults"])))
+    built = {name.rpartition(".")[0] for name in settings}
+    earlier = {name: text for name, text in earlier.items() if name.rpartition(".")[0] in built}
+    return earlier | settings | {n: str(t) for n, t in stamp.get("python_settings", {}).items()}
 
 
-def is_macro(name: str) -> bool:
+def default(name: str) -> str | None:
+    """Returns the text of a setting's default, or None if it has none or gin does not know it."""
+    return _FALLBACKS.get(name) or _look_up(name)[1]
+
+
+def distinctive(settings: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the settings at their defaults, which another release may not have written."""
+    return {name: text for name, text in settings.items() if text != default(name)}
+
+
+def _is_macro(name: str) -> bool:
     """Returns whether the left side of a binding names a macro, and not a parameter."""
     return "." not in name.rpartition("/")[2]
 
 
-def expand(value: Any, macros: Mapping[str, Any]) -> Any:
+def _expand(value: Any, macros: Mapping[str, Any]) -> Any:
     """Returns `value` with each of the given macros replaced. Any other stays as it is."""
     if isinstance(value, dict):
-        return {expand(key, macros): expand(item, macros) for key, item in value.items()}
+        return {_expand(key, macros): _expand(item, macros) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(expand(item, macros) for item in value)
+        return type(value)(_expand(item, macros) for item in value)
     text = repr(value)
     if text.startswith("%") and text[1:] in macros:
         others = dict(macros)  # A macro that refers to itself is expanded only once.
-        return expand(others.pop(text[1:]), others)
+        return _expand(others.pop(text[1:]), others)
     return value
 
 
@@ -114,20 +141,15 @@ def source(value: Any) -> str:
     return repr(value)
 
 
-def look_up(name: str) -> tuple[str, str | None]:
-    """Returns a setting's shortest name, and its default as `spell` writes it.
-
-    If gin does not know the setting, as for one in a module that is not imported, the name comes
-    back unchanged. The default is None if it is not known, or if there is none.
-    """
-    with gin_config.empty_config():
-        try:
-            gin.bind_parameter(name, None)
-        except (ValueError, KeyError):
-            return name, None
-        (key,) = gin_config.bindings()
-    parameter = key.signature_parameter
-    if parameter is None or parameter.default is parameter.empty:
+@functools.cache
+def _look_up(name: str) -> tuple[str, str | None]:
+    """Returns a setting's shortest name and its default. One that gin does not know stays as is."""
+    try:
+        key = Key.parse(name)
+    except (ValueError, KeyError):
+        shorter = re.sub(r"\w+\.(?=\w+\.\w+$)", "", name)  # Its module may have moved.
+        return (name, None) if shorter == name else _look_up(shorter)
+    if (parameter := key.declared) is None or parameter.default is parameter.empty:
         return str(key), None
     if callable(parameter.default) and hasattr(parameter.default, "__name__"):
         return str(key), f"@{parameter.default.__name__}"

@@ -1,0 +1,134 @@
+"""What a user gets without a setting: agents that learn, in any units."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import per_tfagents as per
+from tests.experiments.test_own_problems import FACTORIES, make_agent
+
+ACTOR_CRITICS = FACTORIES[3:]
+BY_NAME = {"ids": lambda factory: factory.__name__}
+
+
+class Aim(gymnasium.Env):
+    """Shows three numbers in [-1, 1], of which each counts, and pays for acting on them.
+
+    `units` gives a scale and a shift for each number and each action. The best return is 0.
+    """
+
+    def __init__(self, is_continuous, units):
+        (self.scale, self.reach), (self.shift, self.middle) = (np.split(x, [3]) for x in units)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (3,))
+        low, high = np.float32([self.middle - self.reach, self.middle + self.reach])
+        self.action_space = spaces.Box(low, high) if is_continuous else spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 3)
+        return np.float32(self.state * self.scale + self.shift), {}
+
+    def step(self, action):
+        if isinstance(self.action_space, spaces.Discrete):
+            miss = self.state.max() - self.state[action]
+        else:
+            wanted = (self.state[:2] - self.state[2]) / 3
+            miss = np.abs((action - self.middle) / self.reach - wanted).sum()
+        return self.reset()[0], -10 * miss, True, False, {}
+
+
+@pytest.mark.parametrize("factory", FACTORIES, **BY_NAME)
+def test_scaling_and_shifting_observations_and_actions_leaves_learning_about_the_same(
+    factory, tmp_path
+):
+    """Random actions score about -5 if they are discrete, and -11 if they are continuous."""
+    random = np.random.default_rng(FACTORIES.index(factory))
+    scales = 10 ** random.permutation([-6, -2, 0.5, 3, 6]) * random.uniform(1, 3, 5)
+    returns = []
+    for units in ((np.ones(5), np.zeros(5)), (scales, scales * random.uniform(-100, 100, 5))):
+        env = functools.partial(Aim, factory in ACTOR_CRITICS, units)
+        settings = {"steps": 3000, "eval_every": 3000, "eval_episodes": 50}
+        experiment = per.Experiment(env, agent=factory, **settings)
+        with per.train(experiment, tmp_path / str(len(returns))) as run:
+            returns.append(run.metrics[-1]["eval_return"])
+    assert min(returns) > -1.5, returns
+    assert returns[1] == pytest.approx(returns[0], abs=0.5)
+
+
+def test_the_default_experiment_learns_acrobot_and_ends_with_beta_at_1(tmp_path):
+    experiment = per.Experiment(env="Acrobot-v1", steps=60_000, eval_episodes=3)
+    with per.train(experiment, tmp_path) as run:
+        assert isinstance(run.replay, per.PrioritizedTFReplayBuffer)
+    assert max(record["eval_return"] for record in run.metrics) > -200
+    betas = [record["replay"]["beta"] for record in run.metrics]
+    assert betas == pytest.approx(np.linspace(0.44, 1, 12), abs=0.01)
+
+
+def test_the_config_of_make_train_reaches_its_target(tmp_path):
+    with per.train(per.load_config("cartpole_per", steps=50_000), tmp_path) as run:
+        assert run.metrics[-1]["eval_return"] >= 475
+
+
+def start_of(agent, batch_size):
+    zeros = lambda spec: tf.zeros([batch_size, *spec.shape], spec.dtype)  # noqa: E731
+    return tf.nest.map_structure(zeros, agent.time_step_spec)
+
+
+@pytest.mark.parametrize("factory", ACTOR_CRITICS, **BY_NAME)
+@pytest.mark.parametrize(
+    "box",
+    [
+        spaces.Box(-3, 5, ()),
+        spaces.Box(0, 5000, (2, 3), np.float64),
+        spaces.Box(np.float32([-1, 7]), np.float32([1, 7])),
+    ],
+    ids=["scalar", "matrix", "fixed entry"],
+)
+def test_any_box_trains_and_each_environment_explores_on_its_own(factory, box):
+    agent = make_agent(factory, spaces.Box(-1, 1, (2,)), box, fc_layer_params=(4,))
+    policy = agent.collect_policy
+    actions = policy.action(start_of(agent, 8), policy.get_initial_state(8)).action.numpy()
+    assert all(box.contains(np.asarray(action)) for action in actions)
+    assert len(np.unique(actions, axis=0)) == 8
+    ones = lambda spec: tf.ones((4, 2, *spec.shape), spec.dtype)  # noqa: E731
+    assert np.isfinite(agent.train(tf.nest.map_structure(ones, agent.collect_data_spec)).loss)
+
+
+@pytest.mark.parametrize("factory", ACTOR_CRITICS, **BY_NAME)
+def test_unbounded_actions_are_refused(factory):
+    with pytest.raises(ValueError, match="needs actions with finite bounds"):
+        make_agent(factory, spaces.Box(-1, 1, (2,)), spaces.Box(-np.inf, np.inf, (1,)))
+
+
+class Codes(gymnasium.Env):
+    """An image that is declared up to 255, as MiniGrid's is, and has a 1 or a 2 in one place."""
+
+    observation_space = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, pay=(0, 1)):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.image = np.ones((7, 7, 3), np.uint8)
+        self.image[3, 3, 0] += self.np_random.integers(2, dtype=np.uint8)
+        return self.image, {}
+
+    def step(self, action):
+        reward = self.pay[int(action == self.image[3, 3, 0] - 1)]
+        return self.reset()[0], reward, True, False, {}
+
+
+def test_c51_learns_from_small_codes_in_an_image_with_returns_far_outside_the_usual(tmp_path):
+    """On a support of [-10, 10], both returns would count as 10."""
+    env = functools.partial(Codes, pay=(300, 400))
+    settings = {"steps": 1600, "initial_steps": 200, "batch_size": 16, "eval_episodes": 20}
+    with per.train(per.Experiment(env, agent=per.c51_agent, **settings), tmp_path) as run:
+        assert run.metrics[-1]["eval_return"] == 400
+    with per.load_run(tmp_path, run.experiment) as loaded:
+        np.testing.assert_array_equal(loaded.agent._support, run.agent._support)
