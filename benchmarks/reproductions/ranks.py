@@ -22,7 +22,7 @@ def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:
     if isinstance(replay, per.PrioritizedTFReplayBuffer):
         errors = replay._in_graph.programs.scores._errors
         return errors.numpy()[(keys % replay.capacity).astype(int)]
-    entries = replay._backend.priorities.ranks._merge()
+    entries = replay.store.priorities.ranks._merge()
     known = dict(zip(entries["key"].tolist(), entries["error"], strict=True))
     return np.array([known.get(key, np.nan) for key in keys.tolist()])
 

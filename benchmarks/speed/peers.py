@@ -81,7 +81,7 @@ def _torchrl(size: int) -> Iterator[Callable[[int], Side]]:
 
 def against_peers() -> None:
     size = 2**20
-    # A buffer stops staging its updates once a `tf.function` has been traced on it, so each side
+    # A buffer stops holding updates back once a `tf.function` has been traced on it, so each side
     # has its own.
     traced, untraced = (filled(per.PrioritizedTFReplayBuffer, size) for _ in range(2))
     with contextlib.ExitStack() as stack:

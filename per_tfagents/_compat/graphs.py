@@ -157,9 +157,17 @@ class Direct:
         return self._pack(self.flat(*tensors, cancellation=cancellation))
 
 
-def direct(function: Callable[..., Any], *example: Any) -> Direct:
+def traced(function: Callable[..., Any], *example: Any, jit_compile: bool = False) -> Any:
     """Traces `function` on example tensors or specs, without autograph, which adds seconds."""
-    return Direct(tf.function(function, autograph=False).get_concrete_function(*example))
+    traceable = tf.function(
+        lambda *x: function(*x), jit_compile=jit_compile or None, autograph=False
+    )
+    return traceable.get_concrete_function(*example)
+
+
+def direct(function: Callable[..., Any], *example: Any) -> Direct:
+    """Does what `traced` does, for eager calls."""
+    return Direct(traced(function, *example))
 
 
 def shape(value: tf.Tensor) -> tuple[int | None, ...] | None:

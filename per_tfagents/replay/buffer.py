@@ -20,49 +20,47 @@ from per_tfagents._compat import forks, graphs
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import datasets, settings, stored_names, updates
-from per_tfagents.replay.backend import Backend, Counts, Draws
-from per_tfagents.replay.batch_source import BatchSource
+from per_tfagents.replay import datasets, settings, stored_names
+from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
 from per_tfagents.replay.first_priorities import TdErrorFn
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.observer import Observer
+from per_tfagents.replay.store import Counts, Store
 from per_tfagents.replay.transitions import Groups
 from per_tfagents.replay.writing import Writers
 
 _HEALTH_CHECK_PERIOD = 500  # The number of eager updates or train calls between checks.
 
 
-class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
+class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
     """The type of `PrioritizedTFReplayBuffer` and `PrioritizedReverbReplayBuffer`.
 
     Every method may be called from any thread. On Reverb, one that waits for the server for longer
     than the buffer's `timeout` raises `ReplayTimeoutError`.
+
+    Attributes:
+        store: Where the items live. It and `item_format` are for this package's own use.
     """
 
-    def __init__(self, item_format: ItemFormat, backend: Backend) -> None:
+    def __init__(self, item_format: ItemFormat, store: Store) -> None:
         # This skips `ReverbReplayBuffer`, which is the next base of the Reverb buffer.
         replay_buffer.ReplayBuffer.__init__(
-            self, item_format.fields.spec, backend.capacity, stateful_dataset=True
+            self, item_format.fields.spec, store.capacity, stateful_dataset=True
         )
         graphs.start_xla()
         memory.warn_if_mappings_run_out()
-        self._format = item_format
-        self._backend = backend
-        self._writers = Writers(item_format, backend)
+        self.item_format = item_format
+        self.store = store
+        self._writers = Writers(item_format, store)
         self._unchecked_calls = 0
-        stored_names.attach(self, priority_state=backend.priority_state)
-
-    @property
-    def sequence_length(self) -> int:
-        """The number of steps in an item."""
-        return self._format.length
+        stored_names.attach(self, priority_state=store.priority_state)
 
     @property
     def gamma(self) -> float | None:
         """The discount factor that short windows are padded for."""
-        return self._format.gamma
+        return self.item_format.gamma
 
     @property
     def prioritization(self) -> Scheme:
@@ -191,56 +189,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
 
     def flush(self) -> None:
         """Returns once every item finished so far can be sampled."""
-        self._backend.flush()
+        self.store.flush()
 
     # Reading.
-
-    def as_dataset(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        num_parallel_calls: int | None = None,
-        sequence_preprocess_fn: Callable[[types.NestedTensor], types.NestedTensor] | None = None,
-        single_deterministic_pass: bool = False,
-    ) -> tf.data.Dataset:
-        """Returns an endless dataset of prioritized `(experience, info)`.
-
-        Args:
-            sample_batch_size: The number of items in an element. None gives no batch axis.
-            num_steps: None, or `sequence_length`. With None, one-step items have no time axis.
-            num_parallel_calls: Ignored. One reader is faster, and its priorities are fresher.
-            sequence_preprocess_fn: Is applied to each item's `[T, ...]` experience.
-            single_deterministic_pass: Gives each item once, oldest first. It is not for Reverb.
-
-        Raises:
-            ValueError: If an argument does not fit the buffer.
-        """
-        del num_parallel_calls
-        size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
-        if single_deterministic_pass:
-            shape = datasets.shaper(axes, sequence_preprocess_fn)
-            return self._with_strings(self._backend.ordered_dataset(size)).map(
-                datasets.as_written(shape)
-            )
-        return datasets.endless(self.draws(size, uniform=False), axes, sequence_preprocess_fn)
-
-    def as_uniform_dataset(
-        self, sample_batch_size: int | None = None, num_steps: int | None = None
-    ) -> tf.data.Dataset:
-        """Returns an endless dataset of uniform draws, with weights of 1. They do not move beta.
-
-        Args:
-            sample_batch_size: As for `as_dataset`.
-            num_steps: As for `as_dataset`.
-
-        Raises:
-            ValueError: If a Reverb buffer was made without `uniform_view`.
-        """
-        self.require_uniform_view("as_uniform_dataset")
-        size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
-        return datasets.endless(self.draws(size, uniform=True), axes)
 
     def snapshot(
         self, max_items: int, batch_size: int | None = None, *, min_coverage: float = 1.0
@@ -260,19 +211,19 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         max_items = checks.integer("max_items", max_items)
         checks.number("min_coverage", min_coverage, 0, 1, above=True)
         size = 256 if batch_size is None else checks.integer("batch_size", batch_size)
-        dataset = self._backend.snapshot(max_items, min(size, self.capacity), min_coverage)
-        dataset = self._with_strings(dataset)
+        dataset = self._read(min(size, self.capacity), max_items, min_coverage)
         return dataset.unbatch() if batch_size is None else dataset
 
-    def _with_strings(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        fields = self._format.fields
+    def _read(self, size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
+        dataset, fields = self.store.read(size, max_items, min_coverage), self.item_format.fields
         if not fields.has_strings:
             return dataset
         return dataset.map(datasets.as_written(lambda *sample: fields.decode_strings(sample)))
 
     def num_frames(self) -> int | tf.Tensor:
         """Returns the number of items held: a tensor in the graph, and an int on Reverb."""
-        return self._backend.num_frames()
+        self.flush()
+        return self.counts().size
 
     def stats(self) -> dict[str, Any]:
         """Returns counters and diagnostics as plain Python values. docs/metrics.md lists them."""
@@ -283,42 +234,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
 
     # Priorities.
 
-    @datasets.as_written
-    def update_from_td_errors(
-        self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None = None
-    ) -> None:
-        """Turns signed errors into priorities. Non-finite ones are skipped and counted.
-
-        Args:
-            keys: `info.key`, `[B]` or `[B, T]`. An evicted item's key changes nothing, and of
-                repeated keys the last wins.
-            td_errors: `[B]`, or `[B, steps]` for sequences.
-            mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
-
-        Raises:
-            TypeError: If the keys are not uint64.
-            ValueError: If the shapes do not match.
-        """
-        self._update(updates.as_tensors(keys, "td_errors", td_errors, mask), raw=False)
-
-    @datasets.as_written
-    def update_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
-        """Sets raw priorities.
-
-        Args:
-            keys: As for `update_from_td_errors`.
-            priorities: `[B]`, before alpha is applied.
-
-        Raises:
-            TypeError: If the keys are not uint64.
-            ValueError: If a priority is NaN, infinite or negative. None is then applied.
-        """
-        keys, priorities = updates.as_tensors(keys, "priorities", priorities)
-        self._update([keys, updates.raw_priorities(keys, priorities)], raw=True)
-
     def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
         forks.refuse_forked_child()
-        self._backend.update(tensors, raw)
+        self.store.update(tensors, raw)
         if tf.executing_eagerly():
             self.check_health()
 
@@ -330,7 +248,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         """
         if self.prioritization.rerank_period is None:
             raise ValueError(f"rerank() needs RankBased, but this buffer is {self.prioritization}.")
-        self._backend.rerank()
+        self.store.rerank()
 
     # Life cycle.
 
@@ -368,10 +286,10 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
     def clear(self) -> None:
         """Removes all items and waiting steps, and resets beta and the insert priority."""
         if not tf.executing_eagerly():
-            self._backend.call_python(self.clear, [])
+            self.store.call_python(self.clear, [])
             return
         with self._writers.paused():
-            self._backend.clear()
+            self.store.clear()
             self._writers.forget_open_episodes()
 
     def close(self) -> None:
@@ -385,7 +303,7 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
             except (ReplayTimeoutError, WaitCancelledError) as error:
                 logging.warning("Closing with items unsent. %s", error)
             finally:
-                self._backend.close()
+                self.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -398,27 +316,12 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
     @property
     def priority_state(self) -> PriorityState:
         """Beta's step, the insert priority and the counters."""
-        return self._backend.priority_state
-
-    @property
-    def item_bytes(self) -> int:
-        """The size of one item as it is drawn, with each frame counted once."""
-        return self._format.rows * self._format.packer.width
-
-    @property
-    def field_names(self) -> list[str]:
-        """The dotted paths of the spec's leaves."""
-        return [field.name for field in self._format.fields.all]
+        return self.store.priority_state
 
     @property
     def stride(self) -> int:
         """Every `stride`-th action starts an item."""
-        return self._format.stride
-
-    @property
-    def keys_are_small(self) -> bool:
-        """Whether the top byte of every key is 0."""
-        return self._backend.keys_are_small
+        return self.item_format.stride
 
     def add_transition_groups(
         self, groups: Groups, hindsight: Hindsight | None, verbose: bool
@@ -429,30 +332,18 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
     def _check_import(self, items: int) -> None:
         """Warns if fewer of these items were kept than the capacity allows."""
 
-    def draws(self, batch_size: int, uniform: bool) -> Draws:
-        """Returns the ways to draw batches of this size."""
-        draws, fields = self._backend.draws(batch_size, uniform), self._format.fields
-        if not fields.has_strings:
-            return draws
-        return draws._replace(
-            in_graph=lambda: fields.decode_strings(draws.in_graph()),
-            eagerly=lambda axes: fields.decode_strings(draws.eagerly(axes)),
-        )
-
-    def batch_source(
-        self, batch_size: int, *, uniform: bool = False, beside_others: bool = False
-    ) -> BatchSource:
-        """Returns what a train round draws batches of this size from, and reports errors to."""
-        size = settings.checked_batch_size(self._format, batch_size, "batch_size")
-        return self._backend.batch_source(size, uniform, beside_others)
+    def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
+        """Returns the store's batches of this size."""
+        return self.store.draws(batch_size, uniform, training)
 
     def require_uniform_view(self, purpose: str) -> None:
         """Raises `ValueError`, naming `purpose`, if items cannot be drawn uniformly."""
-        self._backend.require_uniform_view(purpose)
+        if not self.store.has_uniform_view:
+            raise ValueError(f"{purpose} needs a Reverb buffer made with uniform_view=True.")
 
     def counts(self) -> Counts:
         """Returns the items held and the items inserted, without waiting for writers."""
-        return self._backend.counts()
+        return self.store.counts()
 
     def check_health(self) -> None:
         """Counts a train call, and now and then lets the diagnostics warn."""
@@ -462,13 +353,13 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
 
     def settings(self) -> dict[str, Any]:
         """Returns what must be the same in the buffer that opens a save."""
-        shared = settings.describe(self._format, self.capacity, self.prioritization)
-        return shared | self._backend.settings()
+        shared = settings.describe(self.item_format, self.capacity, self.prioritization)
+        return shared | self.store.settings()
 
     def write_state(self, folder: Path) -> None:
         """Saves into an empty folder. A remote server's items are not included."""
         with self._writers.paused():
-            self._backend.write_state(folder)
+            self.store.save(folder)
 
     def read_state(
         self, folder: Path, version: int, other_size: dict[str, Any] | None = None
@@ -478,9 +369,9 @@ class PrioritizedReplayBuffer(replay_buffer.ReplayBuffer):
         `other_size` has the save's settings, if its capacity differs.
         """
         with self._writers.paused():
-            self._backend.read_state(folder, version, other_size)
+            self.store.restore(folder, version, other_size)
             self._writers.forget_open_episodes()
 
     def cancel_waits_when(self, requested: Callable[[], bool]) -> AbstractContextManager[None]:
         """Returns a block in which blocked calls raise `WaitCancelledError` once `requested()`."""
-        return self._backend.cancel_waits_when(requested)
+        return self.store.cancel_waits_when(requested)

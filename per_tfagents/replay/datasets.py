@@ -1,4 +1,7 @@
-"""Datasets that draw only when asked, so that priorities are as fresh as they can be."""
+"""How users draw from a buffer or a mixture, and report their errors back.
+
+A dataset draws only when it is asked, so that its priorities are as fresh as they can be.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,18 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat.datasets import WithEagerIterator
-from per_tfagents.replay.backend import Axes, Draws
+from per_tfagents._util import checks, limits, memory
+from per_tfagents.replay import updates
+from per_tfagents.replay.draws import Axes, Draws
+from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 # Marks a function that tf.data or a user traces. Autograph would spend seconds rewriting it.
 as_written = tf.autograph.experimental.do_not_convert
 
 Preprocess = Callable[[types.NestedTensor], types.NestedTensor]
+
+_SURELY_FITS_BYTES = 1 << 26
 
 
 def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -26,33 +34,7 @@ def plain(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def endless(draws: Draws, axes: Axes, preprocess: Preprocess | None = None) -> tf.data.Dataset:
-    """Returns a dataset of draws. If one raises, the next can still succeed.
-
-    Its own iterator, used eagerly, skips the pipeline. That is faster, hears Ctrl-C, and keeps the
-    types of our exceptions.
-    """
-    shape = shaper(axes, preprocess)
-    ticks = tf.data.Dataset.from_tensors(0).repeat()
-    pipeline = plain(ticks.map(as_written(lambda _: shape(*draws.in_graph()))))
-
-    def next_eagerly() -> Sample:
-        return shape(*draws.eagerly(Axes())) if preprocess else draws.eagerly(axes)
-
-    return WithEagerIterator(pipeline, next_eagerly, draws.announce_graph)
-
-
-def wanted_axes(length: int, batch_size: int | None, num_steps: int | None) -> Axes:
-    """Returns the axes that the stock buffers' arguments ask for."""
-    if num_steps not in (None, length):
-        raise ValueError(
-            f"num_steps={num_steps} differs from the buffer's sequence_length="
-            f"{length}. An item has one priority, so it is drawn whole."
-        )
-    return Axes(batch_size is not None, num_steps is not None or length > 1)
-
-
-def shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:
+def _shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:
     """Returns a function that preprocesses each item of a `[B, T, ...]` batch, and shapes it."""
     each = preprocess and tf.function(lambda x: tf.vectorized_map(preprocess, x, warn=False))
 
@@ -60,3 +42,152 @@ def shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:
         return axes.shape(each(experience) if each else experience, info)
 
     return shape
+
+
+class Sampled:
+    """What buffers and mixtures have in common. A subclass gives `item_format` and four methods."""
+
+    item_format: ItemFormat
+
+    def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
+        """Does what `Store.draws` does."""
+        raise NotImplementedError
+
+    def require_uniform_view(self, purpose: str) -> None:
+        """Raises `ValueError`, naming `purpose`, if items cannot be drawn uniformly."""
+        raise NotImplementedError
+
+    def _read(self, size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
+        raise NotImplementedError
+
+    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+        raise NotImplementedError
+
+    @property
+    def sequence_length(self) -> int:
+        """The number of steps in an item."""
+        return self.item_format.length
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of one item as it is drawn, with each frame counted once."""
+        return self.item_format.rows * self.item_format.packer.width
+
+    def as_dataset(
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        num_parallel_calls: int | None = None,
+        sequence_preprocess_fn: Preprocess | None = None,
+        single_deterministic_pass: bool = False,
+    ) -> tf.data.Dataset:
+        """Returns an endless dataset of prioritized `(experience, info)`.
+
+        Args:
+            sample_batch_size: The number of items in an element. None gives no batch axis.
+            num_steps: None, or `sequence_length`. With None, one-step items have no time axis.
+            num_parallel_calls: Ignored. One reader is faster, and its priorities are fresher.
+            sequence_preprocess_fn: Is applied to each item's `[T, ...]` experience.
+            single_deterministic_pass: Gives each item once, oldest first. It is only for the
+                in-graph buffer.
+
+        Raises:
+            ValueError: If an argument does not fit the buffer, or a mixture's share would be no
+                row of such a batch.
+        """
+        del num_parallel_calls
+        size, axes = self._size_and_axes(sample_batch_size, num_steps)
+        if single_deterministic_pass:
+            shape = _shaper(axes, sequence_preprocess_fn)
+            return self._read(size, None, 1).map(as_written(shape))
+        return self._endless(self.draws(size, uniform=False), axes, sequence_preprocess_fn)
+
+    def as_uniform_dataset(
+        self, sample_batch_size: int | None = None, num_steps: int | None = None
+    ) -> tf.data.Dataset:
+        """Returns an endless dataset of uniform draws, with weights of 1. They do not move beta.
+
+        Args:
+            sample_batch_size: As for `as_dataset`.
+            num_steps: As for `as_dataset`.
+
+        Raises:
+            ValueError: If a Reverb buffer was made without `uniform_view`.
+        """
+        self.require_uniform_view("as_uniform_dataset")
+        size, axes = self._size_and_axes(sample_batch_size, num_steps)
+        return self._endless(self.draws(size, uniform=True), axes)
+
+    @as_written
+    def update_from_td_errors(
+        self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None = None
+    ) -> None:
+        """Turns signed errors into priorities. Non-finite ones are skipped and counted.
+
+        Args:
+            keys: `info.key`, `[B]` or `[B, T]`. An evicted item's key changes nothing, and of
+                repeated keys the last wins.
+            td_errors: `[B]`, or `[B, steps]` for sequences.
+            mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
+
+        Raises:
+            TypeError: If the keys are not uint64.
+            ValueError: If the shapes do not match.
+        """
+        self._update(updates.as_tensors(keys, "td_errors", td_errors, mask), raw=False)
+
+    @as_written
+    def update_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
+        """Sets raw priorities.
+
+        Args:
+            keys: As for `update_from_td_errors`.
+            priorities: `[B]`, before alpha is applied.
+
+        Raises:
+            TypeError: If the keys are not uint64.
+            ValueError: If a priority is NaN, infinite or negative. None is then applied.
+        """
+        keys, priorities = updates.as_tensors(keys, "priorities", priorities)
+        self._update([keys, updates.raw_priorities(keys, priorities)], raw=True)
+
+    def checked_batch_size(self, name: str, batch_size: int) -> int:
+        """Returns the number of items to draw, which must fit into memory."""
+        item_format, size = self.item_format, checks.integer(name, batch_size, 1, limits.BATCH_SIZE)
+        needed = size * item_format.length * (item_format.history + 1) * item_format.packer.width
+        if needed > _SURELY_FITS_BYTES and needed > (available := memory.available_bytes()):
+            raise ValueError(
+                f"{name}={size:,} needs {needed / 1e9:,.1f} GB for each batch, and "
+                f"{available / 1e9:,.1f} GB is available."
+            )
+        return size
+
+    def _size_and_axes(self, batch_size: int | None, num_steps: int | None) -> tuple[int, Axes]:
+        """Returns what the stock buffers' two arguments ask for."""
+        length = self.sequence_length
+        if num_steps not in (None, length):
+            raise ValueError(
+                f"num_steps={num_steps} differs from the buffer's sequence_length="
+                f"{length}. An item has one priority, so it is drawn whole."
+            )
+        size = 1 if batch_size is None else self.checked_batch_size("sample_batch_size", batch_size)
+        return size, Axes(batch_size is not None, num_steps is not None or length > 1)
+
+    def _endless(
+        self, draws: Draws, axes: Axes, preprocess: Preprocess | None = None
+    ) -> tf.data.Dataset:
+        """Returns a dataset of draws. If one raises, the next can still succeed.
+
+        Its own iterator, used eagerly, skips the pipeline. That is faster, hears Ctrl-C, and keeps
+        the types of our exceptions.
+        """
+        shape, decode = _shaper(axes, preprocess), self.item_format.fields.decode_strings
+        ticks = tf.data.Dataset.from_tensors(0).repeat()
+        pipeline = plain(ticks.map(as_written(lambda _: shape(*decode(draws.draw())))))
+
+        def next_eagerly() -> Sample:
+            if preprocess:
+                return shape(*decode(draws.draw_now(Axes())))
+            return decode(draws.draw_now(axes))
+
+        return WithEagerIterator(pipeline, next_eagerly, draws.announce)

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
 
-from per_tfagents.replay.backend import Backend
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.items.fields import Fields
 from per_tfagents.replay.items.steps import Leaves
 from per_tfagents.replay.recorder import Recorder
+from per_tfagents.replay.store import Store
 
 
 class ReusedArrayCheck:
@@ -66,12 +66,12 @@ class Observer:
     def __init__(
         self,
         fields: Fields,
-        backend: Backend,
+        store: Store,
         open_recorder: Callable[[Observer], Recorder],
         batch_size: int | None,
     ) -> None:
         self._fields = fields
-        self._backend = backend
+        self._store = store
         self._open_recorder = open_recorder
         self._recorder = open_recorder(self)
         self._outer = () if batch_size is None else (batch_size,)
@@ -103,7 +103,7 @@ class Observer:
     @as_written
     def _trace(self, trajectory: Trajectory) -> None:
         tensors = self._fields.tensors(trajectory, self._outer)
-        self._backend.call_python(lambda *leaves: self._recorder.record(leaves), tensors)
+        self._store.call_python(lambda *leaves: self._recorder.record(leaves), tensors)
 
     def batching(self) -> AbstractContextManager[None]:
         """Returns a block that holds finished items back, and writes them together at its end."""

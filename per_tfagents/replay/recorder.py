@@ -1,4 +1,4 @@
-"""Carries one stream of steps, through windows, to a backend's writer."""
+"""Carries one stream of steps, through windows, to a store's writer."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from per_tfagents._compat import forks
-from per_tfagents.replay.backend import Backend
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.items.steps import Leaves, StepStreams
 from per_tfagents.replay.items.windows import Window
 from per_tfagents.replay.relabelling import Relabeller
+from per_tfagents.replay.store import Store
 
 FirstPriorities = Callable[[Sequence[Window]], np.ndarray]
 
@@ -28,7 +28,7 @@ class Recorder:
     def __init__(
         self,
         item_format: ItemFormat,
-        backend: Backend,
+        store: Store,
         lock: threading.RLock,
         num_envs: int,
         first_priorities: FirstPriorities | None = None,
@@ -37,8 +37,8 @@ class Recorder:
         self._relabeller = hindsight and Relabeller(item_format, hindsight, num_envs)
         self.num_envs = num_envs
         self.closed = False
-        self._writer = backend.open_writer(num_envs)
-        self._dropped_actions = backend.priority_state.dropped_actions
+        self._writer = store.writer(num_envs)
+        self._dropped_actions = store.priority_state.dropped_actions
         self._lock = lock
         self._first_priorities = first_priorities
         self._streams = StepStreams(item_format, num_envs)

@@ -17,25 +17,25 @@ from tf_agents.typing import types
 from per_tfagents._compat import forks, graphs
 from per_tfagents._util import checks, limits, progress
 from per_tfagents.replay import first_priorities, updates
-from per_tfagents.replay.backend import Backend, ItemWriter
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items import steps
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.observer import Observer, ReusedArrayCheck
 from per_tfagents.replay.recorder import Recorder
+from per_tfagents.replay.store import ItemWriter, Store
 from per_tfagents.replay.transitions import Groups, Transitions
 
 
 class Writers:
-    """Owns all that writes to one backend, and the lock under which it does so.
+    """Owns all that writes to one store, and the lock under which it does so.
 
     The buffer's methods of the same names document the arguments.
     """
 
-    def __init__(self, item_format: ItemFormat, backend: Backend) -> None:
+    def __init__(self, item_format: ItemFormat, store: Store) -> None:
         self._format = item_format
-        self._backend = backend
+        self._store = store
         self._lock = threading.RLock()
         # Each open recorder, with a weak reference to the observer that feeds it.
         self._observed: dict[Recorder, weakref.ref[Observer]] = {}
@@ -55,7 +55,7 @@ class Writers:
         if batch_size is not None:
             batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
         prioritize = td_error_fn and first_priorities.from_td_errors(
-            self._format, self._backend.priority_state, td_error_fn
+            self._format, self._store.priority_state, td_error_fn
         )
 
         def open_recorder(observer: Observer) -> Recorder:
@@ -63,12 +63,12 @@ class Writers:
             with self._lock:
                 self._close_orphans()
                 recorder = Recorder(
-                    self._format, self._backend, self._lock, batch_size or 1, prioritize, hindsight
+                    self._format, self._store, self._lock, batch_size or 1, prioritize, hindsight
                 )
                 self._observed[recorder] = weakref.ref(observer)
                 return recorder
 
-        return Observer(self._format.fields, self._backend, open_recorder, batch_size)
+        return Observer(self._format.fields, self._store, open_recorder, batch_size)
 
     def _close_orphans(self) -> None:
         """Closes the recorders whose observer is gone, since nobody can finish their episodes."""
@@ -80,7 +80,7 @@ class Writers:
     @as_written
     def add_batch(self, batch: types.NestedTensorOrArray) -> None:
         """Takes one step of each environment. Steps that are no `Trajectory` may be whole items."""
-        item_format, graph_writer = self._format, self._backend.graph_writer
+        item_format, graph_writer = self._format, self._store.graph_writer
         outer_rank = item_format.fields.outer_rank(batch)
         if not item_format.episodic and (item_format.length == 1 or outer_rank != 1):
             self.add_items(batch, None)
@@ -106,13 +106,13 @@ class Writers:
         elif eager:
             self._record_batch(*leaves)
         else:
-            self._backend.call_python(self._record_batch, leaves)
+            self._store.call_python(self._record_batch, leaves)
 
     def _record_batch(self, *leaves: np.ndarray) -> None:
         count = len(leaves[0])
         with self._lock:
             if self._batch_recorder is None or self._batch_recorder.closed:
-                self._batch_recorder = Recorder(self._format, self._backend, self._lock, count)
+                self._batch_recorder = Recorder(self._format, self._store, self._lock, count)
             if self._batch_recorder.num_envs != count:
                 raise ValueError(
                     f"add_batch got {count} environments after {self._batch_recorder.num_envs}. "
@@ -129,7 +129,7 @@ class Writers:
     @as_written
     def add_items(self, items: types.NestedTensor, priorities: npt.ArrayLike | None) -> None:
         """Takes independent items."""
-        item_format, graph_writer = self._format, self._backend.graph_writer
+        item_format, graph_writer = self._format, self._store.graph_writer
         if item_format.history:
             raise ValueError("add_items cannot share frames between items: drop frame_stack.")
         time_axis = (item_format.length,) if item_format.length > 1 else ()
@@ -139,7 +139,7 @@ class Writers:
         leaves = item_format.fields.tensors(items, (None, *time_axis))
         if priorities is not None:
             priorities = updates.raw_priorities(tf.range(tf.shape(leaves[0])[0]), priorities)
-            priorities = first_priorities.admit(self._backend.priority_state, priorities)
+            priorities = first_priorities.admit(self._store.priority_state, priorities)
         rows = item_format.packer.pack_tensors(self._as_steps(leaves, tf.reshape))
         rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])
         graph_writer.add_rows(rows, priorities)
@@ -149,10 +149,10 @@ class Writers:
         self._format.require_episodes("add_transitions")
         total = sum(Transitions(self._format, arrays).check() for arrays in groups())
         with self.paused(), contextlib.ExitStack() as stack:
-            recorder = Recorder(self._format, self._backend, self._lock, 1, None, hindsight)
+            recorder = Recorder(self._format, self._store, self._lock, 1, None, hindsight)
             stack.callback(recorder.abandon)
             items = total * (1 + (hindsight.goals if hindsight else 0)) // self._format.stride
-            if items > (capacity := self._backend.capacity):
+            if items > (capacity := self._store.capacity):
                 message = f"Only the last {capacity:,} of these {items:,} items fit the capacity."
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
             bar = stack.enter_context(progress.bar(total, "step", verbose))
@@ -187,10 +187,10 @@ class Writers:
             return
         tensors = fields.tensors(value, (None, *inner))
         if priorities is None:
-            self._backend.call_python(lambda *leaves: write(leaves, None), tensors)
+            self._store.call_python(lambda *leaves: write(leaves, None), tensors)
         else:
             tensors.append(updates.as_float64(priorities))
-            self._backend.call_python(lambda *leaves: write(leaves[:-1], leaves[-1]), tensors)
+            self._store.call_python(lambda *leaves: write(leaves[:-1], leaves[-1]), tensors)
 
     def _write_episode(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
         windows, actions, dropped = steps.episode_windows(self._format, leaves)
@@ -200,7 +200,7 @@ class Writers:
         with self._writing_whole() as writer:
             writer.write(windows, self._admitted(values))
             if dropped:
-                self._backend.priority_state.dropped_actions.assign_add(dropped)
+                self._store.priority_state.dropped_actions.assign_add(dropped)
 
     def _write_items(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
         item_format, count = self._format, len(leaves[0])
@@ -216,7 +216,7 @@ class Writers:
     def _writing_whole(self) -> Iterator[ItemWriter]:
         """Yields the writer of episodes and items, once it has room."""
         with self.paused():
-            self._whole_writer = self._whole_writer or self._backend.open_writer(1)
+            self._whole_writer = self._whole_writer or self._store.writer(1)
             self._whole_writer.wait_for_room()
             yield self._whole_writer
 
@@ -224,9 +224,9 @@ class Writers:
         if priorities is None:
             return None
         if self._admit is None:
-            admit = functools.partial(first_priorities.admit, self._backend.priority_state)
+            admit = functools.partial(first_priorities.admit, self._store.priority_state)
             self._admit = graphs.direct(admit, tf.TensorSpec([None], tf.float64))
-        self._backend.send_waiting_items()
+        self._store.flush(wait=False)
         return self._admit(graphs.tensor(priorities)).numpy()
 
     @contextlib.contextmanager

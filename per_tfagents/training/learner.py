@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -19,10 +20,10 @@ from tf_agents.trajectories import Trajectory
 from per_tfagents._compat import graphs, stock_learner
 from per_tfagents._util import checks, limits, paths
 from per_tfagents.agents import weighting
-from per_tfagents.replay.batch_source import Handle
+from per_tfagents.replay.draws import Learned, after
 from per_tfagents.replay.mixture.mixture import Replay
 from per_tfagents.replay.sample_info import Sample, SampleInfo
-from per_tfagents.training.train_round import TrainRound, after
+from per_tfagents.training.train_round import TrainRound
 
 # The arguments of `Learner` that say where batches come from.
 _REPLACED = (
@@ -56,9 +57,7 @@ class _ReplicatedRound(TrainRound):
         self._run_options = run_options
         self._after_step = after_step
 
-    def _train(
-        self, experience: Trajectory, info: SampleInfo
-    ) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
+    def _train(self, experience: Trajectory, info: SampleInfo) -> Learned:
         strategy = self._strategy
 
         def share(replica: tf.distribute.experimental.ValueContext) -> Sample:
@@ -66,7 +65,7 @@ class _ReplicatedRound(TrainRound):
             return tf.nest.map_structure(lambda x: tf.split(x, count)[index], (experience, info))
 
         @tf.autograph.experimental.do_not_convert
-        def step(experience: Trajectory, info: SampleInfo) -> tuple[LossInfo, tf.Tensor, tf.Tensor]:
+        def step(experience: Trajectory, info: SampleInfo) -> Learned:
             with after(info.weight):  # A replica's thread does not inherit control dependencies.
                 experience, info = self._select(experience, info)
                 loss_info, errors, has_error = self._gradient_step(experience, info)
@@ -79,17 +78,6 @@ class _ReplicatedRound(TrainRound):
             tf.concat(strategy.experimental_local_results(x), 0) for x in per_replica
         )
         return loss_info, errors, has_error
-
-    def _as_reported(self, loss_info: LossInfo) -> LossInfo:
-        """Sums each part over the batch and the replicas, as `Learner.run` does."""
-
-        def total(value: Any) -> tf.Tensor | None:
-            if value is None:
-                return None
-            parts = self._strategy.experimental_local_results(value)
-            return tf.add_n([tf.reduce_sum(part) for part in parts])
-
-        return tf.nest.map_structure(total, loss_info)
 
 
 @gin.configurable
@@ -174,16 +162,16 @@ class PrioritizedLearner(stock_learner.OpenLearner):
         return super().run(iterations, None, parallel_iterations)
 
     @tf.autograph.experimental.do_not_convert
-    def single_train_step(self, iterator: Handle) -> LossInfo:
+    def single_train_step(self, iterator: object) -> LossInfo:
         """Adds one train round to the graph of `run`.
 
         Args:
-            iterator: What `run` passes in order to read the buffer.
+            iterator: Ignored, since the batches come from the buffer.
 
         Returns:
             Each replica's `LossInfo`.
         """
-        return self._round(iterator)
+        return self._round.draws.round(self._round.learn)
 
     def loss(
         self, experience_and_sample_info: Sample | None = None, *args: Any, **kwargs: Any
@@ -210,14 +198,10 @@ class PrioritizedLearner(stock_learner.OpenLearner):
             self.after_train_strategy_step_fn(sample, loss_info)
 
     def _take_steps(self, iterations: int) -> LossInfo:
-        loss_info = self._round.take_steps(self._run_loop, iterations)
-        self._round.finish_call()
+        count = graphs.tensor(np.int32(iterations))
+        self._call = self._call or graphs.direct(self._stock_loop, (), count)
+        loss_info = self._round.draws.run(functools.partial(self._call, count))
+        self._round.check_health()
         if self._round.has_work_between_steps(iterations):
             self._round.work_between_steps(iterations)
         return loss_info
-
-    def _run_loop(self, iterations: int) -> LossInfo:
-        source, count = self._round.source, graphs.tensor(np.int32(iterations))
-        handle = source.wait_until_ready()
-        self._call = self._call or graphs.direct(self._stock_loop, handle, count)
-        return source.run(self._call, handle, count)

@@ -113,7 +113,7 @@ def test_on_reverb_a_large_table_is_drawn_ahead_and_every_step_updates_it(open_r
     settings = "Experiment.batch_size = 4", "make_train_step.jit_compile = None"
     settings += ("Experiment.buffer = 'reverb'",)
     with open_run(tmp_path, "cartpole_per", *settings) as run:
-        sent, table = [], run.replay._backend._table
+        sent, table = [], run.replay.store._table
         write = table.write_priorities
 
         def counting(keys, priorities, *more):

@@ -161,15 +161,15 @@ def test_under_xla_bad_priorities_are_skipped_and_counted(in_graph_buffer):
 @pytest.mark.parametrize("scheme", [per.Proportional(), per.Uniform(), per.RankBased()])
 def test_xla_copies_no_storage(in_graph_buffer, scheme):
     replay = in_graph_buffer(capacity=100_000, prioritization=scheme)
-    step, source = stack(episode(1)[:1]), replay.batch_source(8)
+    step, draws = stack(episode(1)[:1]), replay.draws(8, uniform=False, training=True)
 
     @tf.function(jit_compile=True)
     def rounds():
         total = 0.0
         for _ in tf.range(3):
-            experience, info = source.fetch(())
+            experience, info = draws.draw()
             errors = tf.cast(experience.reward[:, 0], tf.float64)
-            source.commit((), (info.key, errors, tf.ones(8, tf.bool)))
+            draws.update(info.key, errors, tf.ones(8, tf.bool))
             total += tf.reduce_sum(info.weight)
         return total
 

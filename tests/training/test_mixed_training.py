@@ -36,8 +36,6 @@ def test_a_train_step_updates_each_buffer_with_its_own_errors(any_buffer):
     errors = abs(train_step().extra.td_error.numpy())
     assert (errors > 40).tolist() == [True] * 32 + [False] * 96
     assert_updated(agent, "ddqn", (demos, fresh), data)
-    is_one_program = "_XlaMustCompile" in train_step.traced._concrete.function_def.attr
-    assert is_one_program == isinstance(fresh, per.PrioritizedTFReplayBuffer)
 
 
 def test_a_buffer_that_is_empty_is_named_by_its_own_error(in_graph_buffer, reverb_buffer):

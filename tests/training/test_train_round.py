@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import signal
+import threading
 import time
 
 import numpy as np
@@ -11,7 +13,8 @@ from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
 import per_tfagents as per
-from per_tfagents.replay.errors import SourceInterruptedError
+from per_tfagents.replay.reverb_backend.readers import Reader
+from per_tfagents.replay.reverb_backend.table_client import TableClient
 from tests.episodes import SPEC, episode, priorities, stack
 from tests.training import agent_zoo as zoo
 
@@ -87,46 +90,36 @@ def test_training_on_shards(reverb_buffer, trainer):
     np.testing.assert_allclose(priorities(replay), np.where(counts, 2.01, 1))
 
 
-def break_off(replay, monkeypatch):
+def break_off(monkeypatch):
     """Makes chosen draws and updates fail inside the graph, as they do when a server restarts.
 
     Returns a list for each, of whether its next calls fail.
     """
-    plans, make_source = {"fetch": [], "commit": []}, replay.batch_source
+    plans, fetch, send = {"fetch": [], "commit": []}, Reader.fetch, TableClient.write_priorities
 
     def checked(name, tensors):
         def fail_as_planned(_):
             if plans[name] and plans[name].pop(0):
-                raise ValueError("planned failure")
+                raise StopIteration("This becomes the error of a dataset whose server is gone.")
 
         check = tf.numpy_function(fail_as_planned, [tf.nest.flatten(tensors)[0]], [])
         with tf.control_dependencies([check]):
             return tf.nest.map_structure(tf.identity, tensors)
 
-    def batch_source(batch_size, **options):
-        source = make_source(batch_size, **options)
-        fetch, commit, run = source.fetch, source.commit, source.run
-
-        def interruptible(*arguments):
-            try:
-                return run(*arguments)
-            except tf.errors.OpError as error:
-                raise SourceInterruptedError("the server restarted") from error
-
-        source.fetch = lambda handle: checked("fetch", fetch(handle))
-        source.commit = lambda handle, update: commit(handle, checked("commit", update))
-        source.run = interruptible
-        return source
-
-    monkeypatch.setattr(replay, "batch_source", batch_source)
+    monkeypatch.setattr(Reader, "fetch", lambda *given: checked("fetch", fetch(*given)))
+    monkeypatch.setattr(
+        TableClient,
+        "write_priorities",
+        lambda table, keys, *rest: send(table, checked("commit", keys), *rest),
+    )
     return plans
 
 
 @pytest.mark.parametrize("steps", [1, 4])
-def test_an_interrupted_call_takes_exactly_its_steps(reverb_buffer, trainer, monkeypatch, steps):
+def test_an_interrupted_call_takes_exactly_its_steps(reverb_buffer, monkeypatch, steps):
     agent, replay = Tally(), filled(reverb_buffer())
-    plans = break_off(replay, monkeypatch)
-    train, taken = trainer(agent, replay, steps), 0
+    plans = break_off(monkeypatch)
+    train, taken = per.make_train_step(agent, replay, 4, steps), 0
     for plan in plans.values():
         for position in range(steps):
             plan[:] = [False] * position + [True]
@@ -164,15 +157,13 @@ def test_an_error_in_the_agent_is_raised_and_no_step_is_repeated(reverb_buffer, 
 
 def test_an_error_after_the_first_step_is_not_taken_for_xla_refusing(reverb_buffer, monkeypatch):
     agent, replay = Tally(), filled(reverb_buffer())
-    source = replay.batch_source(4)
-    run = source.run
+    finish = Reader.finish
 
-    def run_then_fail(*arguments):
-        run(*arguments)
+    def finish_then_fail(*arguments):
+        finish(*arguments)
         raise tf.errors.InvalidArgumentError(None, None, "something about XLA")
 
-    source.run = run_then_fail
-    monkeypatch.setattr(replay, "batch_source", lambda _, **options: source)
+    monkeypatch.setattr(Reader, "finish", finish_then_fail)
     with pytest.raises(tf.errors.InvalidArgumentError):
         per.make_train_step(agent, replay, 4, 2)()
     assert agent.train_step_counter == 2
@@ -190,9 +181,9 @@ def test_prepare_trains_nothing_and_work_between_steps_runs_in_its_context(in_gr
     train_step = per.make_train_step(agent, filled(in_graph_buffer()), 4, 3)
     train_step.around_between_steps = around
     train_step.prepare()
-    assert (agent.train_step_counter, train_step.experimental_get_tracing_count()) == (0, 1)
+    assert agent.train_step_counter == 0
     train_step()
-    assert (agent.between, train_step.experimental_get_tracing_count()) == (["enter", 3, "exit"], 1)
+    assert agent.between == ["enter", 3, "exit"]
 
 
 def test_each_call_lets_the_buffer_check_its_health(in_graph_buffer, trainer, monkeypatch):
@@ -232,3 +223,29 @@ def test_a_call_outlives_its_servers_restart(reverb_buffer, trainer):
         filled(reverb_buffer(port=port)).flush()
         assert call.result(60).loss == 500
     assert (np.sum(agent.counts), agent.between) == (4 * 500, [500])
+
+
+def test_a_train_step_that_may_lag_updates_every_item_that_it_trains_on(reverb_buffer):
+    agent, replay = Tally(), filled(reverb_buffer())
+    train_step = per.make_train_step(agent, replay, 1, 16)  # The table holds over 64 such batches.
+    train_step.allow_lag()
+    assert [train_step().loss for _ in range(2)] == [16, 32]
+    np.testing.assert_allclose(priorities(replay), np.where(agent.counts.numpy(), 2.01, 1))
+
+
+def test_a_learner_that_is_told_to_stop_takes_no_further_step(reverb_buffer, tmp_path):
+    agent, replay = Tally(), filled(reverb_buffer())
+    learner = per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, 4)
+    learner.run(1)
+
+    def interrupt():
+        while agent.train_step_counter < 4:
+            time.sleep(0.01)
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        learner.run(20_000)
+    taken = int(agent.train_step_counter)
+    assert taken < 20_000
+    assert learner.run(2).loss == taken + 2

@@ -1,1 +1,1 @@
-"""The backend that keeps items in `tf.Variable`s, with no server."""
+"""The store that keeps items in `tf.Variable`s, with no server."""

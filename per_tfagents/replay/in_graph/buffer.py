@@ -16,13 +16,13 @@ from per_tfagents._compat import forks, trackables
 from per_tfagents._util import archive, checks, formats, limits
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import datasets, settings, stored_names
+from per_tfagents.replay import datasets, stored_names
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph import sizing
-from per_tfagents.replay.in_graph.backend import InGraphBackend
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage
+from per_tfagents.replay.in_graph.store import InGraphStore
 from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
@@ -129,19 +129,19 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
             state = PriorityState(scheme, beta, normalize, insert_priority_decay, eta)
             sampler = Sampler(seed, stratified, draws_per_stratum)
             storage = Storage(item_format, capacity, ring, scheme.alpha, normalize == "buffer")
-            self._in_graph = InGraphBackend(item_format, storage, sampler, state, num_envs)
+            self._in_graph = InGraphStore(item_format, storage, sampler, state, num_envs)
         super().__init__(item_format, self._in_graph)
         self._added_items = 0
         stamp = _Stamp(self.settings(), self._on_restore)
         stored_names.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
 
     def _expect_hindsight(self, hindsight: Hindsight) -> None:
-        ring, rows = self._in_graph.programs.storage.ring, self._format.rows
+        ring, rows = self._in_graph.programs.storage.ring, self.item_format.rows
         room = ring * (hindsight.goals + 1) // (hindsight.goals * rows + 1)
         self._warn_of_room("Relabelled items share no steps", room)
 
     def _check_added_items(self, items: types.NestedTensor) -> None:
-        room = self._in_graph.programs.storage.ring // self._format.rows
+        room = self._in_graph.programs.storage.ring // self.item_format.rows
         if self._added_items <= room < self.capacity:
             leaf = tf.nest.flatten(items)[0]
             self._added_items += len(leaf) if tf.executing_eagerly() else self.capacity
@@ -156,7 +156,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         if room < self.capacity:
             warnings.warn(
                 f"{cause}, so there is room for about {room:,} items, not {self.capacity:,}. "
-                f"Make the buffer with step_capacity={self.capacity * self._format.rows}.",
+                f"Make the buffer with step_capacity={self.capacity * self.item_format.rows}.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -179,6 +179,11 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         self._in_graph.gate.open()
         return _Variables(self._in_graph.variables.variables)
 
+    def num_frames(self) -> tf.Tensor:
+        """Returns the number of items held. It also works inside `tf.function`."""
+        self._in_graph.settle()
+        return self._in_graph.programs.storage.size.read_value()
+
     @datasets.as_written
     def get_next(
         self,
@@ -199,9 +204,9 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         Raises:
             ValueError: If the buffer is empty, or `num_steps` is not its `sequence_length`.
         """
-        size = settings.checked_batch_size(self._format, sample_batch_size)
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
-        experience, info = self.draws(size, uniform=False).once(axes)
+        size, axes = self._size_and_axes(sample_batch_size, num_steps)
+        sample = self.draws(size, uniform=False).once(axes)
+        experience, info = self.item_format.fields.decode_strings(sample)
         if not time_stacked and (num_steps or self.sequence_length > 1):
             axis = int(sample_batch_size is not None)
             experience = tuple(
@@ -214,5 +219,5 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
 
     def gather_all(self) -> types.NestedTensor:
         """Returns every item, oldest first, as `[N, sequence_length, ...]`."""
-        experience, _ = self._format.fields.decode_strings(self._in_graph.everything())
-        return self._format.without_lone_time_axis(experience)
+        experience, _ = self.item_format.fields.decode_strings(self._in_graph.reader.everything())
+        return self.item_format.without_lone_time_axis(experience)

@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from per_tfagents._compat import forks, graphs
 from per_tfagents._util.locks import SharedLock
-from per_tfagents.replay.backend import Axes
+from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.chunk import Chunk
 from per_tfagents.replay.in_graph.programs import Programs
 from per_tfagents.replay.items.windows import Window

@@ -12,7 +12,7 @@ from per_tfagents._compat import graphs
 from per_tfagents.prioritization import slot_ranks
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import sample_info, stored_names, updates
-from per_tfagents.replay.backend import Axes
+from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, serials
 from per_tfagents.replay.in_graph.windower import BatchedWindower, Windows

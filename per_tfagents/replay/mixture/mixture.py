@@ -10,26 +10,18 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
-from per_tfagents._util import archive, checks, limits
+from per_tfagents._util import archive, checks
 from per_tfagents.replay import datasets, updates
-from per_tfagents.replay.backend import Axes, Draws
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.mixture import keys as key_tags
-from per_tfagents.replay.mixture.batch_source import MixtureBatchSource
-from per_tfagents.replay.mixture.merging import Merger, MixtureState
+from per_tfagents.replay.draws import Draws
+from per_tfagents.replay.mixture.draws import MOST_BUFFERS, KeyTag, MixtureDraws, MixtureState
 from per_tfagents.replay.mixture.shares import Share, Shares
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 
 def _items_of(buffer: PrioritizedReplayBuffer) -> dict[str, Any]:
     """Returns what has to be the same in buffers whose items share a batch."""
-    leaves = zip(buffer.field_names, tf.nest.flatten(buffer.data_spec), strict=True)
-    return {
-        "sequence_length": buffer.sequence_length,
-        "stride": buffer.stride,
-        "eta": buffer.priority_state.eta,
-        **{f"field {name}": f"{spec.dtype.name}{list(spec.shape)}" for name, spec in leaves},
-    }
+    return buffer.item_format.describe() | {"eta": buffer.priority_state.eta, "frame_stack": None}
 
 
 def _require_alike(buffers: Sequence[PrioritizedReplayBuffer]) -> None:
@@ -46,7 +38,7 @@ def _require_alike(buffers: Sequence[PrioritizedReplayBuffer]) -> None:
         raise ValueError("A buffer is in the mixture twice. Add its shares up instead.")
 
 
-class ReplayMixture:
+class ReplayMixture(datasets.Sampled):
     """Draws a share of each batch from each buffer, and sends each update to its item's buffer.
 
     It reads and updates as a buffer does, and the methods take the same arguments. Write to the
@@ -75,16 +67,17 @@ class ReplayMixture:
         normalize: str | None = "batch",
     ) -> None:
         self.buffers = tuple(buffers)
-        count = checks.integer("The number of buffers", len(self.buffers), 1, key_tags.MOST_BUFFERS)
+        count = checks.integer("The number of buffers", len(self.buffers), 1, MOST_BUFFERS)
         _require_alike(self.buffers)
         shares = [1 / count] * count if shares is None else list(shares)
         if len(shares) != count:
             raise ValueError(f"There are {count} buffers, but {len(shares)} shares.")
         self._shares = Shares(shares)
         self._normalize = checks.one_of("normalize", normalize, ("batch", None)) is not None
-        self._tags = [key_tags.KeyTag(n, b.keys_are_small) for n, b in enumerate(self.buffers)]
+        self._tags = [KeyTag(n, b.store.keys_are_small) for n, b in enumerate(self.buffers)]
         self.priority_state = MixtureState(self.buffers)
-        self._draws = functools.cache(self._make_draws)
+        self.item_format = self.buffers[0].item_format
+        self._kept_draws = functools.cache(self.draws)
         self._split_errors = tf.function(
             self._errors_by_buffer, autograph=False, reduce_retracing=True
         )
@@ -95,83 +88,11 @@ class ReplayMixture:
         return self.buffers[0].data_spec
 
     @property
-    def sequence_length(self) -> int:
-        """The number of steps in an item."""
-        return self.buffers[0].sequence_length
-
-    @property
     def gamma(self) -> float | None:
         """The discount factor that short windows are padded for."""
         return next((buffer.gamma for buffer in self.buffers if buffer.gamma is not None), None)
 
     # Reading.
-
-    def _merger(self, batch_size: int, uniform: bool) -> Merger:
-        size = checks.integer("batch_size", batch_size, 1, limits.BATCH_SIZE)
-        parts = self.buffers, self._tags, self._shares, self.priority_state
-        return Merger(*parts, size, uniform=uniform, normalize=self._normalize)
-
-    def _make_draws(self, batch_size: int, uniform: bool) -> Draws:
-        merger = self._merger(batch_size, uniform)
-        parts = [buffer.draws(size, uniform) for buffer, size in merger.parts]
-
-        def merge(samples: list[Sample], axes: Axes) -> Sample:
-            rows = merger.choose_rows(count=not uniform)
-            return axes.shape(*merger.merge(samples, rows, remember=not uniform))
-
-        traced: dict[Axes, graphs.Direct] = {}
-
-        def eagerly(axes: Axes) -> Sample:
-            samples = [part.eagerly(Axes()) for part in parts]
-            if axes not in traced:
-                traced[axes] = graphs.direct(functools.partial(merge, axes=axes), samples)
-            return traced[axes](*tf.nest.flatten(samples))
-
-        def announce_graph() -> None:
-            for part in parts:
-                part.announce_graph()
-
-        return Draws(
-            lambda: merge([part.in_graph() for part in parts], Axes()), eagerly, announce_graph
-        )
-
-    def as_dataset(
-        self,
-        sample_batch_size: int,
-        num_steps: int | None = None,
-        num_parallel_calls: int | None = None,
-        sequence_preprocess_fn: Callable[[types.NestedTensor], types.NestedTensor] | None = None,
-    ) -> tf.data.Dataset:
-        """Returns an endless dataset of prioritized `(experience, info)`.
-
-        Args:
-            sample_batch_size: The number of items in a batch, from all buffers together.
-            num_steps: None, or `sequence_length`. With None, one-step items have no time axis.
-            num_parallel_calls: Ignored, as by the buffers.
-            sequence_preprocess_fn: Is applied to each item's `[T, ...]` experience.
-
-        Raises:
-            ValueError: If a share would be no row of such a batch.
-        """
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
-        draws = self._make_draws(sample_batch_size, False)
-        return datasets.endless(draws, axes, sequence_preprocess_fn)
-
-    def as_uniform_dataset(
-        self, sample_batch_size: int, num_steps: int | None = None
-    ) -> tf.data.Dataset:
-        """Returns batches in the same shares, drawn uniformly within each buffer.
-
-        Args:
-            sample_batch_size: As for `as_dataset`.
-            num_steps: As for `as_dataset`.
-
-        Raises:
-            ValueError: If a Reverb buffer was made without `uniform_view`.
-        """
-        self.require_uniform_view("as_uniform_dataset")
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
-        return datasets.endless(self._make_draws(sample_batch_size, True), axes)
 
     @datasets.as_written
     def get_next(self, sample_batch_size: int, num_steps: int | None = None) -> Sample:
@@ -181,10 +102,13 @@ class ReplayMixture:
             sample_batch_size: As for `as_dataset`.
             num_steps: As for `as_dataset`.
         """
-        axes = datasets.wanted_axes(self.sequence_length, sample_batch_size, num_steps)
+        size, axes = self._size_and_axes(sample_batch_size, num_steps)
         with tf.init_scope():
-            draws = self._draws(sample_batch_size, False)
-        return draws.once(axes)
+            draws = self._kept_draws(size, False)
+        return self.item_format.fields.decode_strings(draws.once(axes))
+
+    def _read(self, size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
+        raise ValueError("A mixture has no single deterministic pass. Use snapshot() instead.")
 
     def snapshot(
         self, max_items: int, batch_size: int | None = None, *, min_coverage: float = 1.0
@@ -229,20 +153,15 @@ class ReplayMixture:
 
     # Priorities.
 
-    @datasets.as_written
-    def update_from_td_errors(
-        self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None = None
-    ) -> None:
-        """Sends each error to the buffer that its key came from.
-
-        Args:
-            keys: The mixture's `info.key`. A buffer's own keys mean nothing here.
-            td_errors: `[B]`, or `[B, steps]` for sequences.
-            mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
-        """
-        parts = self._split_errors(*updates.as_tensors(keys, "td_errors", td_errors, mask))
-        for buffer, part in zip(self.buffers, parts, strict=True):
-            buffer.update_from_td_errors(*part)
+    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+        """Sends each value to the buffer that its key came from."""
+        if not raw:
+            for buffer, part in zip(self.buffers, self._split_errors(*tensors), strict=True):
+                buffer.update_from_td_errors(*part)
+            return
+        for buffer, tag in zip(self.buffers, self._tags, strict=True):
+            own_keys, is_own = tag.remove(updates.flat_keys(tensors[0]))
+            buffer.update_priorities(*(tf.boolean_mask(x, is_own) for x in (own_keys, tensors[1])))
 
     def _errors_by_buffer(
         self, keys: tf.Tensor, td_errors: tf.Tensor, mask: tf.Tensor | None = None
@@ -252,33 +171,19 @@ class ReplayMixture:
         owned = [tag.remove(keys) for tag in self._tags]
         return [(own_keys, errors, has_error & is_own) for own_keys, is_own in owned]
 
-    @datasets.as_written
-    def update_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
-        """Sends each raw priority to the buffer that its key came from.
-
-        Args:
-            keys: The mixture's `info.key`.
-            priorities: `[B]`, before alpha is applied.
-
-        Raises:
-            ValueError: If a priority is NaN, infinite or negative. None is then applied.
-        """
-        keys, priorities = updates.as_tensors(keys, "priorities", priorities)
-        keys, priorities = updates.flat_keys(keys), updates.raw_priorities(keys, priorities)
-        for buffer, tag in zip(self.buffers, self._tags, strict=True):
-            own_keys, is_own = tag.remove(keys)
-            buffer.update_priorities(*(tf.boolean_mask(x, is_own) for x in (own_keys, priorities)))
-
     # For this package's training. These may change between releases.
 
-    @property
-    def item_bytes(self) -> int:
-        """The size of one item as it is drawn."""
-        return max(buffer.item_bytes for buffer in self.buffers)
-
-    def batch_source(self, batch_size: int, *, uniform: bool = False) -> MixtureBatchSource:
-        """Returns what a train round draws batches of this size from, and reports errors to."""
-        return MixtureBatchSource(self._merger(batch_size, uniform), uniform)
+    def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
+        """Returns batches of this size, from all buffers together."""
+        return MixtureDraws(
+            [*zip(self.buffers, self._tags, strict=True)],
+            self._shares,
+            self.priority_state,
+            batch_size,
+            uniform=uniform,
+            training=training,
+            normalize=self._normalize,
+        )
 
     def require_uniform_view(self, purpose: str) -> None:
         """Raises `ValueError`, naming `purpose`, if a buffer cannot be drawn from uniformly."""
@@ -291,7 +196,7 @@ class ReplayMixture:
             buffer.check_health()
 
 
-def _tagging(tag: key_tags.KeyTag) -> Callable[[types.NestedTensor, SampleInfo], Sample]:
+def _tagging(tag: KeyTag) -> Callable[[types.NestedTensor, SampleInfo], Sample]:
     return datasets.as_written(
         lambda experience, info: (experience, info._replace(key=tag.add(info.key, remember=False)))
     )

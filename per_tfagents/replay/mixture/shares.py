@@ -60,8 +60,6 @@ class Shares:
         A buffer's draws may be stratified, so its rows are evenly spaced from a random offset.
         That gives each draw the same chance.
         """
-        if self.are_fixed:
-            return tf.range(batch_size)
         most = tf.constant(self.most_rows(batch_size))
         ends = tf.cast(tf.floor(tf.cumsum(self.at(step)) * batch_size + 0.5), tf.int32)
         ends = tf.concat([tf.minimum(ends[:-1], batch_size), [batch_size]], 0)

@@ -1,1 +1,1 @@
-"""The backend that keeps items on Reverb servers. Only this package imports `reverb`."""
+"""The store that keeps items on Reverb servers. Only this package imports `reverb`."""

@@ -25,9 +25,9 @@ from per_tfagents.replay.errors import ReplayTimeoutError
 from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.reverb_backend import hosting, inspection, library, saves, tables
-from per_tfagents.replay.reverb_backend.backend import ReverbBackend
 from per_tfagents.replay.reverb_backend.connection import Connection
 from per_tfagents.replay.reverb_backend.health import Cause
+from per_tfagents.replay.reverb_backend.store import ReverbStore
 from per_tfagents.replay.reverb_backend.table_client import TableClient
 
 DEFAULT_TIMEOUT = 60.0
@@ -147,12 +147,12 @@ class PrioritizedReverbReplayBuffer(
             with tf.device("CPU:0"):
                 state = PriorityState(found.scheme, beta, normalize, insert_priority_decay, eta)
             table = TableClient(connection, found.layout, found.uniform_view)
-            backend = ReverbBackend(item_format, table, state, found.capacity)
+            store = ReverbStore(item_format, table, state, found.capacity)
             if save is not None:
                 stored_names.check_scheme_variables(save.path, save.version, state)
-                backend.read_client_state(save.path, save.version)
+                store.read_client_state(save.path, save.version)
             on_error.pop_all()
-        PrioritizedReplayBuffer.__init__(self, item_format, backend)
+        PrioritizedReplayBuffer.__init__(self, item_format, store)
         self._connection = connection
         self._wrapped_server: types.ReverbServer | None = None
         self._warned_of_checkpoint = False

@@ -46,6 +46,17 @@ class PriorityWriter:
         usable = self._state.usable_mask(priorities, mask)
         self._table.write_priorities(*self._clipped(keys, priorities, usable))
 
+    def set_errors(
+        self,
+        keys: tf.Tensor,
+        errors: tf.Tensor,
+        mask: tf.Tensor,
+        abandoned: Callable[[], bool] = bool,
+    ) -> None:
+        """Traces an update from absolute errors, for items whose draw `note_draw` has seen."""
+        unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
+        self.write(self.prepare(keys, errors, mask, unknown), abandoned)
+
     def prepare(
         self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor, insert_indices: tf.Tensor
     ) -> Update:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from per_tfagents._compat import graphs
 from per_tfagents._compat.datasets import next_element
 from per_tfagents.replay import datasets
+from per_tfagents.replay.errors import WaitCancelledError
 from per_tfagents.replay.reverb_backend import health, library, tables
 from per_tfagents.replay.reverb_backend.connection import Connection, Progress, reverb_ops
 from per_tfagents.replay.reverb_backend.table_client import TableClient
@@ -172,6 +173,7 @@ class Reader:
     Attributes:
         lock: Is held by the thread whose call uses the session.
         prefetch: The number of batches that are drawn before they are asked for.
+        abandoned: While it is true, reads raise `WaitCancelledError`.
     """
 
     def __init__(self, table: TableClient, batch_size: int, alpha: float | None) -> None:
@@ -192,6 +194,7 @@ class Reader:
         self._read_ahead: Job[Columns] | None = None
         self.lock = threading.RLock()
         self.prefetch = 0
+        self.abandoned = False
         table.readers.add(self)
 
     def set_prefetch(self, batches: int) -> None:
@@ -208,9 +211,13 @@ class Reader:
         if session is None or session.generation != connection.generation:
             self.close()
             self._table.flush()  # The first batches would otherwise hold only the earliest items.
-            connection.infos(_ACTION, self._obstacle)
+            connection.infos(_ACTION, self._obstacle, self.is_abandoned)
             session = self._session = connection.retrying(self._open, _ACTION)
         return session
+
+    def is_abandoned(self) -> bool:
+        """Returns `abandoned`."""
+        return self.abandoned
 
     def is_closed(self) -> bool:
         """Returns whether the last session has been given up."""
@@ -232,7 +239,12 @@ class Reader:
         """Waits for a call that reads from `session`. If it fails, the session is given up."""
         try:
             self._connection.wait(
-                job.wait, _ACTION, self._obstacle, progress, generation=session.generation
+                job.wait,
+                _ACTION,
+                self._obstacle,
+                progress,
+                generation=session.generation,
+                abandoned=self.is_abandoned,
             )
             return self._connection.result(job)
         except BaseException:
@@ -243,6 +255,8 @@ class Reader:
         """Returns the next batch, with no graph. `ahead` also starts on the one after."""
 
         def attempt() -> Columns:
+            if self.abandoned:
+                raise WaitCancelledError("The call that was reading has been given up.")
             self._connection.before_call(_ACTION)
             session = self.session()
             job, self._read_ahead = self._read_ahead or self.start(session.next_batch), None
@@ -253,7 +267,7 @@ class Reader:
 
         self._table.send_waiting_items()
         with self.lock:
-            return self._connection.retry(attempt, _ACTION)
+            return self._connection.retry(attempt, _ACTION, self.is_abandoned)
 
     def fetch(self, handle: Any) -> Batch:
         """Traces a read from the session whose `handle` the function will be called with."""

@@ -12,10 +12,10 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.replay.backend import Counts
 from per_tfagents.replay.reverb_backend import health, tables
 from per_tfagents.replay.reverb_backend.connection import BrokenCallError, Connection
 from per_tfagents.replay.reverb_backend.layouts import Layout
+from per_tfagents.replay.store import Counts
 
 _SYNC_SECONDS = 1.0
 

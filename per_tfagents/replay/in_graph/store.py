@@ -1,24 +1,22 @@
-"""The `Backend` that keeps items in `tf.Variable`s."""
+"""The `Store` that keeps items in `tf.Variable`s."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization import schemes
+from per_tfagents.prioritization import schemes, slot_ranks
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names, updates
-from per_tfagents.replay.backend import Axes, Counts, Draws
-from per_tfagents.replay.in_graph import resizing, sizing
-from per_tfagents.replay.in_graph.batch_source import InGraphBatchSource
+from per_tfagents.replay.draws import Axes, Draws
+from per_tfagents.replay.in_graph import sizing
 from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
@@ -29,16 +27,60 @@ from per_tfagents.replay.in_graph.writers import InGraphWriter
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
 from per_tfagents.replay.sharing import Runner
+from per_tfagents.replay.store import Counts, Store
 
 _SMALLEST_UPDATE = 32
 _NO_KEY = 2**64 - 1
 
+_Result = TypeVar("_Result")
 
-class InGraphBackend:
-    """Runs the buffer's programs, through its `Gate`. `Backend` describes each method.
+
+class InGraphDraws(Draws):
+    """Draws and updates with the buffer's own XLA programs. `Draws` describes the methods."""
+
+    def __init__(self, store: InGraphStore, size: int, uniform: bool, training: bool) -> None:
+        if not uniform:
+            store.programs.sampler.check_batch_size(size)
+        super().__init__(uniform, [store.priority_state.batches], store.device)
+        self._programs, self._run, self._gate = store.programs, store.run, store.gate
+        self._size = size
+        self._training = training
+
+    def draw_now(self, axes: Axes) -> Sample:
+        """Draws in one call with whatever waits at the gate."""
+        return self._gate.draw(self._size, self.uniform, axes)
+
+    def draw(self) -> Sample:
+        """Traces a draw. Outside `run`, the graph itself keeps saves out and checks the size."""
+
+        def draw() -> Sample:
+            with tf.control_dependencies([] if self._training else self._programs.require_items()):
+                return self._run(Programs.draw, size=self._size, uniform=self.uniform, axes=Axes())
+
+        return draw() if self._training else self._gate.run_unannounced(draw)
+
+    def update(self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor) -> None:
+        """Leaves a sort that falls due to `run`, since it would be slow inside a compiled loop."""
+        self._run(Programs.update_items, keys, errors, has_error, raw=False)
+
+    def run(self, call: Callable[[], _Result]) -> _Result:
+        """Makes the call, during which no other thread can clear or restore the buffer."""
+        result = self._gate.train(call)
+        if self._programs.scores.is_due():
+            self._gate.run(lambda: self._run(Programs.rerank))
+        return result
+
+    def announce(self) -> None:
+        """Opens the gate."""
+        self._gate.open()
+
+
+class InGraphStore(Store):
+    """Runs the buffer's programs, through its `Gate`. `Store` describes each method.
 
     Attributes:
         device: Where the variables live.
+        run: Runs the `programs`.
         gate: The way to the variables.
         variables: A module with all variables, under their stored names.
     """
@@ -62,15 +104,15 @@ class InGraphBackend:
         self._format = item_format
         self._num_envs = num_envs
         self._traced_functions: list[Callable[..., object]] = []
-        self._run = run = Runner(programs, self.device)
+        self.run = run = Runner(programs, self.device)
         self.gate = Gate(programs, run)
-        self.graph_writer = InGraphWriter(programs, run, self.gate)
-        self._reader = KeyReader(programs, run, self.gate)
+        self.graph_writer: InGraphWriter = InGraphWriter(programs, run, self.gate)
+        self.reader = KeyReader(programs, run, self.gate)
         self._kinds_of_update: set[Hashable] = set()
 
     # Writing.
 
-    def open_writer(self, num_envs: int) -> InGraphWriter:
+    def writer(self, num_envs: int) -> InGraphWriter:
         """Returns the one writer that serves all streams."""
         return self.graph_writer
 
@@ -87,48 +129,21 @@ class InGraphBackend:
         with tf.control_dependencies([call]):
             size.assign_add(0, read_value=False)
 
-    def send_waiting_items(self) -> None:
-        """Runs whatever waits at the gate."""
-        self.gate.apply()
-
-    def flush(self) -> None:
+    def flush(self, wait: bool = True) -> None:
         """Runs whatever waits at the gate."""
         self.gate.apply()
 
     # Drawing.
 
-    def draws(self, batch_size: int, uniform: bool) -> Draws:
-        """Returns functions that draw, and that raise `ValueError` if the buffer is empty."""
-        if not uniform:
-            self.programs.sampler.check_batch_size(batch_size)
+    def draws(self, batch_size: int, uniform: bool, training: bool) -> Draws:
+        """Returns draws that raise `ValueError` if the buffer is empty."""
+        return InGraphDraws(self, batch_size, uniform, training)
 
-        def checked() -> Sample:
-            with tf.control_dependencies(self.programs.require_items()):
-                return self._run(Programs.draw, size=batch_size, uniform=uniform, axes=Axes())
-
-        eagerly = functools.partial(self.gate.draw, batch_size, uniform)
-        return Draws(lambda: self.gate.run_unannounced(checked), eagerly, self.gate.open)
-
-    def batch_source(
-        self, batch_size: int, uniform: bool, beside_others: bool
-    ) -> InGraphBatchSource:
-        """Returns a source whose whole round compiles under XLA."""
-        return InGraphBatchSource(self.programs, self._run, self.gate, batch_size, uniform)
-
-    def everything(self) -> Sample:
-        """Returns all items as one batch, oldest first."""
-        return self._reader.everything()
-
-    def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
-        """Returns every item once, oldest first."""
-        return self._reader.ordered_dataset(batch_size)
-
-    def snapshot(self, max_items: int, batch_size: int, min_coverage: float) -> tf.data.Dataset:
+    def read(self, batch_size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
         """Chooses among all keys, so the coverage is always complete."""
-        return self._reader.snapshot(max_items, batch_size)
-
-    def require_uniform_view(self, purpose: str) -> None:
-        """Does nothing, since items can always be drawn uniformly."""
+        if max_items is None:
+            return self.reader.ordered_dataset(batch_size)
+        return self.reader.snapshot(max_items, batch_size)
 
     # Priorities.
 
@@ -145,9 +160,9 @@ class InGraphBackend:
 
     def _trace_update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
         items = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
-        self._run(Programs.update_items, *pad_first_axis([*items], _SMALLEST_UPDATE), raw=raw)
+        self.run(Programs.update_items, *pad_first_axis([*items], _SMALLEST_UPDATE), raw=raw)
         if not raw and (is_due := self.programs.scores.is_due()) is not False:
-            tf.cond(is_due, lambda: self._run(Programs.rerank), lambda: None)
+            tf.cond(is_due, lambda: self.run(Programs.rerank), lambda: None)
 
     @functools.cached_property
     def _scheme_is_pure(self) -> bool:
@@ -155,7 +170,7 @@ class InGraphBackend:
 
     def rerank(self) -> None:
         """Runs or traces the sort."""
-        self.gate.run(lambda: self._run(Programs.rerank))
+        self.gate.run(lambda: self.run(Programs.rerank))
 
     # Counting.
 
@@ -165,11 +180,6 @@ class InGraphBackend:
         self.gate.apply()
         inserts = graphs.read(storage.item_head) - graphs.read(storage.cleared_at)
         return Counts(int(graphs.read(storage.size)), int(inserts))
-
-    def num_frames(self) -> tf.Tensor:
-        """Returns the size as a tensor, also in a graph."""
-        self.settle()
-        return self.programs.storage.size.read_value()
 
     def settle(self) -> None:
         """Makes the variables hold all that came before, for a read now or in a graph."""
@@ -189,12 +199,12 @@ class InGraphBackend:
             "normalize by buffer": self.priority_state.normalize == "buffer",
         }
 
-    def write_state(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint."""
         with self.gate.exclusive():
             stored_names.write(folder, in_graph=self.variables)
 
-    def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
+    def restore(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
         stored_names.check_scheme_variables(folder, version, self.priority_state)
         if other_size is not None:
@@ -206,12 +216,23 @@ class InGraphBackend:
                     storage.free()  # TensorFlow reads all arrays before it replaces any.
                     stored_names.read(folder, version, in_graph=self.variables)
                 else:
-                    resizing.read_resized(self._format, self.programs, folder, version, other_size)
+                    self._restore_resized(folder, version, other_size)
             except BaseException:
                 storage.allocate()
                 self._clear()
                 raise
             self._forget_open_episodes()
+
+    def _restore_resized(self, folder: Path, version: int, saved: dict[str, Any]) -> None:
+        """Reads the save into storage of its own size, and takes the newest items from that."""
+        programs, state, capacity = self.programs, self.priority_state, saved["capacity"]
+        options = saved["step_capacity"], state.scheme.alpha, state.normalize == "buffer"
+        with tf.device(self.device):
+            old = Storage(self._format, capacity, *options)
+            old_scores = slot_ranks.scores_for(state.scheme, capacity)
+            old.free()
+            stored_names.read(folder, version, in_graph=programs.variables(old, old_scores))
+            programs.scores.take_from(old_scores, programs.storage.take_from(old))
 
     def clear(self) -> None:
         """Empties the buffer. Keys are not used again."""
@@ -227,10 +248,6 @@ class InGraphBackend:
     def _forget_open_episodes(self) -> None:
         if self.programs.windower is not None:
             self.programs.windower.forget()
-
-    def cancel_waits_when(self, requested: Callable[[], bool]) -> contextlib.nullcontext[None]:
-        """Returns an empty block, since no call waits for anything outside this process."""
-        return contextlib.nullcontext()
 
     def close(self) -> None:
         """Ends the open episodes of `add_batch`. The items stay readable."""

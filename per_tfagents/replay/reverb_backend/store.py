@@ -1,4 +1,4 @@
-"""The `Backend` that keeps items in a Reverb table."""
+"""The `Store` that keeps items in a Reverb table."""
 
 from __future__ import annotations
 
@@ -8,25 +8,23 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import stored_names, updates
-from per_tfagents.replay.backend import Counts, Draws
+from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb_backend import priorities, sampling, saves, tables
-from per_tfagents.replay.reverb_backend.batch_source import ReverbBatchSource, SharingBatchSource
+from per_tfagents.replay.reverb_backend import priorities, saves, tables
+from per_tfagents.replay.reverb_backend.draws import Snapshots
+from per_tfagents.replay.reverb_backend.overlap import OverlappingDraws
 from per_tfagents.replay.reverb_backend.table_client import TableClient
 from per_tfagents.replay.reverb_backend.writer import ReverbItemWriter
+from per_tfagents.replay.store import Counts, Store
 
 
-class ReverbBackend:
-    """Joins the table's writers, readers and updates. `Backend` describes each method."""
-
-    graph_writer = None  # Reverb has only a Python writer.
-    keys_are_small = False
+class ReverbStore(Store):
+    """Joins the table's writers, readers and updates. `Store` describes each method."""
 
     def __init__(
         self, item_format: ItemFormat, table: TableClient, state: PriorityState, capacity: int
@@ -38,12 +36,13 @@ class ReverbBackend:
         self._table = table
         self._connection = table.connection
         self._updates: dict[Hashable, graphs.Direct] = {}
-        self._sampler = sampling.Sampler(table, state, self.priorities)
-        self._snapshots = sampling.Snapshots(table, item_format) if len(table.names) > 1 else None
+        self._decoders: dict[Hashable, Any] = {}
+        self.has_uniform_view = len(table.names) > 1
+        self._snapshots = Snapshots(table, item_format) if self.has_uniform_view else None
 
     # Writing.
 
-    def open_writer(self, num_envs: int) -> ReverbItemWriter:
+    def writer(self, num_envs: int) -> ReverbItemWriter:
         """Returns a writer with streams of its own."""
         self._connection.require_usable()
         insert_priority = self.priority_state.insert_priority
@@ -53,45 +52,31 @@ class ReverbBackend:
         """Traces the call. A graph keeps its Python calls in order by itself."""
         self._connection.in_graph(function, arguments, [])
 
-    def send_waiting_items(self) -> None:
-        """Sends the writers' unfinished bursts."""
-        self._table.send_waiting_items()
-
-    def flush(self) -> None:
-        """Waits until the servers have confirmed every item."""
-        self._table.flush()
+    def flush(self, wait: bool = True) -> None:
+        """Sends the writers' unfinished bursts, and may wait until the servers confirm them."""
+        if wait:
+            self._table.flush()
+        else:
+            self._table.send_waiting_items()
 
     # Drawing.
 
-    def draws(self, batch_size: int, uniform: bool) -> Draws:
-        """Returns functions that draw, and that wait while the table cannot be sampled."""
+    def draws(self, batch_size: int, uniform: bool, training: bool) -> Draws:
+        """Returns draws that wait while the table cannot be sampled."""
         self._connection.require_usable()
-        return self._sampler.draws(batch_size, uniform)
+        parts = self._table, self.priority_state, self.priorities, self._decoders
+        return OverlappingDraws(*parts, self.capacity, batch_size, uniform)
 
-    def batch_source(
-        self, batch_size: int, uniform: bool, beside_others: bool
-    ) -> ReverbBatchSource:
-        """Returns a source whose reads and updates run beside the compiled step."""
-        kind = SharingBatchSource if beside_others else ReverbBatchSource
-        parts = self._table, self.priority_state, self.priorities
-        return kind(*parts, batch_size, self.capacity, self._format.fields, uniform)
-
-    def ordered_dataset(self, batch_size: int) -> tf.data.Dataset:
-        """Raises `ValueError`, since Reverb cannot list its items."""
-        raise ValueError(
-            "A prioritized Reverb table has no single deterministic pass. Use snapshot() instead."
-        )
-
-    def snapshot(self, max_items: int, batch_size: int, min_coverage: float) -> tf.data.Dataset:
-        """Draws from the uniform view until it has enough distinct items."""
+    def read(self, batch_size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
+        """Draws from the uniform view until it has enough distinct items. Reverb lists none."""
+        if max_items is None:
+            raise ValueError(
+                "A prioritized Reverb table has no single deterministic pass. Use snapshot() "
+                "instead."
+            )
         assert self._snapshots is not None
         self.flush()
         return self._snapshots.take(max_items, batch_size, min_coverage)
-
-    def require_uniform_view(self, purpose: str) -> None:
-        """Raises `ValueError` if the servers have no uniform table."""
-        if self._snapshots is None:
-            raise ValueError(f"{purpose} needs a Reverb buffer made with uniform_view=True.")
 
     # Priorities.
 
@@ -104,7 +89,7 @@ class ReverbBackend:
         if kind not in self._updates:
             specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tensors]
             self._updates[kind] = graphs.direct(functools.partial(self._trace_update, raw), *specs)
-        self.send_waiting_items()
+        self.flush(wait=False)
         run = functools.partial(self._updates[kind].flat, *tensors)
         # A progress that stands still allows a long sort, but not an endless one.
         self._connection.run(run, "updating priorities in", progress=lambda: 0)
@@ -114,8 +99,7 @@ class ReverbBackend:
         if raw:
             self.priorities.set_priorities(keys, values, mask)
         else:
-            unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
-            self.priorities.write(self.priorities.prepare(keys, values, mask, unknown))
+            self.priorities.set_errors(keys, values, mask)
 
     def rerank(self) -> None:
         """Sorts the ranks, once the servers have every item."""
@@ -129,18 +113,13 @@ class ReverbBackend:
         self._connection.workers.raise_background_error()
         return self._table.counts()
 
-    def num_frames(self) -> int:
-        """Asks the servers, once they have every item."""
-        self.flush()
-        return self.counts().size
-
     # Life cycle.
 
     def settings(self) -> dict[str, Any]:
         """Returns the first shard's settings."""
         return tables.settings(self._connection.infos("reading")[0], self._connection.table)
 
-    def write_state(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         """Saves this client's state, and the items if the server is embedded."""
         if self._connection.embedded is not None:
             self.flush()
@@ -148,7 +127,7 @@ class ReverbBackend:
         stored_names.write(folder, priority_state=self.priority_state)
         self.priorities.save(folder)
 
-    def read_state(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
+    def restore(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Loads this client's state. An embedded server restarts with the saved items."""
         self._connection.require_usable()
         stored_names.check_scheme_variables(folder, version, self.priority_state)
