@@ -51,8 +51,8 @@ with _start_up.importing(__version__):
     from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
     from per_tfagents.replay.mixture.mixture import ReplayMixture
     from per_tfagents.replay.observer import Observer
-    from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
-    from per_tfagents.replay.reverb_backend.stock import with_importance_weights
+    from per_tfagents.replay.reverb.buffer import PrioritizedReverbReplayBuffer
+    from per_tfagents.replay.reverb.stock import with_importance_weights
     from per_tfagents.replay.sample_info import SampleInfo
     from per_tfagents.training.learner import PrioritizedLearner
     from per_tfagents.training.train_step import TrainStep, make_train_step

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from reverb.cc import schema_pb2
 
-from per_tfagents.replay.reverb_backend import tables
+from per_tfagents.replay.reverb import tables
 from tests.support.cluster import Cluster
 from tests.support.contents import saved_records
 from tests.support.processes import Process

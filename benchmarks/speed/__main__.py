@@ -27,7 +27,7 @@ from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization.diagnostics import Diagnostics
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb import library
 
 _STEPS_PER_CALL = 8
 _BUFFERS = {"Reverb": per.PrioritizedReverbReplayBuffer, "in-graph": per.PrioritizedTFReplayBuffer}

@@ -19,7 +19,7 @@ from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE, Workload
 from per_tfagents.experiments import acting, loop
 from per_tfagents.experiments.config.experiment import load_config
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb import library
 
 _BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
 _TURN_STEPS = 1024

@@ -12,7 +12,7 @@ from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils, tf_unif
 from tf_agents.specs import tensor_spec
 
 from benchmarks.speed.workloads import CAPACITY, Workload
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb import library
 
 
 class StockReverb:

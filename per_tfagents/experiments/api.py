@@ -18,7 +18,7 @@ from per_tfagents.experiments.config import identity, resolving
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.loop import Trainer
 from per_tfagents.experiments.run import Run
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb import library
 
 
 def train(

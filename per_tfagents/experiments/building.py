@@ -30,7 +30,7 @@ from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
-from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+from per_tfagents.replay.reverb.buffer import PrioritizedReverbReplayBuffer
 
 
 def seed_globally(experiment: Experiment, env_steps: int = 0) -> None:

@@ -18,7 +18,7 @@ from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.factories import normalizer
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.settings import SIZES
+from per_tfagents.replay.saving import SIZES
 
 Counters = dict[str, Any]
 

@@ -20,13 +20,12 @@ from per_tfagents._compat import forks, graphs
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import datasets, settings, stored_names
+from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
-from per_tfagents.replay.first_priorities import TdErrorFn
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.observer import Observer
+from per_tfagents.replay.observer import Observer, TdErrorFn
 from per_tfagents.replay.store import Counts, Store
 from per_tfagents.replay.transitions import Groups
 from per_tfagents.replay.writing import Writers
@@ -55,7 +54,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         self.store = store
         self._writers = Writers(item_format, store)
         self._unchecked_calls = 0
-        stored_names.attach(self, priority_state=store.priority_state)
+        saving.attach(self, priority_state=store.priority_state)
 
     @property
     def gamma(self) -> float | None:
@@ -280,7 +279,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         """
         with self._writers.paused():
             save = archive.Archive(directory, formats.REPLAY).newest()
-            differs = settings.needs_resizing(save.meta, self.settings(), save.path, resize)
+            differs = saving.needs_resizing(save.meta, self.settings(), save.path, resize)
             self.read_state(save.path, save.version, save.meta if differs else None)
 
     def clear(self) -> None:
@@ -353,7 +352,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
 
     def settings(self) -> dict[str, Any]:
         """Returns what must be the same in the buffer that opens a save."""
-        shared = settings.describe(self.item_format, self.capacity, self.prioritization)
+        shared = saving.describe(self.item_format, self.capacity, self.prioritization)
         return shared | self.store.settings()
 
     def write_state(self, folder: Path) -> None:

@@ -1,20 +1,30 @@
-"""The observer that a driver calls with each step."""
+"""The observer that a driver calls with each step, and the way from there to a store's writer."""
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
+from tf_agents.typing import types
 
+from per_tfagents._compat import forks, graphs
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import updates
 from per_tfagents.replay.datasets import as_written
+from per_tfagents.replay.hindsight import Hindsight, Relabeller
 from per_tfagents.replay.items.fields import Fields
-from per_tfagents.replay.items.steps import Leaves
-from per_tfagents.replay.recorder import Recorder
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.items.windows import Leaves, StepStreams, Window
 from per_tfagents.replay.store import Store
+
+FirstPriorities = Callable[[Sequence[Window]], np.ndarray]
+TdErrorFn = Callable[[types.NestedTensor], tf.Tensor]
 
 
 class ReusedArrayCheck:
@@ -133,3 +143,132 @@ class Observer:
     def close(self) -> None:
         """Writes the waiting windows and ends the observer. It may be called twice."""
         self._recorder.close()
+
+
+class Recorder:
+    """Cuts the steps of `num_envs` environments into windows, and writes those as items.
+
+    It works under the buffer's `lock`, so that no step arrives during a save, restore or clear.
+    """
+
+    def __init__(
+        self,
+        item_format: ItemFormat,
+        store: Store,
+        lock: threading.RLock,
+        num_envs: int,
+        first_priorities: FirstPriorities | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        self._relabeller = hindsight and Relabeller(item_format, hindsight, num_envs)
+        self.num_envs = num_envs
+        self.closed = False
+        self._writer = store.writer(num_envs)
+        self._dropped_actions = store.priority_state.dropped_actions
+        self._lock = lock
+        self._first_priorities = first_priorities
+        self._streams = StepStreams(item_format, num_envs)
+        self._holding = False
+
+    def record(self, leaves: Leaves) -> None:
+        """Takes a step of each environment: `[num_envs, ...]`, or without that axis for one."""
+        forks.refuse_forked_child()
+        with self._lock:
+            if self.closed:
+                raise RuntimeError("This observer is closed, or its buffer is.")
+            self._writer.wait_for_room()
+            self._count_dropped(self._streams.push(leaves))
+            if self._relabeller:
+                self._streams.ready += self._relabeller.push(leaves, self._streams.axes)
+            if not self._holding:
+                self._send()
+
+    def _count_dropped(self, count: int) -> None:
+        if count:
+            self._dropped_actions.assign_add(count)
+
+    def _send(self) -> None:
+        if ready := self._streams.ready:
+            priorities = self._first_priorities(ready) if self._first_priorities else None
+            windows = ready.copy()
+            ready.clear()
+            self._writer.write(windows, priorities)
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keeps finished windows back until the block ends."""
+        self._holding = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holding = False
+                self._send()
+
+    def flush(self) -> None:
+        """Returns once every finished window can be sampled."""
+        forks.refuse_forked_child()
+        with self._lock:
+            self._send()
+            self._writer.flush()
+
+    def end_episodes(self) -> None:
+        """Ends the open episodes where they stand, and writes their waiting windows."""
+        forks.refuse_forked_child()
+        with self._lock:
+            self._count_dropped(self._streams.end_episodes())
+            if self._relabeller:
+                self._streams.ready += self._relabeller.end_episodes(self._streams.axes)
+            self.flush()
+
+    def drop_episodes(self) -> None:
+        """Writes the finished windows, and drops the open episodes."""
+        with self._lock:
+            self._send()
+            self.forget()
+
+    def forget(self) -> None:
+        """Drops the open episodes, and the finished windows that are being kept back."""
+        with self._lock:
+            self._streams.forget()
+            if self._relabeller:
+                self._relabeller.forget()
+
+    def close(self) -> None:
+        """Ends the open episodes, and then the writer."""
+        try:
+            if not self.closed:
+                self.end_episodes()
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Ends the writer, without waiting for what is unsent."""
+        self.closed = True
+        self._writer.close()
+
+
+def priorities_from(
+    item_format: ItemFormat, state: PriorityState, td_error_fn: TdErrorFn
+) -> FirstPriorities:
+    """Returns a function that gives new windows the priority of their errors, or else NaN."""
+    if state.scheme.rerank_period is not None:
+        name = type(state.scheme).__name__
+        raise ValueError(f"{name} cannot rank an item before it is stored: drop td_error_fn.")
+
+    def priorities(rows: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        experience, mask = item_format.unpack(rows, tf.sequence_mask(lengths, item_format.length))
+        experience, _ = item_format.fields.decode_strings((experience, None))
+        errors, has_error = updates.item_errors(lengths, td_error_fn(experience), mask, state.eta)
+        values, usable = state.apply_scheme(errors, state.usable_mask(errors, has_error))
+        return tf.where(usable, state.clip(values), tf.constant(np.nan, tf.float64))
+
+    rows_spec = tf.TensorSpec([None, item_format.rows, item_format.packer.width], tf.uint8)
+    call = graphs.direct(priorities, rows_spec, tf.TensorSpec([None], tf.int32))
+
+    def prioritize(windows: Sequence[Window]) -> np.ndarray:
+        rows = np.array([[row.data for row in item_format.padded(w.rows)] for w in windows])
+        lengths = [len(window.rows) - item_format.history for window in windows]
+        return call(tf.constant(rows), tf.constant(lengths, tf.int32)).numpy()
+
+    return prioritize

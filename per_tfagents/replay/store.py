@@ -2,7 +2,7 @@
 
 `PrioritizedReplayBuffer` checks arguments and cuts steps into windows, and leaves the rest to a
 `Store`. To add a kind of storage, subclass `Store` in a folder of its own, beside `in_graph/` and
-`reverb_backend/`, and subclass the buffer with a constructor that builds it.
+`reverb/`, and subclass the buffer with a constructor that builds it.
 
 That constructor makes an `ItemFormat` from the spec and the window's settings, and a
 `PriorityState` from the scheme and beta. The two do all that is the same for every store:
@@ -15,7 +15,7 @@ That constructor makes an `ItemFormat` from the spec and the window's settings, 
   `apply_scheme`, and then `clip_and_track_max`, all of `priority_state`. One from raw priorities
   leaves out the two in the middle. A key of an evicted item changes nothing, and of repeated keys
   the last wins.
-- A save includes `priority_state`. `stored_names` has functions that write, check and read it.
+- A save includes `priority_state`. `saving` has functions that write, check and read it.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ import numpy as np
 
 from per_tfagents.replay.items.fields import Field
 from per_tfagents.replay.items.item_format import FIRST, LAST, MID, ItemFormat
-from per_tfagents.replay.items.steps import Leaves
+from per_tfagents.replay.items.windows import Leaves
 
 _CHUNK_BYTES = 1 << 22
 _MOST_IN_A_CHUNK = 4096

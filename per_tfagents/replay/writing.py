@@ -16,13 +16,19 @@ from tf_agents.typing import types
 
 from per_tfagents._compat import forks, graphs
 from per_tfagents._util import checks, limits, progress
-from per_tfagents.replay import first_priorities, updates
+from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay import updates
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.hindsight import Hindsight
-from per_tfagents.replay.items import steps
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.observer import Observer, ReusedArrayCheck
-from per_tfagents.replay.recorder import Recorder
+from per_tfagents.replay.items.windows import Leaves, episode_windows
+from per_tfagents.replay.observer import (
+    Observer,
+    Recorder,
+    ReusedArrayCheck,
+    TdErrorFn,
+    priorities_from,
+)
 from per_tfagents.replay.store import ItemWriter, Store
 from per_tfagents.replay.transitions import Groups, Transitions
 
@@ -47,14 +53,14 @@ class Writers:
     def observer(
         self,
         batch_size: int | None,
-        td_error_fn: first_priorities.TdErrorFn | None,
+        td_error_fn: TdErrorFn | None,
         hindsight: Hindsight | None,
     ) -> Observer:
         """Returns a new observer."""
         self._format.require_episodes("observer")
         if batch_size is not None:
             batch_size = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
-        prioritize = td_error_fn and first_priorities.from_td_errors(
+        prioritize = td_error_fn and priorities_from(
             self._format, self._store.priority_state, td_error_fn
         )
 
@@ -139,7 +145,7 @@ class Writers:
         leaves = item_format.fields.tensors(items, (None, *time_axis))
         if priorities is not None:
             priorities = updates.raw_priorities(tf.range(tf.shape(leaves[0])[0]), priorities)
-            priorities = first_priorities.admit(self._store.priority_state, priorities)
+            priorities = _admit(self._store.priority_state, priorities)
         rows = item_format.packer.pack_tensors(self._as_steps(leaves, tf.reshape))
         rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])
         graph_writer.add_rows(rows, priorities)
@@ -165,7 +171,7 @@ class Writers:
             recorder.close()
         return items
 
-    def _as_steps(self, leaves: steps.Leaves, reshape: Callable[..., types.Tensor]) -> steps.Leaves:
+    def _as_steps(self, leaves: Leaves, reshape: Callable[..., types.Tensor]) -> Leaves:
         """Merges the item and time axes."""
         count = tf.shape(leaves[0])[0] if tf.is_tensor(leaves[0]) else len(leaves[0])
         return [
@@ -175,7 +181,7 @@ class Writers:
 
     def _add_whole(
         self,
-        write: Callable[[steps.Leaves, npt.ArrayLike | None], None],
+        write: Callable[[Leaves, npt.ArrayLike | None], None],
         value: types.NestedTensor,
         inner: tuple[int, ...],
         priorities: npt.ArrayLike | None,
@@ -192,9 +198,9 @@ class Writers:
             tensors.append(updates.as_float64(priorities))
             self._store.call_python(lambda *leaves: write(leaves[:-1], leaves[-1]), tensors)
 
-    def _write_episode(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
-        windows, actions, dropped = steps.episode_windows(self._format, leaves)
-        values = first_priorities.checked(priorities, actions, "action")
+    def _write_episode(self, leaves: Leaves, priorities: npt.ArrayLike | None) -> None:
+        windows, actions, dropped = episode_windows(self._format, leaves)
+        values = _checked_priorities(priorities, actions, "action")
         if values is not None:
             values = values[[window.start for window in windows]]
         with self._writing_whole() as writer:
@@ -202,9 +208,9 @@ class Writers:
             if dropped:
                 self._store.priority_state.dropped_actions.assign_add(dropped)
 
-    def _write_items(self, leaves: steps.Leaves, priorities: npt.ArrayLike | None) -> None:
+    def _write_items(self, leaves: Leaves, priorities: npt.ArrayLike | None) -> None:
         item_format, count = self._format, len(leaves[0])
-        values = first_priorities.checked(priorities, count, "item")
+        values = _checked_priorities(priorities, count, "item")
         rows = item_format.packer.pack(
             self._as_steps(leaves, np.reshape), count * item_format.length
         )
@@ -224,7 +230,7 @@ class Writers:
         if priorities is None:
             return None
         if self._admit is None:
-            admit = functools.partial(first_priorities.admit, self._store.priority_state)
+            admit = functools.partial(_admit, self._store.priority_state)
             self._admit = graphs.direct(admit, tf.TensorSpec([None], tf.float64))
         self._store.flush(wait=False)
         return self._admit(graphs.tensor(priorities)).numpy()
@@ -259,3 +265,25 @@ class Writers:
                     recorder.abandon()
                 if writer is not None:
                     writer.close()
+
+
+def _checked_priorities(
+    priorities: npt.ArrayLike | None, count: int, each: str
+) -> np.ndarray | None:
+    """Returns the priorities that a user gave for `count` of `each`, as float64."""
+    if priorities is None:
+        return None
+    values = np.asarray(priorities, np.float64)
+    if values.shape != (count,):
+        raise ValueError(
+            f"priorities has shape {values.shape}, but needs ({count},): one for each {each}."
+        )
+    updates.check_priorities(values)
+    return values
+
+
+def _admit(state: PriorityState, priorities: tf.Tensor) -> tf.Tensor:
+    """Clips given priorities, and raises the insert priority to the largest. A NaN stays."""
+    usable = state.usable_mask(priorities, tf.ones_like(priorities, tf.bool))
+    clipped = state.clip_and_track_max(priorities, usable, decay=False)
+    return tf.where(usable, clipped, tf.constant(np.nan, tf.float64))

@@ -10,7 +10,7 @@ import sys
 
 from per_tfagents.experiments import loop
 from per_tfagents.experiments.config.experiment import load_config
-from per_tfagents.replay.reverb_backend import library
+from per_tfagents.replay.reverb import library
 from tests.support import contents
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 
 import per_tfagents as per
-from per_tfagents.replay.reverb_backend import interfaces
+from per_tfagents.replay.reverb.server import confine
 from tests import episodes
 from tests.support import processes
 
@@ -68,7 +68,7 @@ def try_buffers(peers, folder):
         wait = "; s.recv(1); print(flush=True); s.settimeout(15)\nwhile s.recv(99): pass"
         with subprocess.Popen(client(peers, "lan", wait), stdout=-1) as early:
             early.stdout.readline()
-            interfaces.confine(PORT, "lo")
+            confine(PORT, "lo")
         print("a connection from before the confinement:", "open" if early.returncode else "closed")
 
     with mock.patch.object(socket, "SO_BINDTODEVICE", 9999):  # No kernel knows this option.

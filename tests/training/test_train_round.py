@@ -13,8 +13,8 @@ from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
 import per_tfagents as per
-from per_tfagents.replay.reverb_backend.readers import Reader
-from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.reverb.readers import Reader
+from per_tfagents.replay.reverb.table_client import TableClient
 from tests.episodes import SPEC, episode, priorities, stack
 from tests.training import agent_zoo as zoo
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
-from per_tfagents.replay.reverb_backend import weights_table
+from per_tfagents.replay.reverb import weights_table
 
 TABLE = "learner_lease"
 _HEARTBEAT_SECONDS = 0.5

@@ -18,8 +18,8 @@ from per_tfagents.experiments import building
 from per_tfagents.experiments.config import identity
 from per_tfagents.experiments.config.experiment import Experiment, config_of
 from per_tfagents.experiments.distributed import lease
-from per_tfagents.replay.reverb_backend import weights_table
-from per_tfagents.replay.reverb_backend.buffer import DEFAULT_TIMEOUT
+from per_tfagents.replay.reverb import weights_table
+from per_tfagents.replay.reverb.buffer import DEFAULT_TIMEOUT
 
 # The buffer's settings that only `serve` uses, each with the value that a client must pass.
 _CLIENT_OPTIONS = {"port": None, "interface": None, "min_size": 1, "samples_per_insert": None}

@@ -18,7 +18,7 @@ from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import lease, link
 from per_tfagents.experiments.stopping import Stop
-from per_tfagents.replay.reverb_backend.buffer import PrioritizedReverbReplayBuffer
+from per_tfagents.replay.reverb.buffer import PrioritizedReverbReplayBuffer
 
 _POLL_SECONDS = 0.1
 

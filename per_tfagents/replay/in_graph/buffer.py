@@ -16,12 +16,11 @@ from per_tfagents._compat import forks, trackables
 from per_tfagents._util import archive, checks, formats, limits
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import datasets, stored_names
+from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.hindsight import Hindsight
-from per_tfagents.replay.in_graph import sizing
 from per_tfagents.replay.in_graph.sampler import Sampler
-from per_tfagents.replay.in_graph.storage import Storage
+from per_tfagents.replay.in_graph.storage import Storage, default_ring, require_fit
 from per_tfagents.replay.in_graph.store import InGraphStore
 from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -121,9 +120,9 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         num_envs = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
         checks.one_of("normalize", normalize, ("batch", "buffer", None))
         if step_capacity is None:
-            step_capacity = sizing.step_capacity(item_format, capacity, num_envs)
+            step_capacity = default_ring(item_format, capacity, num_envs)
         ring = checks.integer("step_capacity", step_capacity, item_format.rows)
-        sizing.require_fit(item_format, capacity, ring)
+        require_fit(item_format, capacity, ring)
         scheme = schemes.Proportional() if prioritization is None else prioritization
         with tf.init_scope(), tf.device(device):
             state = PriorityState(scheme, beta, normalize, insert_priority_decay, eta)
@@ -133,7 +132,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         super().__init__(item_format, self._in_graph)
         self._added_items = 0
         stamp = _Stamp(self.settings(), self._on_restore)
-        stored_names.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
+        saving.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
 
     def _expect_hindsight(self, hindsight: Hindsight) -> None:
         ring, rows = self._in_graph.programs.storage.ring, self.item_format.rows

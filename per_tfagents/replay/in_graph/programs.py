@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization import slot_ranks
+from per_tfagents.prioritization import ranks
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import sample_info, stored_names, updates
+from per_tfagents.replay import sample_info, saving, updates
 from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, serials
@@ -53,11 +53,11 @@ class Programs:
         self.sampler = sampler
         self.state = state
         self.windower = windower
-        self.scores = slot_ranks.scores_for(state.scheme, storage.capacity)
+        self.scores = ranks.scores_for(state.scheme, storage.capacity)
 
-    def variables(self, storage: Storage, scores: slot_ranks.SlotScores) -> tf.Module:
+    def variables(self, storage: Storage, scores: ranks.SlotScores) -> tf.Module:
         """Returns a module of these two and our other variables, under their stored names."""
-        return stored_names.group(
+        return saving.group(
             storage=storage,
             sampler=self.sampler,
             priority_state=self.state,

@@ -9,12 +9,14 @@ Each variable has one spare entry at its end, where masked-out writes go.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
+from per_tfagents._util import memory
 from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.in_graph.sum_tree import MinTree, SumTree, scatter
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -22,6 +24,10 @@ from per_tfagents.replay.items.item_format import ItemFormat
 _NONE = -1
 # A new alpha changes every mass in the tree, so a schedule is followed in steps of this size.
 _ALPHA_STEP = 1e-3
+_SPARE_BYTES_PER_STEP = 280
+_LEAST_SPARE_SHARE = 0.04
+_BYTES_PER_ITEM = 29  # Its key, priority, draw count and share of the tree.
+_BYTES_PER_ROW = 8  # The key of the item that goes when the row is overwritten.
 
 
 def _empty(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
@@ -256,3 +262,35 @@ class Storage(tf.Module):
         self.set_all_priorities(tf.zeros_like(self.priorities))
         self.cleared_at.assign(self.item_head)
         self.size.assign(0)
+
+
+def default_ring(item_format: ItemFormat, capacity: int, num_envs: int) -> int:
+    """Returns the default length of the ring of steps.
+
+    Beyond its actions, an episode takes a row for its boundary step and one for each earlier
+    frame of its first stack. Small steps get room for the worst case, one-action episodes.
+    Large ones get 4%, which is enough if episodes have 25 actions for each frame of the stack.
+    """
+    if not item_format.episodic:
+        return capacity * item_format.length
+    actions = capacity * item_format.stride
+    worst = capacity * (item_format.history + 1)
+    share = max(_LEAST_SPARE_SHARE, _SPARE_BYTES_PER_STEP / item_format.packer.width)
+    spare = min(worst, max(math.ceil(share * actions), 32))
+    small = item_format.packer.width <= _SPARE_BYTES_PER_STEP
+    return actions + (worst if small else spare) + (num_envs + 64 * small) * item_format.rows
+
+
+def require_fit(item_format: ItemFormat, capacity: int, rows: int) -> None:
+    """Raises `ValueError` if the buffer needs more memory than is available."""
+    needed = capacity * (_BYTES_PER_ITEM + 4 * item_format.rows)
+    needed += rows * (item_format.packer.width + _BYTES_PER_ROW)
+    available = memory.available_bytes()
+    if needed > available:
+        raise ValueError(
+            f"capacity={capacity:,} needs {needed / 1e9:,.1f} GB of memory, and "
+            f"{available / 1e9:,.1f} GB is available. Lower the capacity, store images as uint8, "
+            "or set frame_stack if observations are stacked frames."
+        )
+    if rows >= 2**31:
+        raise ValueError(f"capacity={capacity:,} needs {rows:,} steps; the limit is 2^31 - 1.")

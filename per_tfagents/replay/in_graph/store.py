@@ -12,16 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization import schemes, slot_ranks
+from per_tfagents.prioritization import ranks, schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import stored_names, updates
+from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Axes, Draws
-from per_tfagents.replay.in_graph import sizing
 from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
 from per_tfagents.replay.in_graph.sampler import Sampler
-from per_tfagents.replay.in_graph.storage import Storage
+from per_tfagents.replay.in_graph.storage import Storage, require_fit
 from per_tfagents.replay.in_graph.windower import BatchedWindower
 from per_tfagents.replay.in_graph.writers import InGraphWriter
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -202,19 +201,19 @@ class InGraphStore(Store):
     def save(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint."""
         with self.gate.exclusive():
-            stored_names.write(folder, in_graph=self.variables)
+            saving.write(folder, in_graph=self.variables)
 
     def restore(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Reads the checkpoint. If the disk fails on the way, the buffer is left empty."""
-        stored_names.check_scheme_variables(folder, version, self.priority_state)
+        saving.check_scheme_variables(folder, version, self.priority_state)
         if other_size is not None:
-            sizing.require_fit(self._format, other_size["capacity"], other_size["step_capacity"])
+            require_fit(self._format, other_size["capacity"], other_size["step_capacity"])
         storage = self.programs.storage
         with self.gate.exclusive():
             try:
                 if other_size is None:
                     storage.free()  # TensorFlow reads all arrays before it replaces any.
-                    stored_names.read(folder, version, in_graph=self.variables)
+                    saving.read(folder, version, in_graph=self.variables)
                 else:
                     self._restore_resized(folder, version, other_size)
             except BaseException:
@@ -229,9 +228,9 @@ class InGraphStore(Store):
         options = saved["step_capacity"], state.scheme.alpha, state.normalize == "buffer"
         with tf.device(self.device):
             old = Storage(self._format, capacity, *options)
-            old_scores = slot_ranks.scores_for(state.scheme, capacity)
+            old_scores = ranks.scores_for(state.scheme, capacity)
             old.free()
-            stored_names.read(folder, version, in_graph=programs.variables(old, old_scores))
+            saving.read(folder, version, in_graph=programs.variables(old, old_scores))
             programs.scores.take_from(old_scores, programs.storage.take_from(old))
 
     def clear(self) -> None:

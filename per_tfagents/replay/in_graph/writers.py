@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.replay.in_graph import chunk
-from per_tfagents.replay.in_graph.gate import Gate
+from per_tfagents.replay.in_graph.gate import SMALLEST_CALL, Gate, call_size, largest_call
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.items import frames
 from per_tfagents.replay.items.windows import Row, Window
@@ -38,7 +37,7 @@ class InGraphWriter:
         if len(rows) <= _FEW_ITEMS and not self._format.may_have_padding:
             self.write([Window([*map(Row, item)], 0) for item in rows], priorities)
             return
-        size = min(chunk.call_size(len(rows)), chunk.largest_call(rows[:1].nbytes))
+        size = min(call_size(len(rows)), largest_call(rows[:1].nbytes))
         values = np.full(len(rows), np.nan) if priorities is None else priorities
 
         def add() -> None:
@@ -94,5 +93,5 @@ class InGraphWriter:
         count = tf.shape(rows, tf.int64)[0]
         if priorities is None:
             priorities = tf.fill([count], tf.constant(np.nan, tf.float64))
-        padded = pad_first_axis([rows, priorities], chunk.SMALLEST_CALL)
+        padded = pad_first_axis([rows, priorities], SMALLEST_CALL)
         self._gate.run(lambda: self._run(Programs.add_items, *padded, count))

@@ -16,12 +16,12 @@ from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, sample_info
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb_backend import health, readers, tables
-from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS
-from per_tfagents.replay.reverb_backend.layouts import Layout
-from per_tfagents.replay.reverb_backend.priorities import PriorityWriter
-from per_tfagents.replay.reverb_backend.table_client import TableClient
-from per_tfagents.replay.reverb_backend.workers import Job
+from per_tfagents.replay.reverb import health, readers, tables
+from per_tfagents.replay.reverb.connection import POLL_SECONDS
+from per_tfagents.replay.reverb.layouts import Layout
+from per_tfagents.replay.reverb.priorities import PriorityWriter
+from per_tfagents.replay.reverb.table_client import TableClient
+from per_tfagents.replay.reverb.workers import Job
 from per_tfagents.replay.sample_info import Draw, Sample
 
 _SNAPSHOT_READ_BYTES = 1 << 24

@@ -1,4 +1,4 @@
-"""The names under which a buffer's parts are stored in TensorFlow checkpoints.
+"""What a buffer's saves hold: the settings that they depend on, and the variables of its parts.
 
 A checkpoint finds a variable by the attribute names on the path to it, so released names must stay
 whatever the classes are called. The names of the parts are here. Within a part, the attributes that
@@ -9,12 +9,17 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
-from per_tfagents._util import paths
+from per_tfagents._util import archive, paths
+from per_tfagents.prioritization import schedules
+from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.replay.items.item_format import ItemFormat
 
+SIZES = ("capacity", "step_capacity")
 _STORED_NAMES = {
     "priority_state": "ledger",
     "in_graph": "core",
@@ -25,6 +30,36 @@ _STORED_NAMES = {
     "stamp": "stamp",
 }
 _FILE_PREFIX = "variables"
+
+
+def describe(item_format: ItemFormat, capacity: int, scheme: Scheme) -> dict[str, Any]:
+    """Returns the settings that the saves of every store depend on."""
+    return {
+        "capacity": capacity,
+        "prioritization": type(scheme).__name__,
+        "alpha": schedules.describe(scheme.alpha),
+        **item_format.describe(),
+    }
+
+
+def needs_resizing(
+    saved: dict[str, Any], current: dict[str, Any], source: object, resize: bool
+) -> bool:
+    """Returns whether a save has another size, which only `resize` allows.
+
+    Raises:
+        ValueError: If any setting differs that must not.
+    """
+    sizes = {name: current[name] for name in SIZES if name in current and name in saved}
+    if not resize and saved != current and saved | sizes == current:
+        try:
+            archive.require_same(saved, current, source)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} restore(resize=True) keeps the newest items that fit."
+            ) from None
+    archive.require_same(saved | sizes if resize else saved, current, source)
+    return saved != current
 
 
 def group(**parts: object) -> tf.Module:

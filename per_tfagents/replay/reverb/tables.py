@@ -9,7 +9,7 @@ from tf_agents.typing import types
 
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes
-from per_tfagents.replay.reverb_backend import layouts, library
+from per_tfagents.replay.reverb import layouts, library
 
 TableInfo = Any  # `reverb.reverb_types.TableInfo`, which cannot be imported without Reverb.
 ServerInfo = dict[str, TableInfo]  # A server's tables, by name.

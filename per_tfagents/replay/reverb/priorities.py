@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._util import memory
-from per_tfagents.prioritization.key_ranks import KeyRanks
+from per_tfagents.prioritization.ranks import KeyRanks
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.reverb.table_client import TableClient
 
 _KEYS_PER_CALL = 5000
 _RANKS_FILE = "ranks.npz"

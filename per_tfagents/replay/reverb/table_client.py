@@ -12,9 +12,9 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.replay.reverb_backend import health, tables
-from per_tfagents.replay.reverb_backend.connection import BrokenCallError, Connection
-from per_tfagents.replay.reverb_backend.layouts import Layout
+from per_tfagents.replay.reverb import health, tables
+from per_tfagents.replay.reverb.connection import BrokenCallError, Connection
+from per_tfagents.replay.reverb.layouts import Layout
 from per_tfagents.replay.store import Counts
 
 _SYNC_SECONDS = 1.0
@@ -103,7 +103,7 @@ class TableClient:
 
     def _sync(self) -> None:
         generation = self.connection.generation
-        infos, cause = health.check(self.connection.shards)
+        infos, cause = health.check_health(self.connection.shards)
         if cause is None:
             self._count(infos, generation)
 

@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import stored_names, updates
+from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb_backend import priorities, saves, tables
-from per_tfagents.replay.reverb_backend.draws import Snapshots
-from per_tfagents.replay.reverb_backend.overlap import OverlappingDraws
-from per_tfagents.replay.reverb_backend.table_client import TableClient
-from per_tfagents.replay.reverb_backend.writer import ReverbItemWriter
+from per_tfagents.replay.reverb import priorities, saves, tables
+from per_tfagents.replay.reverb.draws import Snapshots
+from per_tfagents.replay.reverb.overlap import OverlappingDraws
+from per_tfagents.replay.reverb.table_client import TableClient
+from per_tfagents.replay.reverb.writer import ReverbItemWriter
 from per_tfagents.replay.store import Counts, Store
 
 
@@ -124,13 +124,13 @@ class ReverbStore(Store):
         if self._connection.embedded is not None:
             self.flush()
             saves.save_embedded(self._connection, folder)
-        stored_names.write(folder, priority_state=self.priority_state)
+        saving.write(folder, priority_state=self.priority_state)
         self.priorities.save(folder)
 
     def restore(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Loads this client's state. An embedded server restarts with the saved items."""
         self._connection.require_usable()
-        stored_names.check_scheme_variables(folder, version, self.priority_state)
+        saving.check_scheme_variables(folder, version, self.priority_state)
         if (server := self._connection.embedded) is not None:
             capacity = None if other_size is None else self.capacity
             with saves.opened(folder, version, self._connection.table, capacity) as checkpoint:
@@ -144,7 +144,7 @@ class ReverbStore(Store):
 
     def read_client_state(self, folder: Path, version: int) -> None:
         """Loads all that is not on the server."""
-        stored_names.read(folder, version, priority_state=self.priority_state)
+        saving.read(folder, version, priority_state=self.priority_state)
         self.priorities.restore(folder)
 
     def clear(self) -> None:

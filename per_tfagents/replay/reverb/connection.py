@@ -20,12 +20,11 @@ import tensorflow as tf
 from per_tfagents._compat import forks
 from per_tfagents._util import checks
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
-from per_tfagents.replay.reverb_backend import health
-from per_tfagents.replay.reverb_backend.health import Cause, Health, Obstacle
-from per_tfagents.replay.reverb_backend.server import EmbeddedServer
-from per_tfagents.replay.reverb_backend.shard import Shard
-from per_tfagents.replay.reverb_backend.tables import ServerInfo
-from per_tfagents.replay.reverb_backend.workers import Job, Workers
+from per_tfagents.replay.reverb import health
+from per_tfagents.replay.reverb.health import Cause, Health, Obstacle, Shard
+from per_tfagents.replay.reverb.server import EmbeddedServer
+from per_tfagents.replay.reverb.tables import ServerInfo
+from per_tfagents.replay.reverb.workers import Job, Workers
 
 POLL_SECONDS = 0.1
 _CANCEL_AFTER_SECONDS = 0.5  # A call that has been blocked for less is left to finish.
@@ -139,7 +138,7 @@ class Connection:
         )
 
     def _start_health_check(self, obstacle: Obstacle | None) -> Job[Health]:
-        return self.workers.submit(lambda: health.check(self.shards, obstacle))
+        return self.workers.submit(lambda: health.check_health(self.shards, obstacle))
 
     def _first_silent(self, otherwise: Cause | None) -> Cause | None:
         """Finds the shard that a pending health check is stuck on."""

@@ -16,10 +16,10 @@ from per_tfagents._compat import graphs
 from per_tfagents._compat.datasets import next_element
 from per_tfagents.replay import datasets
 from per_tfagents.replay.errors import WaitCancelledError
-from per_tfagents.replay.reverb_backend import health, library, tables
-from per_tfagents.replay.reverb_backend.connection import Connection, Progress, reverb_ops
-from per_tfagents.replay.reverb_backend.table_client import TableClient
-from per_tfagents.replay.reverb_backend.workers import Job
+from per_tfagents.replay.reverb import health, library, tables
+from per_tfagents.replay.reverb.connection import Connection, Progress, reverb_ops
+from per_tfagents.replay.reverb.table_client import TableClient
+from per_tfagents.replay.reverb.workers import Job
 from per_tfagents.replay.sample_info import Draw
 
 _ACTION = "sampling from"

@@ -18,9 +18,9 @@ from tf_agents.agents.tf_agent import LossInfo
 from per_tfagents._compat import graphs, tracing
 from per_tfagents.replay.draws import GradientStep, after, repeat, tensors_of, zeros_for
 from per_tfagents.replay.errors import ReplayTimeoutError
-from per_tfagents.replay.reverb_backend.connection import OP_ERRORS, BrokenCallError
-from per_tfagents.replay.reverb_backend.draws import RawBatch, ReverbDraws
-from per_tfagents.replay.reverb_backend.priorities import Update
+from per_tfagents.replay.reverb.connection import OP_ERRORS, BrokenCallError
+from per_tfagents.replay.reverb.draws import RawBatch, ReverbDraws
+from per_tfagents.replay.reverb.priorities import Update
 
 # An op's name appears in its errors, which tells Reverb's failures from the agent's.
 _SCOPE = "per_tfagents_reverb"

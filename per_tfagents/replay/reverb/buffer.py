@@ -19,16 +19,16 @@ from per_tfagents._compat.trackables import NoticesCheckpoints
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import stored_names
+from per_tfagents.replay import saving
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.errors import ReplayTimeoutError
 from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb_backend import hosting, inspection, library, saves, tables
-from per_tfagents.replay.reverb_backend.connection import Connection
-from per_tfagents.replay.reverb_backend.health import Cause
-from per_tfagents.replay.reverb_backend.store import ReverbStore
-from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.reverb import library, opening, saves, tables
+from per_tfagents.replay.reverb.connection import Connection
+from per_tfagents.replay.reverb.health import Cause
+from per_tfagents.replay.reverb.store import ReverbStore
+from per_tfagents.replay.reverb.table_client import TableClient
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -120,7 +120,7 @@ class PrioritizedReverbReplayBuffer(
         uniform_view = checks.boolean("uniform_view", uniform_view)
         if prioritization is not None:
             schemes.checked(prioritization)
-        options = hosting.ServerOptions(
+        options = opening.ServerOptions(
             port, interface, min_size, samples_per_insert, tuple(extra_tables), restore_from
         )
         with contextlib.ExitStack() as on_error:
@@ -128,12 +128,12 @@ class PrioritizedReverbReplayBuffer(
             if server_address is None:
                 prioritization = prioritization or schemes.Proportional()
                 table_name = table_name or tables.DEFAULT_NAME
-                server, save = hosting.start(
+                server, save = opening.start(
                     item_format, table_name, capacity, prioritization, layout, uniform_view, options
                 )
                 on_error.callback(server.close)
                 server_address = server.address
-            elif options != hosting.ServerOptions():
+            elif options != opening.ServerOptions():
                 raise ValueError(
                     "port, interface, min_size, samples_per_insert, extra_tables and restore_from "
                     "set up an embedded server, so they cannot go with server_address."
@@ -141,7 +141,7 @@ class PrioritizedReverbReplayBuffer(
             addresses = [server_address] if isinstance(server_address, str) else [*server_address]
             connection = Connection(addresses, table_name or tables.DEFAULT_NAME, timeout, server)
             on_error.callback(connection.close)
-            found = inspection.inspect(
+            found = opening.inspect(
                 connection, table_name, item_format, capacity, prioritization, uniform_view
             )
             with tf.device("CPU:0"):
@@ -149,7 +149,7 @@ class PrioritizedReverbReplayBuffer(
             table = TableClient(connection, found.layout, found.uniform_view)
             store = ReverbStore(item_format, table, state, found.capacity)
             if save is not None:
-                stored_names.check_scheme_variables(save.path, save.version, state)
+                saving.check_scheme_variables(save.path, save.version, state)
                 store.read_client_state(save.path, save.version)
             on_error.pop_all()
         PrioritizedReplayBuffer.__init__(self, item_format, store)

@@ -17,10 +17,10 @@ import tensorflow as tf
 from per_tfagents._compat import graphs, reverb_internals
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.items.windows import Row, Window
-from per_tfagents.replay.reverb_backend import health, layouts, library
-from per_tfagents.replay.reverb_backend.connection import POLL_SECONDS, BrokenCallError
-from per_tfagents.replay.reverb_backend.shard import Shard
-from per_tfagents.replay.reverb_backend.table_client import TableClient
+from per_tfagents.replay.reverb import health, layouts, library
+from per_tfagents.replay.reverb.connection import POLL_SECONDS, BrokenCallError
+from per_tfagents.replay.reverb.health import Shard
+from per_tfagents.replay.reverb.table_client import TableClient
 
 _ACTION = "writing to"
 # Reverb's writer queues without limit, and complains on stderr from 50 unconfirmed items on.

@@ -15,7 +15,7 @@ from per_tfagents._util import archive, formats
 from per_tfagents.replay.items import packing
 from per_tfagents.replay.items.item_format import LAST, ItemFormat
 from per_tfagents.replay.items.windows import Window
-from per_tfagents.replay.reverb_backend import stock
+from per_tfagents.replay.reverb import stock
 
 _PACKED_PREFIX = "per_tfagents:"
 _VERSION_KEY = "layout version"

@@ -11,8 +11,8 @@ import tensorflow as tf
 from tf_agents.experimental.distributed import reverb_variable_container
 
 from per_tfagents._compat import variable_container
-from per_tfagents.replay.reverb_backend import library, tables
-from per_tfagents.replay.reverb_backend.connection import Connection
+from per_tfagents.replay.reverb import library, tables
+from per_tfagents.replay.reverb.connection import Connection
 
 Table = Any  # A `reverb.Table`. Reverb is imported only when it is needed.
 
