@@ -19,12 +19,7 @@ with _start_up.importing(__version__):
     from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
     from per_tfagents.agents.bdqn.regression import BayesianLinearRegression
     from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
-    from per_tfagents.agents.registry import adapter_for, register_agent
-    from per_tfagents.environments import suite_gymnasium
-    from per_tfagents.environments.wrappers import GymnasiumWrapper
-    from per_tfagents.experiments.api import load_run, train
-    from per_tfagents.experiments.config.experiment import Experiment, load_config
-    from per_tfagents.experiments.factories import (
+    from per_tfagents.agents.factories import (
         bdqn_agent,
         c51_agent,
         ddpg_agent,
@@ -32,6 +27,11 @@ with _start_up.importing(__version__):
         sac_agent,
         td3_agent,
     )
+    from per_tfagents.agents.registry import adapter_for, register_agent
+    from per_tfagents.environments import suite_gymnasium
+    from per_tfagents.environments.wrappers import GymnasiumWrapper
+    from per_tfagents.experiments.api import load_run, train
+    from per_tfagents.experiments.config.experiment import Experiment, load_config
     from per_tfagents.experiments.logged.reading import add_minari_dataset
     from per_tfagents.experiments.logged.recording import record_minari_dataset
     from per_tfagents.experiments.policy import Policy, load_policy

@@ -15,18 +15,11 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import (
-    building,
-    evaluation,
-    experience,
-    folder,
-    loop,
-    metrics_file,
-    report,
-)
+from per_tfagents.experiments import building, evaluation, experience, folder, loop, report
 from per_tfagents.experiments.config.experiment import config_of, load_config
 from per_tfagents.experiments.distributed import server
 from per_tfagents.experiments.distributed.link import Link, earlier_defaults
+from per_tfagents.experiments.folder import metrics_file
 from tests.conftest import CAN_HAVE_REVERB
 from tests.episodes import assert_same_stats, contents
 

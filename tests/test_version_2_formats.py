@@ -13,7 +13,8 @@ import tensorflow as tf
 from tf_agents.trajectories.time_step import restart
 
 import per_tfagents as per
-from per_tfagents.experiments import metrics_file, study
+from per_tfagents.experiments import study
+from per_tfagents.experiments.folder import metrics_file
 from tests.episodes import SPEC, assert_same_stats, contents, episode, stack
 
 FIXTURES = Path(__file__).parent / "fixtures/version_2"

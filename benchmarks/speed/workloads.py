@@ -13,8 +13,8 @@ from tf_agents.policies.random_py_policy import RandomPyPolicy
 from tf_agents.specs import tensor_spec
 
 import per_tfagents as per
+from per_tfagents.agents import factories
 from per_tfagents.environments import families
-from per_tfagents.experiments import factories
 
 CAPACITY = 100_000
 GAMMA = 0.99

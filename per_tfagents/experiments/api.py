@@ -9,15 +9,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from per_tfagents.agents import registry
-from per_tfagents.experiments import acting, building, console, folder, metrics_file
-from per_tfagents.experiments import callbacks as callback_calls
-from per_tfagents.experiments.callbacks import Callback
-from per_tfagents.experiments.checkpoints import Checkpoints
+from per_tfagents.experiments import acting, building, console, folder
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import identity, resolving
 from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.folder import metrics_file
+from per_tfagents.experiments.folder.checkpoints import Checkpoints
 from per_tfagents.experiments.loop import Trainer
-from per_tfagents.experiments.run import Run
+from per_tfagents.experiments.run import Callback, Run, checked_callbacks
 from per_tfagents.replay.reverb import library
 
 
@@ -52,7 +51,7 @@ def train(
         FloatingPointError: If the model diverges. The last checkpoint stays.
         OSError: If the last checkpoint cannot be written.
     """
-    listed = callback_calls.checked(callbacks)
+    listed = checked_callbacks(callbacks)
     servers = [server_address] if isinstance(server_address, str) else list(server_address)
     root = default_root(experiment) if root_dir is None else root_dir
     with console.speaking(verbose), contextlib.ExitStack() as on_error:

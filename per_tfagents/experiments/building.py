@@ -20,12 +20,12 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import gin_state
 from per_tfagents._util import checks
-from per_tfagents.agents import registry
+from per_tfagents.agents import factories, registry
+from per_tfagents.agents.factories import normalizer, observations, options
 from per_tfagents.environments import interface, suite_gymnasium, wrappers
-from per_tfagents.experiments import factories, masks
+from per_tfagents.experiments import masks
 from per_tfagents.experiments.config import objects
 from per_tfagents.experiments.config.experiment import Experiment
-from per_tfagents.experiments.factories import normalizer, observations, options
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.hindsight import Hindsight

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from per_tfagents._util import checks, limits
-from per_tfagents.experiments import acting, best_policy, building, video
+from per_tfagents.experiments import acting, building, video
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import resolving
 from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.folder import best_policy
 
 
 def evaluate(

@@ -13,11 +13,11 @@ from tf_agents.environments.py_environment import PyEnvironment
 
 from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
+from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments import acting, building, info_log
-from per_tfagents.experiments.checkpoints import Counters
 from per_tfagents.experiments.config.experiment import Experiment
-from per_tfagents.experiments.factories import normalizer
-from per_tfagents.experiments.metrics_file import Record
+from per_tfagents.experiments.folder.checkpoints import Counters
+from per_tfagents.experiments.folder.metrics_file import Record
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 # Brings in a round of at most this many steps, inside the block.

@@ -15,10 +15,7 @@ from typing_extensions import Self
 from per_tfagents._util import memory
 from per_tfagents.agents import registry
 from per_tfagents.environments import interface
-from per_tfagents.experiments import acting, best_policy, building, console, folder, info_log
-from per_tfagents.experiments import callbacks as callback_calls
-from per_tfagents.experiments.callbacks import Callback
-from per_tfagents.experiments.checkpoints import Checkpoints
+from per_tfagents.experiments import acting, building, console, folder, info_log
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import identity, resolving
 from per_tfagents.experiments.config.audit import Audit
@@ -26,11 +23,13 @@ from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.experience import AdvanceBeside, ExperienceSource, LocalExperience
+from per_tfagents.experiments.folder import best_policy
+from per_tfagents.experiments.folder.checkpoints import Checkpoints
+from per_tfagents.experiments.folder.metrics_file import MetricsFile, Record
+from per_tfagents.experiments.folder.tensorboard import TensorBoard
 from per_tfagents.experiments.logged.in_runs import OfflineExperience, RunDataset
-from per_tfagents.experiments.metrics_file import MetricsFile, Record
-from per_tfagents.experiments.run import Run
+from per_tfagents.experiments.run import Callback, Run, call_back
 from per_tfagents.experiments.stopping import Stop
-from per_tfagents.experiments.tensorboard import TensorBoard
 from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.errors import ReplayTimeoutError
 
@@ -286,7 +285,7 @@ class Trainer:
             "replay": self.replay.stats(),
         }
         try:
-            self._ended_by_callback = callback_calls.call(self._callbacks, self.run, record)
+            self._ended_by_callback = call_back(self._callbacks, self.run, record)
         except BaseException:
             self._keep(record)
             self.save()

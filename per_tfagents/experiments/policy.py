@@ -16,11 +16,12 @@ from tf_agents.utils import nest_utils
 from per_tfagents._compat import graphs
 from per_tfagents.environments import interface, spaces
 from per_tfagents.environments.interface import Interface
-from per_tfagents.experiments import best_policy, building, folder, masks
+from per_tfagents.experiments import building, folder, masks
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import resolving
+from per_tfagents.experiments.folder import best_policy
+from per_tfagents.experiments.folder.serving import Serving
 from per_tfagents.experiments.run import Run
-from per_tfagents.experiments.serving import Serving
 
 
 class Policy:

@@ -11,8 +11,8 @@ from tf_agents.agents import TFAgent
 
 from per_tfagents._compat import graphs
 from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.folder.tensorboard import TensorBoard
 from per_tfagents.experiments.stopping import Stop
-from per_tfagents.experiments.tensorboard import TensorBoard
 from per_tfagents.replay.mixture.mixture import Replay
 from per_tfagents.training import train_step
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import per_tfagents as per
-from per_tfagents.experiments import metrics_file
+from per_tfagents.experiments.folder import metrics_file
 from tests.conftest import CAN_HAVE_REVERB
 from tests.support import kills
 from tests.support.processes import ROOT, Process

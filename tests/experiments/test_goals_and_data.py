@@ -11,8 +11,8 @@ import portpicker
 import pytest
 
 import per_tfagents as per
+from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments.distributed import actor, server
-from per_tfagents.experiments.factories import normalizer
 from tests import tasks
 from tests.episodes import SPEC, contents
 

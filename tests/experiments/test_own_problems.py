@@ -11,7 +11,7 @@ from gymnasium import spaces
 from tf_agents.specs import tensor_spec
 
 import per_tfagents as per
-from per_tfagents.experiments.factories import normalizer
+from per_tfagents.agents.factories import normalizer
 from tests import tasks
 from tests.support.processes import Process
 

@@ -19,9 +19,10 @@ from absl import logging
 from gymnasium.wrappers import ClipReward
 
 import per_tfagents as per
-from per_tfagents.experiments import metrics_file, report
+from per_tfagents.experiments import report
 from per_tfagents.experiments.config import identity, objects, resolving
 from per_tfagents.experiments.config import text as gin_text
+from per_tfagents.experiments.folder import metrics_file
 from tests import tasks
 from tests.experiments.conftest import SMALL
 

@@ -7,9 +7,10 @@ import gymnasium
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import metrics_file, report
+from per_tfagents.experiments import report
 from per_tfagents.experiments.config import bindings as gin_files
 from per_tfagents.experiments.config import text as gin_text
+from per_tfagents.experiments.folder import metrics_file
 from tests import tasks
 from tests.test_released_formats import FIXTURES
 

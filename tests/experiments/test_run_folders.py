@@ -11,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 from per_tfagents._util import formats
-from per_tfagents.experiments import best_policy, folder, metrics_file
+from per_tfagents.experiments import folder
+from per_tfagents.experiments.folder import best_policy, metrics_file
 
 # These runs never reach a gradient step, which would take seconds to compile.
 UNTRAINED = "Experiment.initial_steps = 10000"

@@ -9,15 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from per_tfagents.experiments import (
-    best_policy,
-    building,
-    evaluation,
-    folder,
-    metrics_file,
-    report,
-)
+from per_tfagents.experiments import building, evaluation, folder, report
 from per_tfagents.experiments.config.experiment import load_config
+from per_tfagents.experiments.folder import best_policy, metrics_file
 from tests.support import contents
 
 

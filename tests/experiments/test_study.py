@@ -11,8 +11,9 @@ import pytest
 
 import per_tfagents as per
 from per_tfagents._util import archive, formats
-from per_tfagents.experiments import metrics_file, report
+from per_tfagents.experiments import report
 from per_tfagents.experiments.config import bindings as gin_files
+from per_tfagents.experiments.folder import metrics_file
 from per_tfagents.experiments.study import configs, plan, runner, variations
 from tests import test_version_2_formats as released
 from tests.support import processes

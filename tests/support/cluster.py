@@ -8,7 +8,7 @@ from typing import Any
 
 import portpicker
 
-from per_tfagents.experiments import metrics_file
+from per_tfagents.experiments.folder import metrics_file
 from tests.support.processes import Process, command
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from per_tfagents.experiments import metrics_file
+from per_tfagents.experiments.folder import metrics_file
 from tests.support.processes import Process
 
 

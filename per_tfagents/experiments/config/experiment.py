@@ -15,8 +15,8 @@ from tf_agents.agents import TFAgent
 
 from per_tfagents._compat.gin_config import Key
 from per_tfagents._util import checks, limits, names
+from per_tfagents.agents import factories as _registers_with_gin  # noqa: F401
 from per_tfagents.environments import suite_gymnasium
-from per_tfagents.experiments import factories as _registers_with_gin  # noqa: F401
 from per_tfagents.experiments import folder
 from per_tfagents.experiments.config import bindings as binding_lists
 from per_tfagents.experiments.config import objects

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 from tf_agents.agents import TFAgent
 
-from per_tfagents.experiments.checkpoints import Counters
+from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed.lease import Lease
 from per_tfagents.experiments.distributed.link import Link
 from per_tfagents.experiments.experience import ExperienceSource
-from per_tfagents.experiments.factories import normalizer
+from per_tfagents.experiments.folder.checkpoints import Counters
 
 _IDLE_SECONDS = 0.02
 _PUSH_SECONDS = 0.1

@@ -8,11 +8,11 @@ import dataclasses
 from tf_agents.agents import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
 
+from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments import acting, building, console
-from per_tfagents.experiments.checkpoints import Counters
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.experience import ExperienceSource
-from per_tfagents.experiments.factories import normalizer
+from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.logged import reading
 from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer

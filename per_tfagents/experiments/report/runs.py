@@ -11,9 +11,10 @@ from typing import Any
 
 from absl import logging
 
-from per_tfagents.experiments import folder, metrics_file
+from per_tfagents.experiments import folder
 from per_tfagents.experiments.config import experiment as _registers_with_gin  # noqa: F401
 from per_tfagents.experiments.config import text as gin_text
+from per_tfagents.experiments.folder import metrics_file
 
 RETURN = "eval_return"
 NAME = "Experiment.name"

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from per_tfagents._util import archive, checks, formats, limits
-from per_tfagents.experiments import folder, metrics_file
+from per_tfagents.experiments import folder
 from per_tfagents.experiments.config.bindings import STUDY_DEFAULTS
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.config.text import OPERATIONAL_SETTINGS
+from per_tfagents.experiments.folder import metrics_file
 from per_tfagents.experiments.study import configs, variations
 from per_tfagents.experiments.study.configs import Config
 

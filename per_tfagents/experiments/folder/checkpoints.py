@@ -14,9 +14,9 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._util import archive, formats, paths
 from per_tfagents.agents import registry
+from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config.experiment import Experiment
-from per_tfagents.experiments.factories import normalizer
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.saving import SIZES
 

@@ -19,9 +19,9 @@ from tf_agents.utils import nest_utils
 from per_tfagents._util import checks
 from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
+from per_tfagents.agents.factories.networks import Chain
+from per_tfagents.agents.factories.normalizer import Normalizer
 from per_tfagents.environments import spaces
-from per_tfagents.experiments.factories.networks import Chain
-from per_tfagents.experiments.factories.normalizer import Normalizer
 
 Features: TypeAlias = Callable[[types.NestedTensorSpec], network.Network]
 

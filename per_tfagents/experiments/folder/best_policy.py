@@ -23,9 +23,9 @@ from tf_agents.typing import types
 from per_tfagents._util import archive, formats, paths, quiet
 from per_tfagents.agents import registry
 from per_tfagents.environments.interface import Interface
-from per_tfagents.experiments import checkpoints, masks
-from per_tfagents.experiments.folder import RunFolder
-from per_tfagents.experiments.serving import Serving, has_plain_keys
+from per_tfagents.experiments import masks
+from per_tfagents.experiments.folder import RunFolder, checkpoints
+from per_tfagents.experiments.folder.serving import Serving, has_plain_keys
 
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 

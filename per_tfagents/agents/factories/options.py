@@ -15,7 +15,7 @@ from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
 from per_tfagents._util import checks, limits, names
-from per_tfagents.experiments.factories.observations import Features, Observations
+from per_tfagents.agents.factories.observations import Features, Observations
 from per_tfagents.prioritization.schedules import LinearSchedule
 
 SPLITTER = "observation_and_action_constraint_splitter"

@@ -15,9 +15,9 @@ from tf_agents.networks.actor_distribution_network import ActorDistributionNetwo
 
 from per_tfagents._compat import stock_agents
 from per_tfagents._util import checks
-from per_tfagents.experiments.factories import actions, options
-from per_tfagents.experiments.factories.observations import Features
-from per_tfagents.experiments.factories.options import Shared
+from per_tfagents.agents.factories import actions, options
+from per_tfagents.agents.factories.observations import Features
+from per_tfagents.agents.factories.options import Shared
 
 # As in Fujimoto et al. 2018. The noise is a share of half of the action's range.
 _TAU, _POLICY_DELAY, _TARGET_NOISE, _TARGET_NOISE_CLIP = 0.005, 2, 0.2, 0.5

@@ -12,7 +12,7 @@ from absl import logging
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import paths
-from per_tfagents.experiments.metrics_file import Record
+from per_tfagents.experiments.folder.metrics_file import Record
 
 _AGENT_SUMMARY_PERIOD = 1000  # Train steps; only an agent outside XLA writes its own summaries.
 _FLUSH_SECONDS = 60

@@ -18,8 +18,8 @@ from per_tfagents._util import checks
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
-from per_tfagents.experiments.factories import networks, options
-from per_tfagents.experiments.factories.options import SPLITTER, Shared
+from per_tfagents.agents.factories import networks, options
+from per_tfagents.agents.factories.options import SPLITTER, Shared
 
 _NARROWEST_SUPPORT = 1e-12
 
