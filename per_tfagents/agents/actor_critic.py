@@ -122,11 +122,9 @@ def _has_action(experience: Trajectory) -> tf.Tensor:
     return ~experience.is_boundary()[:, 0]
 
 
-def _largest_error(
-    agent: TFAgent, experience: Trajectory, calls: list[weighting.TdLoss]
-) -> tf.Tensor:
+def _largest_error(agent: TFAgent, experience: Trajectory, calls: list[tf.Tensor]) -> tf.Tensor:
     if not calls:
         raise weighting.refusal(agent, "computes its critic loss without td_errors_loss_fn")
     has_action = _has_action(experience)
-    errors = [tf.reshape(tf.abs(call.errors), tf.shape(has_action)) for call in calls]
+    errors = [tf.reshape(tf.abs(call), tf.shape(has_action)) for call in calls]
     return tf.where(has_action, tf.reduce_max(errors, 0), 0.0)

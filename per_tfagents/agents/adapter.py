@@ -51,7 +51,7 @@ class AgentAdapter:
             are ignored.
 
         Raises:
-            TypeError: If the agent ignores the weights or reports no `extra.td_error`.
+            TypeError: If the agent reports no `extra.td_error`.
         """
         loss_info, _ = weighting.train(agent, experience, weights)
         errors = getattr(loss_info.extra, "td_error", ())
@@ -159,7 +159,7 @@ class AgentAdapter:
             replay: The buffer that it will draw from.
 
         Raises:
-            TypeError: If `replay` is not a prioritized buffer.
+            TypeError: If `replay` is not a prioritized buffer, or the agent ignores the weights.
             ValueError: If the two differ in sequence length or gamma, or a uniform view is missing.
         """
         name = type(agent).__name__
@@ -185,3 +185,14 @@ class AgentAdapter:
             )
         if self.needs_uniform_view:
             replay.require_uniform_view(f"{name}, for its work between train steps,")
+        if weighting.is_customized(agent) and not self._has_users_train():
+            weighting.require_weighted(
+                agent,
+                lambda experience, weights: self.train(agent, experience, weights)[0],
+                replay.data_spec,
+                replay.sequence_length,
+            )
+
+    def _has_users_train(self) -> bool:
+        """Whoever writes a `train` answers for its weights."""
+        return not str(type(self).train.__module__).startswith("per_tfagents.")

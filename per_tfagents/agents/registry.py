@@ -56,6 +56,9 @@ class _FunctionAdapter(AgentAdapter):
             result = self._train_fn(agent, experience, weights)
         return result
 
+    def _has_users_train(self) -> bool:
+        return True
+
     def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
         return self._parent.error_variables(agent)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 from tf_agents.agents import TFAgent
@@ -14,31 +14,25 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 
-from per_tfagents._compat import stock_agents
-from per_tfagents.agents import loss_graph, sample_losses
+from per_tfagents._compat import random_ops, stock_agents, tracing
+from per_tfagents.agents import sample_losses
 
-
-class TdLoss(NamedTuple):
-    """One call of an agent's `td_errors_loss_fn`. Both fields have an entry for each sample."""
-
-    errors: tf.Tensor
-    losses: tf.Tensor
+_PROBE_ITEMS = 8
 
 
 @contextlib.contextmanager
-def td_loss_per_sample(agent: TFAgent) -> Iterator[list[TdLoss]]:
+def td_loss_per_sample(agent: TFAgent) -> Iterator[list[tf.Tensor]]:
     """Makes the agent's `td_errors_loss_fn`, if it has one, return a loss for each sample.
 
     Yields:
-        A list that receives each call made inside the block.
+        A list that receives the errors of each call made inside the block.
     """
-    calls: list[TdLoss] = []
+    calls: list[tf.Tensor] = []
 
     def wrap(loss_fn: types.LossFn) -> types.LossFn:
         def recorded(targets: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
-            losses = sample_losses.per_sample(loss_fn, targets, predictions)
-            calls.append(TdLoss(targets - predictions, losses))
-            return losses
+            calls.append(targets - predictions)
+            return sample_losses.per_sample(loss_fn, targets, predictions)
 
         return recorded
 
@@ -55,19 +49,12 @@ def td_loss_per_sample(agent: TFAgent) -> Iterator[list[TdLoss]]:
 
 def train(
     agent: TFAgent, experience: Trajectory, weights: tf.Tensor
-) -> tuple[LossInfo, list[TdLoss]]:
-    """Takes one weighted step, and returns its `LossInfo` and the calls of the TD loss function.
-
-    Raises:
-        TypeError: If the agent is a subclass whose loss leaves the weights out.
-    """
-    weights = tf.identity(weights)  # A constant becomes a tensor of the graph that is checked.
+) -> tuple[LossInfo, list[tf.Tensor]]:
+    """Takes one weighted step, and returns its `LossInfo` and the errors of each TD loss."""
     with td_loss_per_sample(agent) as calls:
         # Scripts often set `agent.train = tf.function(agent.train)`. The class has the plain
         # method, whose tensors are in our graph.
         loss_info = type(agent).train(agent, experience, weights=weights)
-    if is_customized(agent) and tf.is_symbolic_tensor(loss_info.loss):
-        _require_weighted(agent, loss_info.loss, experience, weights, calls)
     return loss_info, calls
 
 
@@ -99,14 +86,72 @@ def refusal(agent: TFAgent, reason: str) -> TypeError:
     )
 
 
-def _require_weighted(
-    agent: TFAgent, loss: tf.Tensor, experience: Trajectory, weights: tf.Tensor, calls: list[TdLoss]
+def require_weighted(
+    agent: TFAgent, step: Callable[[Trajectory, tf.Tensor], LossInfo], spec: Trajectory, length: int
 ) -> None:
-    found = loss_graph.trace_weights(loss, weights)
-    if not found.is_weighted or any(call.losses.ref() in found.unweighted for call in calls):
-        raise refusal(agent, "does not multiply each sample's TD loss by its entry in `weights`")
-    if any(x.ref() in found.unweighted for x in tf.nest.flatten(experience) if tf.is_tensor(x)):
-        logging.warning(
-            "Part of %s's loss is not scaled by `weights`, so prioritized sampling biases it.",
-            type(agent).__name__,
+    """Checks on made-up items that changing one of weight 0 does not change the loss.
+
+    A loss may use the batch's statistics, and so depend a little on every item. It is refused only
+    if an item counts exactly as much with weight 0 as with weight 1. With no weight on any item,
+    the statistics do not matter, so any change then shows a term that is not weighted.
+
+    Args:
+        agent: The agent, which is left unchanged.
+        step: Takes one of its weighted steps.
+        spec: The spec of one step of an item.
+        length: The number of steps in an item.
+
+    Raises:
+        TypeError: If the weights make no difference.
+    """
+
+    def loss(experience: Trajectory, weights: tf.Tensor) -> tf.Tensor:
+        with tf.summary.record_if(False), random_ops.seeded(agent.train_step_counter):
+            return step(experience, weights).loss
+
+    def first_replica(batch: tuple[Trajectory, tf.Tensor]) -> tf.Tensor:
+        strategy = tf.distribute.get_strategy()
+        return strategy.experimental_local_results(strategy.run(loss, batch))[0]
+
+    # Each call starts from the same variables, and so draws the same random numbers.
+    run = tf.function(lambda *batch: tracing.call_on_copies(first_replica, batch), autograph=False)
+
+    def differ(first: Trajectory, second: Trajectory, weights: tf.Tensor) -> bool:
+        losses = run(first, weights), run(second, weights)
+        return not np.allclose(*losses, rtol=1e-5, equal_nan=True)
+
+    equal, other = (_made_up(spec, length, observation) for observation in (1, 0))
+    weighted, unweighted = (_rewarded(equal, item) for item in (0, 1))
+    only_first = tf.one_hot(0, _PROBE_ITEMS)
+    # An agent that cannot take this batch is trusted. Its real faults show at its first real step.
+    with contextlib.suppress(ValueError, tf.errors.OpError):
+        if differ(equal, unweighted, only_first) and not differ(weighted, unweighted, only_first):
+            raise refusal(agent, "does not multiply each sample's loss by its entry in `weights`")
+        if differ(weighted, other, 0 * only_first):
+            logging.warning(
+                "Part of %s's loss is not scaled by `weights`, so prioritized sampling biases it.",
+                type(agent).__name__,
+            )
+
+
+def _made_up(spec: Trajectory, length: int, observation: int) -> Trajectory:
+    """Returns equal items, whose discount of 0 keeps any noise out of their targets."""
+
+    def filled(specs: types.NestedTensorSpec, value: int) -> types.NestedTensor:
+        return tf.nest.map_structure(
+            lambda x: tf.fill([_PROBE_ITEMS, length, *x.shape], _scalar(value, x.dtype)), specs
         )
+
+    values = {"observation": observation, "reward": -3, "step_type": 1, "next_step_type": 1}
+    return Trajectory(**{k: filled(x, values.get(k, 0)) for k, x in spec._asdict().items()})
+
+
+def _scalar(value: int, dtype: tf.DType) -> tf.Tensor:
+    return tf.as_string(value) if dtype == tf.string else tf.cast(value, dtype)
+
+
+def _rewarded(items: Trajectory, item: int) -> Trajectory:
+    def raised(reward: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_update(reward, [[item]], reward[:1] + 10)
+
+    return items._replace(reward=tf.nest.map_structure(raised, items.reward))

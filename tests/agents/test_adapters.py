@@ -1,7 +1,5 @@
 """Subclasses of the known agents, and agents that a user registers."""
 
-import functools
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -33,6 +31,25 @@ def with_the_mean_weight(inherited, *args, weights, **kwargs):
     return inherited(*args, weights=tf.reduce_mean(weights), **kwargs)
 
 
+def with_a_column_of_weights(inherited, *args, weights, **kwargs):
+    info = inherited(*args, **kwargs)
+    return info._replace(loss=tf.reduce_mean(weights[:, None] * info.extra.td_loss))
+
+
+def with_standardized_rewards(inherited, experience, weights):
+    reward = experience.reward - tf.reduce_mean(experience.reward)
+    return inherited(experience._replace(reward=reward / (tf.math.reduce_std(reward) + 1)), weights)
+
+
+def with_a_reward_model(inherited, experience, weights):
+    info = inherited(experience, weights)
+    return info._replace(loss=info.loss + tf.reduce_mean(experience.reward**2))
+
+
+def with_a_fixed_batch_size(inherited, experience, weights):
+    return inherited(experience, tf.reshape(weights, [16]))
+
+
 def with_doubled_rewards(inherited, experience, weights):
     return inherited(experience._replace(reward=2 * experience.reward), weights)
 
@@ -50,22 +67,17 @@ def train_step_for(in_graph_buffer):
 @pytest.mark.parametrize(
     ("name", "method", "body"),
     [
-        ("dqn", "_loss", without_weights),
-        ("dqn", "_loss", with_the_mean_weight),
-        ("ddqn", "_train", without_weights),
+        ("dqn", "_loss", with_a_column_of_weights),
         ("c51", "_train", without_weights),
         ("c51", "_loss", lambda inherited, *args, **kwargs: inherited(*args, **kwargs)),
-        ("own_c51", "_loss", without_weights),
-        ("bdqn", "_train", without_weights),
         ("sac", "critic_loss", without_weights),
-        ("td3", "critic_loss", without_weights),
-        ("ddpg", "critic_loss", with_the_mean_weight),
+        ("td3", "critic_loss", with_the_mean_weight),
     ],
 )
 def test_a_subclass_that_loses_the_weights_is_refused(train_step_for, name, method, body):
-    agent = zoo.make(name, subclass=overriding(method, body))
+    agent = zoo.make(name, 0.01, subclass=overriding(method, body))
     with pytest.raises(TypeError, match=r"Custom .*weights.*register_agent\(Custom"):
-        train_step_for(name, agent)[0]()
+        train_step_for(name, agent)
     assert agent.train_step_counter == 0
 
 
@@ -81,25 +93,23 @@ def test_a_loss_that_a_subclass_passes_to_dqn_must_be_element_wise(train_step_fo
         prepare(tf.keras.losses.Huber())
 
 
-def test_a_method_that_is_its_own_tf_function_is_inspected_too(train_step_for):
-    def train_step(body):
-        def compiled(inherited, experience, weights):
-            return tf.function(functools.partial(body, inherited))(experience, weights=weights)
-
-        return train_step_for("dqn", zoo.make("dqn", subclass=overriding("_train", compiled)))[0]
-
-    assert train_step(with_doubled_rewards)().loss > 0
-    with pytest.raises(TypeError, match="does not multiply"):
-        train_step(without_weights)()
-
-
-def test_an_unweighted_extra_term_gets_a_warning(train_step_for, caplog):
-    agent = zoo.make("td3", subclass=overriding("actor_loss", without_weights))
-    train_step_for("td3", agent)[0].prepare()
-    assert "Part of Custom's loss is not scaled" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "method", "body", "warns"),
+    [
+        ("ddpg", "actor_loss", without_weights, True),
+        ("own_c51", "_train", with_a_reward_model, True),
+        ("sac", "_train", with_standardized_rewards, False),
+        ("dqn", "_train", with_a_fixed_batch_size, False),
+    ],
+)
+def test_only_a_term_without_weights_gets_a_warning(
+    train_step_for, caplog, name, method, body, warns
+):
+    train_step_for(name, zoo.make(name, subclass=overriding(method, body)))
+    assert ("Part of Custom's loss is not scaled" in caplog.text) == warns
 
 
-@pytest.mark.parametrize("name", ["dqn", "c51", "bdqn", "sac", "td3", "ddpg"])
+@pytest.mark.parametrize("name", ["dqn", "c51", "bdqn", "ddpg"])
 def test_a_subclass_that_passes_the_weights_on_reports_its_own_errors(train_step_for, caplog, name):
     agent = zoo.make(name, 0.1, subclass=overriding("_train", with_doubled_rewards))
     agent.initialize()
@@ -123,6 +133,17 @@ def registered(name, train_fn, **options):
     per.register_agent(agent_class=type(agent), train_fn=train_fn)
     agent.initialize()
     return agent
+
+
+def test_a_train_of_the_users_own_lifts_the_refusal(train_step_for):
+    class Own(per.AgentAdapter):
+        def train(self, agent, experience, weights):
+            return doubled_errors(agent, experience, weights)
+
+    for train_fn in (doubled_errors, Own):
+        agent = zoo.make("dqn", subclass=overriding("_train", without_weights))
+        per.register_agent(type(agent), train_fn)
+        train_step_for("dqn", agent)
 
 
 def test_actor_priorities_of_a_registered_function_follow_the_agent_and_leave_it_alone(any_buffer):

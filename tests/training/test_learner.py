@@ -113,6 +113,20 @@ def test_td3_is_refused_on_two_replicas(in_graph_buffer, tmp_path, strategy):
         per.PrioritizedLearner(tmp_path, agent.train_step_counter, agent, replay, strategy=strategy)
 
 
+def test_a_subclass_is_checked_and_trains_on_two_replicas(in_graph_buffer, tmp_path, strategy):
+    def subclass(parent):
+        return type("Mine", (parent,), {"_train": lambda *a, **kw: parent._train(*a, **kw)})
+
+    with strategy.scope():
+        agent = zoo.make("dqn", 0.1, subclass)
+    before, replay = zoo.flat(agent.policy.variables()), in_graph_buffer()
+    replay.add_episode(zoo.data("dqn"))
+    counter = agent.train_step_counter
+    learner = per.PrioritizedLearner(tmp_path, counter, agent, replay, 8, strategy=strategy)
+    np.testing.assert_array_equal(zoo.flat(agent.policy.variables()), before)
+    assert learner.run(1).loss > 0
+
+
 def test_a_bdqn_with_a_value_scale_refits_on_two_replicas(in_graph_buffer, tmp_path, strategy):
     with strategy.scope():
         counter = tf.Variable(
