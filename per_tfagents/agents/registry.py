@@ -13,22 +13,21 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import Trajectory
 
-from per_tfagents.agents import actor_critic, weighting
+from per_tfagents.agents import stock, weighting
 from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn.adapter import BdqnAdapter
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import CategoricalAdapter
-from per_tfagents.agents.dqn import DqnAdapter
 from per_tfagents.replay.mixture.mixture import Replay
 
 TrainFn = Callable[[TFAgent, Trajectory, tf.Tensor], tuple[LossInfo, tf.Tensor]]
 
 _adapters: dict[type[TFAgent], AgentAdapter | None] = {
-    agents.DqnAgent: DqnAdapter(),
+    agents.DqnAgent: stock.DqnAdapter(),
     agents.CategoricalDqnAgent: CategoricalAdapter(),
-    agents.SacAgent: actor_critic.SacAdapter(),
-    agents.Td3Agent: actor_critic.Td3Adapter(),
-    agents.DdpgAgent: actor_critic.DdpgAdapter(),
+    agents.SacAgent: stock.SacAdapter(),
+    agents.Td3Agent: stock.Td3Adapter(),
+    agents.DdpgAgent: stock.DdpgAdapter(),
     BdqnAgent: BdqnAdapter(),
     agents.CqlSacAgent: None,  # It is a SacAgent, but its conservative term ignores the weights.
 }
@@ -49,7 +48,7 @@ class _FunctionAdapter(AgentAdapter):
         self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
     ) -> tuple[LossInfo, tf.Tensor]:
         with contextlib.ExitStack() as stack:
-            if isinstance(self._parent, actor_critic.ActorCriticAdapter):
+            if isinstance(self._parent, stock.ActorCriticAdapter):
                 weights = stack.enter_context(self._parent.prepared(agent, experience, weights))
             if self.stock_parent is not None:
                 stack.enter_context(weighting.td_loss_per_sample(agent))

@@ -10,7 +10,7 @@ from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
 from per_tfagents._util import checks
-from per_tfagents.agents import sample_losses
+from per_tfagents.agents import weighting
 from per_tfagents.agents.bdqn import diagnostics, policies, q_function, settings
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
@@ -318,7 +318,7 @@ class BdqnAgent(tf_agent.TFAgent):
         # Stock buffers also hold windows that start on the boundary between two episodes.
         valid = tf.cast(~batch.start.is_last(), tf.float32)
         td_error = valid * (td_targets - q_values)
-        td_loss = valid * sample_losses.per_sample(self._td_errors_loss_fn, td_targets, q_values)
+        td_loss = valid * weighting.per_sample(self._td_errors_loss_fn, td_targets, q_values)
         losses = common.aggregate_losses(
             per_example_loss=td_loss,
             sample_weight=weights,

@@ -9,8 +9,32 @@ from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
+from per_tfagents._compat import graphs
 from per_tfagents._util import checks, limits
-from per_tfagents.agents.bdqn import convolution, randomness
+from per_tfagents.agents.bdqn import randomness
+
+
+class PatchConv2D(tf.keras.layers.Conv2D):
+    """A `Conv2D` for small kernels, with stride 1 and no padding.
+
+    Under XLA on a CPU it multiplies the image's patches by the kernel. That gives the same values,
+    and is faster than XLA's own convolution, above all inside a loop.
+    """
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """Maps `[B, height, width, channels]` images to their feature maps."""
+        if not (graphs.in_xla() and "CPU" in self.kernel.device):
+            return super().convolution_op(inputs, kernel)
+        rows, columns, channels, filters = kernel.shape
+        height, width = inputs.shape[1] - rows + 1, inputs.shape[2] - columns + 1
+        shifted = [
+            inputs[:, row : row + height, column : column + width]
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        patches = tf.reshape(tf.concat(shifted, -1), [-1, rows * columns * channels])
+        products = tf.matmul(patches, tf.reshape(kernel, [-1, filters]))
+        return tf.reshape(products, [-1, height, width, filters])
 
 
 class _Features(network.Network):
@@ -38,7 +62,7 @@ class _Features(network.Network):
             return {"activation": activation_fn, "kernel_initializer": initializer}
 
         are_small = all(size <= 3 and stride == 1 for _, size, stride in conv_layer_params)
-        layer = convolution.PatchConv2D if are_small else tf.keras.layers.Conv2D
+        layer = PatchConv2D if are_small else tf.keras.layers.Conv2D
         self._convolutions = [
             layer(*params, **options(index)) for index, params in enumerate(conv_layer_params)
         ]

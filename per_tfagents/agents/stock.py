@@ -1,4 +1,7 @@
-"""The adapters for SAC, TD3 and DDPG, whose errors are read where they enter the critics' loss."""
+"""The adapters for DQN, SAC, TD3 and DDPG, which train on their own losses.
+
+An actor-critic reports no errors, so they are read where they enter its critics' loss.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tf_agents.agents import DdpgAgent, SacAgent, Td3Agent, TFAgent
+from tf_agents.agents import DdpgAgent, DqnAgent, SacAgent, Td3Agent, TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.trajectories import TimeStep, Trajectory
 
@@ -15,6 +18,17 @@ from per_tfagents._compat import stock_agents
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter
 from per_tfagents.replay.mixture.mixture import Replay
+
+
+class DqnAdapter(AgentAdapter):
+    """Adapts `DqnAgent`, which takes weights and reports its TD errors by itself."""
+
+    def td_errors(self, agent: DqnAgent, experience: Trajectory) -> tf.Tensor:
+        """Computes the TD errors in a forward pass."""
+        if weighting.is_customized(agent):
+            return super().td_errors(agent, experience)
+        with weighting.td_loss_per_sample(agent):
+            return agent.loss(experience, **stock_agents.target_options(agent)).extra.td_error
 
 
 class ActorCriticAdapter(AgentAdapter):
