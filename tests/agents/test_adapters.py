@@ -146,8 +146,8 @@ def test_a_train_of_the_users_own_lifts_the_refusal(train_step_for):
         train_step_for("dqn", agent)
 
 
-def test_actor_priorities_of_a_registered_function_follow_the_agent_and_leave_it_alone(any_buffer):
-    agent, replay = registered("dqn", doubled_errors), any_buffer()
+def test_a_registered_function_gives_actor_priorities_and_leaves_the_agent_alone(in_graph_buffer):
+    agent, replay = registered("dqn", doubled_errors), in_graph_buffer()
     agent.train = tf.function(agent.train, autograph=False)
     adapter = per.adapter_for(agent)
     observer = replay.observer(td_error_fn=lambda windows: adapter.td_errors(agent, windows))

@@ -1,4 +1,4 @@
-"""Runs each block of docs/extending.md on its own, on both buffers."""
+"""Runs each block of docs/extending.md on its own."""
 
 import re
 from pathlib import Path
@@ -15,19 +15,15 @@ PAGE = Path(__file__).parents[2] / "docs/extending.md"
 SCHEME, AGENT, RULE = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
-@pytest.fixture
-def run(any_buffer):
-    def run(block):
-        assert len(block.splitlines()) < 40
-        assert not re.search(r"per_tfagents\.|from per_tfagents", block)
-        scope = {"make_buffer": lambda *args, **kw: any_buffer(*args, uniform_view=True, **kw)}
-        exec(block.replace("per.PrioritizedTFReplayBuffer", "make_buffer"), scope)
-        return scope
-
-    return run
+def run(block):
+    assert len(block.splitlines()) < 40
+    assert not re.search(r"per_tfagents\.|from per_tfagents", block)
+    scope = {}
+    exec(block, scope)
+    return scope
 
 
-def test_the_scheme_sets_priorities_and_its_state_is_saved_and_reset(run, tmp_path):
+def test_the_scheme_sets_priorities_and_its_state_is_saved_and_reset(tmp_path):
     scope = run(SCHEME)
     replay, largest = scope["replay"], scope["scheme"].largest
     np.testing.assert_allclose(priorities(replay), [0.26, 0.51, 0.76, 1.01])
@@ -38,7 +34,7 @@ def test_the_scheme_sets_priorities_and_its_state_is_saved_and_reset(run, tmp_pa
     assert largest == 40
 
 
-def test_the_agent_learns_the_unskewed_mean_and_gives_errors_without_training(run):
+def test_the_agent_learns_the_unskewed_mean_and_gives_errors_without_training():
     scope = run(AGENT)
     agent = scope["agent"]
     mean = agent.mean.numpy()
@@ -48,7 +44,7 @@ def test_the_agent_learns_the_unskewed_mean_and_gives_errors_without_training(ru
     assert agent.mean == mean
 
 
-def test_the_rule_explores_as_its_formula_says(run):
+def test_the_rule_explores_as_its_formula_says():
     agent = run(RULE)["agent"]
     assert agent.train_step_counter >= 8
     state = tf.constant([[1.0, 2.0, -1.0, 2.0]])

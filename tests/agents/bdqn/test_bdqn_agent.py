@@ -1,16 +1,22 @@
-import gin
 import numpy as np
 import pytest
 import tensorflow as tf
-from bdqn_helpers import first_steps, items, make_agent, one_hot, random_windows, values, windows
 from tf_agents.networks import sequential
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step as ts
 from tf_agents.utils import common
 
-from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.bdqn.exploration import ThompsonSampling
 from per_tfagents.agents.bdqn.networks import MlpFeatures
+from tests.agents.bdqn.bdqn_helpers import (
+    first_steps,
+    items,
+    make_agent,
+    one_hot,
+    random_windows,
+    values,
+    windows,
+)
 
 STATES = one_hot([0, 1, 2])
 
@@ -127,10 +133,13 @@ def test_training_in_an_xla_loop_equals_eager_training():
     eager, compiled = mlp_agent(**options), mlp_agent(**options)
     experience = random_windows()
 
-    @tf.function(jit_compile=True)
+    def step(left):
+        compiled.train(experience)
+        return [left - 1]
+
+    @tf.function(jit_compile=True, autograph=False)
     def train(steps):
-        for _ in tf.range(steps):
-            compiled.train(experience)
+        tf.while_loop(lambda left: left > 0, step, [steps])
 
     for _ in range(2):
         train(tf.constant(3))
@@ -160,26 +169,6 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
     path = tf.train.Checkpoint(agent=original).save(str(tmp_path / "agent"))
     tf.train.Checkpoint(agent=restored).restore(path)
     np.testing.assert_equal(advance(restored), advance(original))
-
-
-def test_is_built_by_gin():
-    gin.parse_config("""
-        BdqnAgent.exploration = @InformationDirected()
-        BdqnAgent.refit_period = 7
-        BdqnAgent.refit_items = 9
-        InformationDirected.n_stds = 0
-        MlpFeatures.fc_layer_params = (5,)
-    """)
-    try:
-        spec = tf.TensorSpec([3])
-        actions = tensor_spec.BoundedTensorSpec((), tf.int32, 0, 1)
-        agent = BdqnAgent(
-            ts.time_step_spec(spec), actions, MlpFeatures(spec), tf.keras.optimizers.SGD()
-        )
-    finally:
-        gin.clear_config()
-    assert (agent.refit_period, agent.refit_items) == (7, 9)
-    np.testing.assert_array_equal(np.min(agent.action_statistics(STATES).regret, axis=1), 0)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from bdqn_helpers import first_steps, items, make_agent, mid_steps, one_hot, random_windows, windows
 from tf_agents.drivers import dynamic_step_driver, py_driver
 from tf_agents.environments import suite_gym, tf_py_environment
 from tf_agents.policies import policy_saver, py_tf_eager_policy
@@ -16,6 +16,15 @@ from per_tfagents.agents.bdqn.exploration import (
     UpperConfidenceBound,
 )
 from per_tfagents.agents.bdqn.networks import MlpFeatures
+from tests.agents.bdqn.bdqn_helpers import (
+    first_steps,
+    items,
+    make_agent,
+    mid_steps,
+    one_hot,
+    random_windows,
+    windows,
+)
 
 RULES = [ThompsonSampling, UpperConfidenceBound, InformationDirected, EpsilonGreedy]
 MEAN, STD = np.array([1.0, 0.8, 0.0]), np.array([0.1, 0.5, 1.0])
@@ -25,13 +34,21 @@ def observe(count=1, mask=(1, 1, 1)):
     return {"state": np.ones((count, 1), np.float32), "mask": np.tile(np.int32(mask), (count, 1))}
 
 
-def bandit(exploration, **kwargs):
+@functools.cache
+def fitted():
     """One state whose three actions have the posterior MEAN and STD: 99, 3 and 0 rows."""
-    agent = make_agent(1, 3, masked=True, exploration=exploration, **kwargs)
+    agent = make_agent(1, 3, masked=True)
     action = np.repeat([0, 1], [99, 3])
     observation = {key: np.stack([value] * 2, 1) for key, value in observe(102).items()}
     reward = np.array([100 / 99, 0.8 * 4 / 3])[action]
     agent.fit_posterior(items(windows(observation, action, reward, 0.0)))
+    return agent
+
+
+def bandit(exploration, **kwargs):
+    """An agent that has copied that posterior, as an actor does."""
+    agent = make_agent(1, 3, masked=True, exploration=exploration, **kwargs)
+    agent.collect_policy.update(fitted().collect_policy)
     return agent
 
 
@@ -145,12 +162,8 @@ def test_seeded_policies_repeat_and_others_differ(jit_compile):
     assert actions(5, seed=None) == actions(5, seed=None) != actions(seed=None)
 
 
-def test_actors_that_copy_the_variables_share_the_posterior_but_not_the_draws():
-    learner = bandit(ThompsonSampling())
-    actors = [make_agent(1, 3, masked=True, seed=seed) for seed in (1, 2)]
-    for actor in actors:
-        actor.collect_policy.update(learner.collect_policy)
-        np.testing.assert_allclose(actor.action_statistics(observe()).std[0], STD, rtol=1e-5)
+def test_actors_that_copy_the_variables_keep_their_own_draws():
+    actors = [bandit(ThompsonSampling(), seed=seed) for seed in (1, 2)]
     a, b = (actor.collect_policy.action(first_steps(observe(100))).action for actor in actors)
     assert np.any(a != b)
 
@@ -213,7 +226,7 @@ def test_stock_drivers_collect_what_the_agent_trains_on():
     agent.fit_posterior(items(experience))
 
     run = dynamic_step_driver.DynamicStepDriver(tf_env, agent.collect_policy, num_steps=5).run
-    _, (noise, _) = tf.function(run)()
+    _, (noise, _) = tf.function(run, autograph=False)()
     assert np.all(noise != 0)
 
 

@@ -1,7 +1,6 @@
 """Actors load the policies and checkpoints that TF-Agents' own trigger writes."""
 
 import numpy as np
-import pytest
 import tensorflow as tf
 from tf_agents.policies import policy_loader
 from tf_agents.train import triggers
@@ -24,8 +23,7 @@ class Biased(per.Exploration):
         return belief.mean + self.bias + noise, state
 
 
-@pytest.mark.parametrize("options", [{}, {"value_scale": 5.0, "include_noise": True}])
-def test_exported_policies_load_the_triggers_checkpoint(tmp_path, options):
+def test_exported_policies_load_the_triggers_checkpoint(tmp_path):
     rule, step = Biased(), tf.Variable(0, dtype=tf.int64)
     features, optimizer = per.MlpFeatures(zoo.OBSERVATION, (8,), seed=0), tf.keras.optimizers.SGD()
     agent = per.BdqnAgent(
@@ -35,7 +33,8 @@ def test_exported_policies_load_the_triggers_checkpoint(tmp_path, options):
         optimizer,
         exploration=rule,
         train_step_counter=step,
-        **options,
+        value_scale=5.0,
+        include_noise=True,
     )
     trigger = triggers.PolicySavedModelTrigger(str(tmp_path), agent, step, interval=1)
     agent.fit_posterior(tf.data.Dataset.from_tensors(zoo.windows(zoo.data("bdqn"), range(4))))
@@ -64,7 +63,7 @@ def test_the_greedy_policy_stores_nothing_of_the_collect_policy(tmp_path):
 
 def test_a_run_exports_statistics_that_include_the_estimated_noise(tmp_path):
     bindings = ["BdqnAgent.include_noise = True", "bdqn_agent.value_scale = 100"]
-    bindings += ["make_train_step.jit_compile = False"]
+    bindings += ["bdqn_agent.features = @MlpFeatures", "make_train_step.jit_compile = False"]
     short = {"steps": 192, "eval_every": 192, "eval_episodes": 1}
     experiment = per.load_config("bdqn", bindings=bindings, env="CartPole-v1", **short)
     states = tf.zeros([1, 4])

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from bdqn_helpers import first_steps, items, make_agent, values, windows
 from tf_agents.networks import sequential
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step as ts
 
 from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
+from tests.agents.bdqn.bdqn_helpers import first_steps, items, make_agent, values, windows
 
 FRAMES = tensor_spec.BoundedTensorSpec([84, 84, 4], tf.uint8, 0, 255)
 NEST = {"grid": tf.TensorSpec([2, 3], tf.bool), "speed": tf.TensorSpec([], tf.float64)}

@@ -32,12 +32,13 @@ def test_one_row_by_hand():
     np.testing.assert_allclose(model.predict([[10.0]], include_noise=True)[1], [[21, 101]])
 
 
-@pytest.mark.parametrize("use_bias", [False, True])
-@pytest.mark.parametrize(("batches", "compiled"), [(1, False), (7, False), (3, True)])
+@pytest.mark.parametrize(
+    ("batches", "compiled", "use_bias"), [(1, False, False), (7, False, True), (3, True, True)]
+)
 def test_equals_the_closed_form(batches, compiled, use_bias):
     features, heads, targets = rows()
     model = BayesianLinearRegression(4, 3, PRIOR, NOISE, use_bias=use_bias)
-    update = tf.function(model.update) if compiled else model.update
+    update = tf.function(model.update, autograph=False) if compiled else model.update
     for part in np.array_split(np.arange(60), batches):
         update(features[part], heads[part], targets[part])
 

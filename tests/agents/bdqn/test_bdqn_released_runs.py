@@ -33,6 +33,7 @@ def test_a_run_loads_refits_as_its_release_did_and_resumes(tmp_path, name):
         assert_gives(run.agent, expected["loaded"])
         run.agent.fit_posterior(run.replay.snapshot(1000, 64))
         assert_gives(run.agent, expected["refitted"])
-    with per.train(per.load_config(str(root / "config.gin"), steps=256), root) as run:
+    quick = ["make_train_step.jit_compile = False"]  # Compiling would outlast this run.
+    with per.train(per.load_config(str(root / "config.gin"), quick, steps=256), root) as run:
         assert run.train_steps > before["train_steps"]
         assert run.metrics[-1]["std_replayed"] > 0
