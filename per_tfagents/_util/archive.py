@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,9 @@ from typing import Any
 from absl import logging
 
 from per_tfagents._util.formats import Format, NewerFormatError, Save
+
+if sys.platform != "win32":
+    import fcntl
 
 _MANIFEST = "manifest.json"
 # What reading a manifest, or a file that it lists, raises if the save is damaged.
@@ -113,7 +117,28 @@ class Archive:
             shutil.rmtree(partial, ignore_errors=True)
             raise
         _sync(self._directory)
-        self._prune(earlier)
+        with contextlib.suppress(BlockingIOError), self._lock(alone=True):
+            self._prune(earlier)  # If someone is reading, the next save does it.
+
+    @contextlib.contextmanager
+    def _lock(self, alone: bool) -> Iterator[None]:
+        """Locks the directory, where the file system can. Only a lock to share is waited for."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if sys.platform != "win32":
+                    stack.callback(os.close, descriptor := os.open(self._directory, os.O_RDONLY))
+                    how = fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH
+                    fcntl.flock(descriptor, how)
+            except OSError as error:
+                if isinstance(error, BlockingIOError):
+                    raise
+            yield
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Save]:
+        """Yields what `newest` returns. No process removes a save before the block ends."""
+        with self._lock(alone=False):
+            yield self.newest()
 
     def _prune(self, earlier: list[Path]) -> None:
         """Removes the saves that are older than the oldest one to keep.

@@ -112,6 +112,11 @@ def _with_defaults_of_version_2(save: Save) -> Save:
     return dataclasses.replace(save, meta=meta)
 
 
+def _with_replay_version(save: Save) -> Save:
+    """Migrates a checkpoint whose version was also its replay's, and that has no best policy."""
+    return dataclasses.replace(save, meta={**save.meta, "replay_version": save.version})
+
+
 def _with_nothing_written(save: Save) -> Save:
     """Migrates a study that did not note which of its shared settings the user wrote."""
     return dataclasses.replace(save, meta={**save.meta, "written": []})
@@ -119,8 +124,7 @@ def _with_nothing_written(save: Save) -> Save:
 
 # Version 2 may hold a scheme's variables, and frames that are stacked along their other axis.
 REPLAY = Format("replay", (_only_additions,))
-# A run's checkpoint contains a replay, so its version rises with the replay's.
-CHECKPOINT = Format("checkpoint", (_only_additions,))
+CHECKPOINT = Format("checkpoint", (_only_additions, _with_replay_version))
 # Version 2 loads without TensorFlow Probability, and describes the environment's spaces.
 POLICY = Format("policy", (_only_additions,))
 RUN_FOLDER = Format("run", (_with_raw_observations, _with_defaults_of_version_2))

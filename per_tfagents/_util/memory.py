@@ -11,16 +11,28 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For each version of cgroups: its folder, the files of the limit and of the use, and the line of
+# memory.stat for the file cache, which counts as used and gives way.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (
+        Path("/sys/fs/cgroup/memory"),
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
 _MOST_MAPPINGS = 0.9  # Of the limit. The rest is enough for about ten runs.
 
 
 def available_bytes() -> int:
     """Returns the memory that this process can still take, within its container's limit."""
     available: int = psutil.virtual_memory().available
-    for path in _CGROUP_LIMITS:
+    for group, *files, cache in _CGROUPS:
         with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
-            available = min(available, int(Path(path).read_text()))
+            limit, used = (int((group / name).read_text()) for name in files)
+            stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            available = min(available, limit - used + int(stats.get(cache, 0)))
     return available
 
 

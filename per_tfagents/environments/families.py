@@ -15,6 +15,8 @@ from gymnasium.utils import RecordConstructorArgs
 from per_tfagents._util import checks, extras, limits
 from per_tfagents.environments import bit_flip
 
+# An episode whose last info has this key counts for that much in an evaluation.
+GAME_SCORE = "unclipped_return"
 _DEEP_SEA = "bsuite/DeepSea-v0"
 _BOX2D = ("LunarLander", "BipedalWalker", "CarRacing")
 _ROBOTICS = ("Fetch", "HandManipulate", "HandReach", "PointMaze", "AntMaze", "Adroit", "Franka")
@@ -62,6 +64,18 @@ def with_repeatable_reset(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, An
     return _ForgetStickyAction(env) if is_minatar else env
 
 
+class _ClipReward(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._score = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._score += float(reward)
+        info = {**info, GAME_SCORE: self._score}
+        return observation, min(max(float(reward), -1.0), 1.0), terminated, truncated, info
+
+
 @gin.configurable
 def atari_preprocessing(
     env: gymnasium.Env[Any, Any], frame_stack: int = 4, clip_rewards: bool = True
@@ -73,7 +87,8 @@ def atari_preprocessing(
     Args:
         env: The game.
         frame_stack: The number of frames in an observation, along its last axis.
-        clip_rewards: Whether rewards are clipped to [-1, 1].
+        clip_rewards: Whether rewards are clipped to [-1, 1]. Evaluations still give the
+            game's score.
 
     Returns:
         The wrapped game.
@@ -85,7 +100,7 @@ def atari_preprocessing(
     extras.require("cv2", "atari", "Atari preprocessing")
     env = gymnasium.wrappers.AtariPreprocessing(env)
     if checks.boolean("clip_rewards", clip_rewards):
-        env = gymnasium.wrappers.ClipReward(env, -1.0, 1.0)
+        env = _ClipReward(env)
     env = gymnasium.wrappers.FrameStackObservation(env, frame_stack)
     space = gymnasium.spaces.Box(0, 255, (84, 84, frame_stack), np.uint8)
     return gymnasium.wrappers.TransformObservation(env, lambda x: np.stack(x, -1), space)

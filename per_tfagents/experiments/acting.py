@@ -15,14 +15,14 @@ from tf_agents.typing import types
 from typing_extensions import Self
 
 from per_tfagents._compat import graphs, lagged_variables
-from per_tfagents.environments import seeding
+from per_tfagents.environments import families, seeding
 from per_tfagents.experiments import masks
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.info_log import Info
 from per_tfagents.replay.observer import Observer
 
-_LAST = int(StepType.LAST)
+_FIRST, _LAST = int(StepType.FIRST), int(StepType.LAST)
 
 Meanwhile = contextlib.AbstractContextManager[object]
 
@@ -121,7 +121,7 @@ class Collector:
         self.actor = Actor(policy, env)
         self._observer = observer
         self._returns = np.zeros(env.batch_size)
-        self._time_step: TimeStep | None = None
+        self._last: tuple[Trajectory, TimeStep] | None = None  # A stored step, and what came of it.
 
     def collect(self, steps: int, meanwhile: Meanwhile | None = None) -> None:
         """Takes at least `steps` actions, and less than a batch more.
@@ -141,28 +141,33 @@ class Collector:
                 callback(tf.nest.map_structure(lambda *parts: np.concatenate(parts), *seen))
 
     def _step_until(self, until: int, seen: list[types.NestedArray]) -> None:
-        now = self._time_step or self.env.reset()
+        now = self._last[1] if self._last else self.env.reset()
         while self.env_steps < until:
             action, info = self.actor(now, self.env_steps)
             if self.on_observations:
                 seen.append(now.observation)
-            after = self._time_step = self.env.step(action)
-            self._observer(
-                Trajectory(
-                    now.step_type,
-                    now.observation,
-                    action,
-                    info,
-                    after.step_type,
-                    after.reward,
-                    after.discount,
-                )
-            )
+            after = self.env.step(action)
+            step = Trajectory(now.step_type, now.observation, action, info, *after[:3])
+            self._last = None
+            self._observer(step)
+            self._last = step, after
             self.env_steps += len(self._returns) - now.step_type.tolist().count(_LAST)
             self._returns += after.reward
             if _LAST in after.step_type.tolist():
                 self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
             now = after
+
+    def end_episodes(self) -> None:
+        """Makes items of all actions so far. The next `collect` starts new episodes."""
+        last, self._last = self._last, None
+        if last:  # The observer has not seen the newest observation, which becomes a boundary.
+            step, now = last
+            step_type = np.where(now.step_type == _FIRST, now.step_type, np.int32(_LAST))
+            ending = np.full_like(step_type, _FIRST), 0 * now.reward, np.ones_like(now.discount)
+            self._observer(Trajectory(step_type, now.observation, *step[2:4], *ending))
+        self._observer.reset()
+        self.actor.reset()
+        self._returns[:] = 0
 
     def _finish_episodes(self, env_indices: np.ndarray) -> None:
         for index in env_indices:
@@ -181,7 +186,8 @@ class Evaluator:
     given, since a batch of vector environments may be larger than was asked for.
 
     Attributes:
-        last_infos: The last `info` of each episode that ended in the latest play.
+        last_infos: The last `info` of each episode of the latest play.
+        cut_episodes: How many of those were cut off.
     """
 
     def __init__(
@@ -198,6 +204,7 @@ class Evaluator:
         self._seed = seed
         self._max_steps = max_steps
         self.last_infos: list[Info] = []
+        self.cut_episodes = 0
 
     @classmethod
     def of(cls, experiment: Experiment, env: PyEnvironment, policy: TFPolicy) -> Self:
@@ -216,14 +223,18 @@ class Evaluator:
         time_step = self.env.reset()
         returns, playing = np.zeros(self.env.batch_size), self._counts.copy()
         yield time_step, returns[self._counts]
-        self.last_infos = []
+        self.last_infos, self.cut_episodes = [], 0
         for step in range(self._max_steps):
             time_step = self.env.step(self._actor(time_step, step, "an evaluation")[0])
             returns += playing * time_step.reward
             ended = playing & (time_step.step_type == _LAST)
+            if step == self._max_steps - 1:
+                self.cut_episodes, ended = int((playing & ~ended).sum()), playing.copy()
             if ended.any():
                 infos = self.env.get_info()
-                self.last_infos += [dict(infos[index]) for index in np.flatnonzero(ended)]
+                for index in np.flatnonzero(ended):
+                    self.last_infos.append(dict(infos[index]))
+                    returns[index] = infos[index].get(families.GAME_SCORE, returns[index])
                 playing &= ~ended
             yield time_step, returns[self._counts]
             if not playing.any():

@@ -30,8 +30,8 @@ def train(
 ) -> Run:
     """Trains an experiment in a folder, or goes on with the run that is there.
 
-    It seeds the global random generators of TensorFlow, NumPy and Python. On the main thread,
-    Ctrl-C or SIGTERM takes effect once a checkpoint has been saved.
+    It seeds the global random generators of TensorFlow, NumPy and Python. A failure first saves
+    what is sound. On the main thread, so do Ctrl-C and SIGTERM.
 
     Args:
         experiment: The settings.
@@ -48,7 +48,7 @@ def train(
     Raises:
         ValueError: If a setting is wrong or would have no effect, or the folder holds another run.
         RuntimeError: If the folder is in use.
-        FloatingPointError: If the model diverges. The last checkpoint stays.
+        FloatingPointError: If the model diverges. The last checkpoint and the best policy stay.
         OSError: If the last checkpoint cannot be written.
     """
     listed = checked_callbacks(callbacks)
@@ -83,6 +83,8 @@ def _say_whether_target_was_reached(trainer: Trainer) -> None:
 def default_root(experiment: Experiment) -> Path:
     """Returns `runs/NAME/seed_N`. The environment joins the name if another one has that folder."""
     env = settings.env_name(experiment)
+    if (path := Path(experiment.name or env)).anchor or ".." in path.parts:
+        raise ValueError(f"The name {str(path)!r} leads out of runs/. Give another, or a root_dir.")
     names = [experiment.name or env, f"{experiment.name}-{env}".replace("/", "-").replace(":", "-")]
     usual, other = (Path("runs", name, f"seed_{experiment.seed}") for name in names)
     return other if other.exists() or folder.stamp_if_any(usual).get("env", env) != env else usual

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+from absl import logging
 
 from per_tfagents._util import checks, limits
 from per_tfagents.experiments import acting, building, video
@@ -22,7 +23,7 @@ def evaluate(
     seed: int | None = None,
     video_file: Path | None = None,
 ) -> np.ndarray:
-    """Plays a run's best policy. By default it plays the episodes that training evaluates.
+    """Plays a run's best policy. The episodes are new, and not those on which it was selected.
 
     Args:
         experiment: The run's settings.
@@ -43,13 +44,16 @@ def evaluate(
         video.check(video_file)
     policy, resolved = best_policy.load(root).policy, resolving.resolve(experiment)
     experiment = resolved.experiment
-    seed = settings.eval_seed(experiment) if seed is None else seed
+    seed = settings.eval_seed(experiment, after_training=True) if seed is None else seed
     episodes, limit = episodes or experiment.eval_episodes, experiment.eval_max_steps
     with resolved.active():
         building.seed_globally(experiment)
         with building.make_eval_env(experiment, episodes) as env:
             Audit(resolved.config).refuse_ignored(all_built=False)
-            returns = acting.Evaluator(env, policy, seed, limit, episodes).returns()
+            evaluator = acting.Evaluator(env, policy, seed, limit, episodes)
+            returns = evaluator.returns()
+        if cut := evaluator.cut_episodes:
+            logging.warning("%s episodes were cut off at eval_max_steps=%s.", cut, limit)
         if video_file is not None:
             with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:
                 evaluator = acting.Evaluator(env, policy, seed, limit, 1)

@@ -80,6 +80,9 @@ class ExperienceSource(abc.ABC):
         """Returns the source's own metrics since the last report."""
         return {}
 
+    def end_episodes(self) -> None:  # noqa: B027
+        """Turns the steps that still wait for a window into items, before the last checkpoint."""
+
     def finish(self) -> None:  # noqa: B027
         """Does what is due when the run is complete."""
 
@@ -120,6 +123,10 @@ class LocalExperience(ExperienceSource):
             self.collector.collect(min(self._experiment.steps_per_round, at_most), meanwhile)
         finally:
             self.env_steps = self.collector.env_steps
+
+    def end_episodes(self) -> None:
+        """Ends each open episode as a time limit would."""
+        self.collector.end_episodes()
 
     def calls_to_make(self, updates_owed: float) -> int:
         """Returns as many whole calls as are owed."""

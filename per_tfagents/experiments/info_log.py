@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from absl import logging
 
-from per_tfagents._util import names
-
 Info = Mapping[str, Any]
 
 # With "train_" or "eval_" before them, these are the names of other metrics.
-_TAKEN = ("return", "return_std", "steps")
+_TAKEN = ("return", "return_std", "steps", "cut_episodes")
 
 
 def numbers(info: Info, keys: Sequence[str]) -> dict[str, float]:
@@ -35,23 +34,23 @@ def numbers(info: Info, keys: Sequence[str]) -> dict[str, float]:
 
 
 def means(prefix: str, infos: Sequence[Info], keys: Sequence[str]) -> dict[str, float | None]:
-    """Returns each key's mean over the episodes that reported it, or None if none did."""
+    """Returns each key's mean over all the episodes. One that lacks the key counts as 0."""
     found = [numbers(info, keys) for info in infos]
-    values = {key: [each[key] for each in found if key in each] for key in keys}
-    return {f"{prefix}_{key}": float(np.mean(v)) if v else None for key, v in values.items()}
+    return {
+        f"{prefix}_{key}": float(np.mean([each.get(key, 0) for each in found])) if found else None
+        for key in keys
+    }
 
 
-def require_keys(infos: Sequence[Info], keys: Sequence[str]) -> None:
-    """Refuses keys that cannot be logged, given the last `info` of some finished episodes."""
+def check_keys(infos: Sequence[Info], keys: Sequence[str]) -> None:
+    """Refuses keys that cannot be logged, given the last `info` of some episodes."""
     reported = {str(key) for info in infos for key in info}
     for key in keys:
         if key in _TAKEN:
             raise ValueError(f"Experiment.log_info cannot log {key!r}: a metric has that name.")
-        if infos and key not in reported:
-            raise ValueError(
-                f"Experiment.log_info has {key!r}, which is not in the environment's info at the "
-                f"end of an episode. {names.suggestion(key, reported)}"
-            )
-    if not infos:
-        logging.warning("No evaluation episode has ended, so Experiment.log_info is not checked.")
+        if key not in reported:  # It may appear only on success, unless it looks misspelt.
+            absent = f"Experiment.log_info has {key!r}, which no info had at the end of an episode."
+            if near := difflib.get_close_matches(key, reported - set(keys), cutoff=0.85):
+                raise ValueError(f"{absent} Did you mean {near[0]!r}?")
+            logging.warning("%s It counts as 0 until one does.", absent)
     means("", infos, keys)

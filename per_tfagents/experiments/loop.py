@@ -24,7 +24,7 @@ from per_tfagents.experiments.distributed import link
 from per_tfagents.experiments.distributed.learner import RemoteExperience
 from per_tfagents.experiments.experience import AdvanceBeside, ExperienceSource, LocalExperience
 from per_tfagents.experiments.folder import best_policy
-from per_tfagents.experiments.folder.checkpoints import Checkpoints
+from per_tfagents.experiments.folder.checkpoints import Best, Checkpoints
 from per_tfagents.experiments.folder.metrics_file import MetricsFile, Record
 from per_tfagents.experiments.folder.tensorboard import TensorBoard
 from per_tfagents.experiments.logged.in_runs import OfflineExperience, RunDataset
@@ -32,6 +32,8 @@ from per_tfagents.experiments.run import Callback, Run, call_back
 from per_tfagents.experiments.stopping import Stop
 from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.errors import ReplayTimeoutError
+
+_SECONDS_WORTH_SAVING = 60
 
 
 def _next_multiple(period: int, after: int) -> int:
@@ -78,8 +80,9 @@ class Trainer:
             self._build(stack, root, servers)
             audit = Audit(self._resolved.config, self._used_elsewhere)
             audit.refuse_ignored()
+            best = None
             if resumes := Checkpoints.exist(root):  # Only now is the folder locked.
-                self._resume()
+                best = self._resume()
             else:
                 self._start_afresh()
             if self._dataset is not None:
@@ -88,7 +91,9 @@ class Trainer:
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
             own_values = interface.of_env(self._evaluator.env.prototype)
-            self._best = best_policy.BestPolicy(self.folder, self.agent, self._greedy, own_values)
+            self._best = best_policy.BestPolicy(
+                self.folder, self.agent, self._greedy, own_values, best
+            )
             parts = self.agent, self.replay, self.metrics, self._evaluator
             self.run = Run(self._resolved, root, *parts, stack.pop_all())
 
@@ -101,7 +106,7 @@ class Trainer:
         self._evaluator = acting.Evaluator.of(experiment, eval_env, self._greedy)
         if experiment.log_info:  # Some keys appear only when an episode ends.
             self._evaluator.returns()
-            info_log.require_keys(self._evaluator.last_infos, experiment.log_info)
+            info_log.check_keys(self._evaluator.last_infos, experiment.log_info)
         self._dataset = dataset = (
             RunDataset(experiment, agent, eval_env, bool(servers)) if experiment.dataset else None
         )
@@ -123,19 +128,20 @@ class Trainer:
         self._updates = Updates(experiment, agent, trained_on, self.stop, self._tensorboard)
         self._folder_resources.callback(self._updates.close)
 
-    def _resume(self) -> None:
+    def _resume(self) -> Best | None:
         identity.require_same_run(self.folder.root, self.folder.stamp, self.experiment)
-        counters = self._checkpoints.restore()
+        counters, best = self._checkpoints.restore()
         self._seconds_before = counters["seconds"]
         self._updates.owed = counters.get("updates_owed", 0.0)
         building.seed_globally(self.experiment, counters["env_steps"])
         self.source.resume(counters)
         console.say(f"Resumed {self.folder.root} at {self.source.env_steps:,} steps.")
+        return best
 
     def _start_afresh(self) -> None:
         """Keeps a new run apart from whatever an earlier one has left without a checkpoint."""
         root = self.folder.root
-        if best_policy.exists(root):  # A policy is exported only after a checkpoint.
+        if best_policy.exists(root):
             raise ValueError(
                 f"{root} has a trained policy but no checkpoints, so its run cannot go on. Put "
                 "checkpoints/ back, or start in a new folder. eval and report still work on it."
@@ -176,10 +182,10 @@ class Trainer:
         return self.reached_target() or self._evaluated_at() >= self.experiment.steps
 
     def train(self, until: Callable[[], bool] = bool, callbacks: Sequence[Callback] = ()) -> None:
-        """Trains to the last step or the target, or until asked to stop, and then saves.
+        """Trains to the last step or the target, or until asked to stop. However it ends, it saves.
 
         Raises:
-            FloatingPointError: If the model diverges. Nothing is saved then.
+            FloatingPointError: If the model diverges. Only the best policy is saved then.
             OSError: If the last save fails. Those on the way are only logged.
             ReplayTimeoutError: If the buffer blocks for longer than its time-out.
         """
@@ -188,13 +194,22 @@ class Trainer:
         self._seconds_before, self._training_since = self._seconds(), time.monotonic()
         steps, source, stop = self.experiment.steps, self.source, self.stop
         with self._resolved.active(), stop.listening():
-            with console.progress_bar(steps, source.env_steps) as bar, stop.interruptible(source):
-                while not (self._is_ending() or until()):
-                    self._round()
-                    bar.update(min(source.env_steps, steps) - bar.n)
-            if stop.requested():
-                console.say(f"Stopping: saving a checkpoint at {source.env_steps:,} steps.")
             try:
+                with (
+                    console.progress_bar(steps, source.env_steps) as bar,
+                    stop.interruptible(source),
+                ):
+                    while not (self._is_ending() or until()):
+                        self._round()
+                        bar.update(min(source.env_steps, steps) - bar.n)
+                if stop.requested():
+                    console.say(f"Stopping: saving a checkpoint at {source.env_steps:,} steps.")
+            except BaseException as error:
+                if not (stop.requested() and isinstance(error, KeyboardInterrupt)):  # The second.
+                    self._save_what_is_sound()
+                raise
+            else:
+                self._end_episodes()
                 self.save()
             finally:
                 self._seconds_before, self._training_since = self._seconds(), None
@@ -203,6 +218,21 @@ class Trainer:
                     source.finish()
         if self.finished() and not (self.train_steps or has_warned):
             logging.warning("The run has ended before its first gradient step.")
+
+    def _end_episodes(self) -> None:
+        with self.stop.interruptible(self.source):
+            self.source.end_episodes()
+
+    def _save_what_is_sound(self) -> None:
+        """Keeps what it can after a failure. One at the very start leaves the settings free."""
+        if self.train_steps or self.metrics or self._seconds() > _SECONDS_WORTH_SAVING:
+            for step in (self._end_episodes, self.save):
+                try:
+                    step()
+                except FloatingPointError:
+                    pass  # The last checkpoint stays.
+                except Exception as error:  # noqa: BLE001  The first error is the one to raise.
+                    logging.error("After the run failed, so did saving it: %s", error)
 
     def _is_ending(self) -> bool:
         return self.finished() or self.stop.requested() or self._ended_by_callback
@@ -278,6 +308,7 @@ class Trainer:
             "seconds": round(self._seconds(), 3),
             "eval_return": float(returns.mean()),
             "eval_return_std": float(returns.std()),
+            "eval_cut_episodes": self._evaluator.cut_episodes,
             **info_log.means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
             "loss": None if self._updates.loss is None else float(np.mean(self._updates.loss)),
@@ -286,11 +317,8 @@ class Trainer:
         }
         try:
             self._ended_by_callback = call_back(self._callbacks, self.run, record)
-        except BaseException:
-            self._keep(record)
-            self.save()
-            raise
-        self._keep(record)
+        finally:
+            self._keep(record | {"ended_by_callback": True} if self._ended_by_callback else record)
 
     def _keep(self, record: Record) -> None:
         self._metrics.append(record)
@@ -319,7 +347,11 @@ class Trainer:
         }
         try:
             self._metrics.flush()  # A checkpoint must not be ahead of its metrics.
-            self._checkpoints.save(counters)
+            self._checkpoints.save(counters, self._best.best)
+        except FloatingPointError:
+            self._best.export()  # It is from before the divergence.
+            raise
+        else:
             self._saved_at = self.source.env_steps
             self._best.export()
         finally:

@@ -12,7 +12,6 @@ import pytest
 import per_tfagents as per
 from per_tfagents.experiments.folder import metrics_file
 from tests.conftest import CAN_HAVE_REVERB
-from tests.support import kills
 from tests.support.processes import ROOT, Process
 
 BUFFER = "reverb" if CAN_HAVE_REVERB else "in_graph"
@@ -60,7 +59,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     assert "Experiment.steps = 400" in (root / "config.gin").read_text()
 
     best = max(record["eval_return"] for record in metrics_file.read(root))
-    evaluate = command("eval", f"--root_dir={root}", **options)
+    evaluate = command("eval", f"--root_dir={root}", "--seed=1000003", **options)
     assert evaluate.wait() == 0
     assert evaluate.output.startswith(f"Mean return {best:.1f} ")
     code, output = cli("report", root, "--output=report.png")
@@ -104,20 +103,6 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
     assert "Stopping: saving a checkpoint" in train.output
     assert [path.name for path in root.glob("checkpoints/*")] == ["checkpoint-00000001"]
     assert not list(scratch.iterdir())
-
-
-def test_a_kill_during_a_save_resumes_from_the_save_before(tmp_path):
-    def freeze_inside_a_save(victim):
-        while True:
-            victim.until(lambda: kills.is_saving(tmp_path / "run"), period=0.002)
-            victim.popen.send_signal(signal.SIGSTOP)
-            victim.until(lambda: psutil.Process(victim.popen.pid).status() == psutil.STATUS_STOPPED)
-            if kills.is_saving(tmp_path / "run"):
-                return
-            victim.popen.send_signal(signal.SIGCONT)
-
-    bindings = ["make_train_step.jit_compile = False"]  # Compiling would outlast these runs.
-    assert kills.kill_and_resume(tmp_path, BUFFER, 1, freeze_inside_a_save, bindings) == 1
 
 
 WITHOUT_EXTRAS = """

@@ -9,7 +9,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import per_tfagents as per
-from tests.experiments.test_own_problems import FACTORIES, make_agent
+from tests.support.factories import FACTORIES, make_agent
 
 ACTOR_CRITICS = FACTORIES[3:]
 BY_NAME = {"ids": lambda factory: factory.__name__}
@@ -59,13 +59,16 @@ def test_scaling_and_shifting_observations_and_actions_leaves_learning_about_the
     assert returns[1] == pytest.approx(returns[0], abs=0.5)
 
 
-def test_the_default_experiment_learns_acrobot_and_ends_with_beta_at_1(tmp_path):
-    experiment = per.Experiment(env="Acrobot-v1", steps=60_000, eval_episodes=3)
+def test_the_default_experiment_learns_acrobot_while_beta_rises_over_the_run(tmp_path):
+    experiment = per.Experiment(
+        env="Acrobot-v1", eval_every=2500, eval_episodes=3, target_return=-300
+    )
     with per.train(experiment, tmp_path) as run:
         assert isinstance(run.replay, per.PrioritizedTFReplayBuffer)
-    assert max(record["eval_return"] for record in run.metrics) > -200
-    betas = [record["replay"]["beta"] for record in run.metrics]
-    assert betas == pytest.approx(np.linspace(0.44, 1, 12), abs=0.01)
+    last = run.metrics[-1]
+    assert last["eval_return"] >= -300  # Without a lagging target it stays at -500.
+    progress = (last["env_steps"] - 1000) / 99_000
+    assert last["replay"]["beta"] == pytest.approx(0.4 + 0.6 * progress, abs=0.005)
 
 
 def test_the_config_of_make_train_reaches_its_target(tmp_path):

@@ -3,16 +3,15 @@
 import functools
 
 import gin
-import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from tf_agents.specs import tensor_spec
 
 import per_tfagents as per
 from per_tfagents.agents.factories import normalizer
 from tests import tasks
+from tests.support.factories import FACTORIES, make_agent
 from tests.support.processes import Process
 
 SHORT = {
@@ -24,8 +23,6 @@ SHORT = {
     "eval_episodes": 2,
     "batch_size": 32,
 }
-FACTORIES = [per.dqn_agent, per.c51_agent, per.bdqn_agent]
-FACTORIES += [per.sac_agent, per.td3_agent, per.ddpg_agent]
 SMALL = functools.partial(per.MlpFeatures, fc_layer_params=(32,))
 CARD_PLAYERS = {
     "dqn": functools.partial(per.dqn_agent, features=SMALL, dueling=True, learning_rate=0.01),
@@ -34,15 +31,6 @@ CARD_PLAYERS = {
     ),
     "bdqn": functools.partial(per.bdqn_agent, features=SMALL, optimizer="rmsprop"),
 }
-
-
-def make_agent(factory, observation_space, action_space=None, **options):
-    env = gymnasium.Env()
-    env.observation_space, env.action_space = observation_space, action_space or spaces.Discrete(2)
-    wrapped = per.GymnasiumWrapper(env)
-    specs = tensor_spec.from_spec((wrapped.time_step_spec(), wrapped.action_spec()))
-    counter = tf.Variable(0, dtype=tf.int64, trainable=False)
-    return factory(*specs, gamma=0.9, n_step=1, train_step_counter=counter, **options)
 
 
 @pytest.mark.parametrize("name", CARD_PLAYERS)
@@ -220,8 +208,8 @@ ONE_DECK = tasks.Cards()
         ({"log_info": ["is_sucess"]}, "end of an episode. Did you mean 'is_success'"),
         ({"log_info": ["deck"]}, r"needs a number, but info\['deck'\] is 'red'"),
         ({"normalize_observations": True}, "has nothing to scale"),
-        ({"env": lambda: ONE_DECK}, "must return a new environment each time"),
-        ({"env": lambda: "Cards"}, "must return one gymnasium.Env or one PyEnvironment"),
+        ({"env": lambda: ONE_DECK}, "must return a new environment at each call"),
+        ({"env": lambda: "Cards"}, "must return a gymnasium.Env, .* returned 'Cards'"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

@@ -162,7 +162,7 @@ def test_a_run_made_from_objects_needs_its_experiment_and_is_told_apart_by_them(
     with pytest.raises(ValueError, match=r"env was 'Cards\(stuck_after=8\)' and is now"):
         per.train(make(9), root)
     with per.load_run(root, make(8)) as run:
-        assert run.replay.stats() == run.metrics[-1]["replay"]
+        assert run.replay.num_frames() == run.metrics[-1]["env_steps"]
     assert len(report.load([tmp_path]).groups) == 2
 
 

@@ -71,8 +71,7 @@ def test_neither_a_failed_save_nor_a_diverged_model_replaces_a_checkpoint(
         weights.assign(weights * np.nan)
         with pytest.raises(FloatingPointError, match="diverged"):
             run.save()
-        assert sorted(tmp_path.glob("*/*-0*")) == before
-        run._best.export()
+        assert sorted(tmp_path.glob("checkpoints/*")) == before[:1]
     assert best_policy.load(tmp_path).meta["eval_return"] == 1000
 
 
@@ -86,7 +85,7 @@ def test_any_path_trains_resumes_evaluates_and_reports(cli, small_flags, tmp_pat
     code, output = cli("train", *flags, "--steps=4e2")
     assert (code, output[:7]) == (0, "Resumed")
     best = max(record["eval_return"] for record in metrics_file.read(root))
-    code, output = cli("eval", flags[0], f"--video={root}/a?b.gif")
+    code, output = cli("eval", flags[0], "--seed=1000003", f"--video={root}/a?b.gif")
     assert output.startswith(f"Mean return {best:.1f} ")
     assert cli("report", root, f"--output={root}/report.png")[0] == 0
     assert {"a?b.gif", "report.png"} <= {path.name for path in root.iterdir()}

@@ -8,9 +8,11 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import tensorflow as tf
+from tf_agents.policies.fixed_policy import FixedPolicy
+from tf_agents.specs import tensor_spec
 
-from per_tfagents.experiments import building, evaluation, folder, report
-from per_tfagents.experiments.config.experiment import load_config
+from per_tfagents.experiments import acting, building, evaluation, folder, report
+from per_tfagents.experiments.config.experiment import config_of, load_config
 from per_tfagents.experiments.folder import best_policy, metrics_file
 from tests.support import contents
 
@@ -103,7 +105,7 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
     frames = imageio.mimread(video)
     assert (len(frames), frames[0].shape) == (returns[0] + 1, (480, 720 + 400, 3))
     assert (
-        evaluation.evaluate(load_config(saved), tmp_path).mean()
+        evaluation.evaluate(load_config(saved), tmp_path, seed=1_000_003).mean()
         == best_policy.load(tmp_path).meta["eval_return"]
     )
 
@@ -122,6 +124,17 @@ def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
     run = train(open_run, tmp_path, "atari_bdqn", *settings)
     assert run.metrics[-1]["train_steps"] == 8
     assert run.metrics[-1]["loss"] >= 0
+
+
+def test_atari_is_evaluated_for_the_games_own_score(tmp_path):
+    """In Assault, each hit scores 21, and a policy that only fires hits within these steps."""
+    experiment = load_config("atari_bdqn", env="ALE/Assault-v5")
+    with config_of(experiment).active(), building.make_eval_env(experiment, 1) as env:
+        specs = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
+        fire = FixedPolicy(np.array(2, specs[1].dtype.as_numpy_dtype), *specs)
+        steps = list(acting.Evaluator(env, fire, 0, 300).play())
+    hits = sum(step.reward[0] for step, _ in steps)
+    assert steps[-1][1] == 21 * hits > 0
 
 
 def test_sac_is_evaluated_and_exported_greedily_and_a_target_ends_the_run(open_run, tmp_path):

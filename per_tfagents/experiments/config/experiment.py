@@ -265,9 +265,9 @@ def first_update_at(experiment: Experiment) -> float:
     return experiment.initial_steps + experiment.steps_per_call / experiment.updates_per_step
 
 
-def eval_seed(experiment: Experiment) -> int:
-    """Returns the seed of every evaluation."""
-    return experiment.seed + _EVALUATION_SEED_OFFSET
+def eval_seed(experiment: Experiment, *, after_training: bool = False) -> int:
+    """Returns the seed of training's evaluations, or of episodes that had no part in those."""
+    return experiment.seed + _EVALUATION_SEED_OFFSET * (1 + after_training)
 
 
 def env_name(experiment: Experiment) -> str:

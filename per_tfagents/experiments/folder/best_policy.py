@@ -25,6 +25,7 @@ from per_tfagents.agents import registry
 from per_tfagents.environments.interface import Interface
 from per_tfagents.experiments import masks
 from per_tfagents.experiments.folder import RunFolder, checkpoints
+from per_tfagents.experiments.folder.checkpoints import Best
 from per_tfagents.experiments.folder.serving import Serving, has_plain_keys
 
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
@@ -69,24 +70,15 @@ def load(root: Path) -> Export:
     Raises:
         ValueError: If there is none, or none intact.
     """
-    save = _newest(root)
-    with paths.plain_alias(save.path) as alias:
-        policy = tf.saved_model.load(str(alias))
-    if not save.meta.get("greedy"):
-        _make_greedy(policy)
-    return Export(policy, save.path, save.meta, *_specs(save))
-
-
-def _newest(root: Path) -> formats.Save:
     if _archive(root).is_empty():
         raise ValueError(f"{root} has no policy yet: one is saved with each checkpoint.")
-    return _archive(root).newest()
-
-
-def _specs(save: formats.Save) -> tuple[Trajectory, types.NestedSpec]:
-    with paths.plain_alias(save.path) as alias:
+    with _archive(root).reading() as save, paths.plain_alias(save.path) as alias:
+        policy = tf.saved_model.load(str(alias))
         specs = tensor_spec.from_pbtxt_file(str(alias / policy_saver.POLICY_SPECS_PBTXT))
-    return Trajectory(*specs["collect_data_spec"]), specs["policy_state_spec"]
+    if not save.meta.get("greedy"):
+        _make_greedy(policy)
+    data_spec = Trajectory(*specs["collect_data_spec"])
+    return Export(policy, save.path, save.meta, data_spec, specs["policy_state_spec"])
 
 
 def _make_greedy(policy: SavedPolicy) -> None:
@@ -107,17 +99,26 @@ def _make_greedy(policy: SavedPolicy) -> None:
 class BestPolicy:
     """The best policy of a run in progress.
 
-    An export takes seconds, so the best weights wait in memory for the next checkpoint.
+    An export takes seconds, so it follows each checkpoint, which holds the best weights too.
 
     Args:
         run_folder: The run's folder, whose best policy so far is the one to beat.
         agent: The agent in training.
         policy: Its greedy policy.
         interface: The environment's own values, which the export takes and gives.
+        saved: The best weights of the checkpoint that the run resumes from.
+
+    Attributes:
+        best: The best weights, unless only an export has them.
     """
 
     def __init__(
-        self, run_folder: RunFolder, agent: TFAgent, policy: TFPolicy, interface: Interface
+        self,
+        run_folder: RunFolder,
+        agent: TFAgent,
+        policy: TFPolicy,
+        interface: Interface,
+        saved: Best | None,
     ) -> None:
         self._interface = interface
         self._folder = run_folder
@@ -126,44 +127,45 @@ class BestPolicy:
         self._policy = policy
         self._variables = [*policy.variables(), agent.train_step_counter]
         self._saver: PolicySaver | None = None
-        self._waiting: list[np.ndarray] | None = None
-        self._best = {"eval_return": -np.inf}
+        self.best, self._exported_return = saved, -np.inf
         with contextlib.suppress(FileNotFoundError, ValueError):  # None, or none intact.
             self._resume(self._archive.newest())
 
     def _resume(self, save: formats.Save) -> None:
-        self._best = save.meta
+        self._exported_return = save.meta["eval_return"]
         self._link(save.path.name)
-        if save.version == 1:  # It needs TF-Agents to load, so its weights are exported again.
-            saved = load(self._folder.root).policy
-            weights = [v.numpy() for v in (*saved.model_variables, saved.train_step)]
+        if save.version == 1 and not self.best:  # It needs TF-Agents to load, so it is made again.
+            old = load(self._folder.root).policy
+            weights = [v.numpy() for v in (*old.model_variables, old.train_step)]
             if [w.shape for w in weights] == [tuple(v.shape) for v in self._variables]:
-                self._waiting = weights
+                self.best = Best(self._exported_return, save.meta["env_steps"], weights)
+                self._exported_return = -np.inf
 
     def offer(self, eval_return: float, env_steps: int) -> None:
-        """Keeps the policy's present weights, if `eval_return` is the best so far."""
-        if eval_return > self._best["eval_return"]:
-            self._best = {"eval_return": eval_return, "env_steps": env_steps}
-            self._waiting = [variable.numpy() for variable in self._variables]
+        """Keeps the policy's present weights, if they are finite and have the best return yet."""
+        if eval_return > max(self._exported_return, self.best[0] if self.best else -np.inf):
+            weights = [variable.numpy() for variable in self._variables]
+            if all(np.isfinite(each).all() for each in weights):
+                self.best = Best(eval_return, env_steps, weights)
 
     def export(self) -> None:
-        """Writes the best weights, if they are new. After an `OSError` they go on waiting."""
-        if self._waiting is None:
+        """Writes the best weights, if they are new. After an `OSError` they still are."""
+        if not (best := self.best) or best.eval_return <= self._exported_return:
             return
         current = [variable.numpy() for variable in self._variables]
-        meta = {**self._best, "greedy": True, "interface": self._interface.to_json()}
+        meta = {"eval_return": best.eval_return, "env_steps": best.env_steps, "greedy": True}
         try:
-            self._assign(self._waiting)
+            self._assign(best.weights)
             with (
                 _one_export,
-                self._archive.write(meta) as partial,
+                self._archive.write(meta | {"interface": self._interface.to_json()}) as partial,
                 checkpoints.tensorflow_writing(partial) as alias,
                 quiet.without_log_lines(*_EXPORT_NOTICES),
             ):
                 self._policy_saver().save(str(alias))
         finally:
             self._assign(current)
-        self._waiting = None
+        self._exported_return = best.eval_return
         self._link(partial.stem)
 
     def _assign(self, values: list[np.ndarray]) -> None:

@@ -1,11 +1,11 @@
-"""Saves and restores a run's agent, counters and replay, all of one moment."""
+"""Saves and restores a run's agent, best policy, counters and replay, all of one moment."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,14 @@ from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.saving import SIZES
 
 Counters = dict[str, Any]
+
+
+class Best(NamedTuple):
+    """The greedy policy's weights at its best evaluation so far."""
+
+    eval_return: float
+    env_steps: int
+    weights: list[np.ndarray]
 
 
 @contextlib.contextmanager
@@ -85,7 +93,7 @@ class Checkpoints:
         """Returns whether the run in `root` has any checkpoint, intact or not."""
         return not _archive(root).is_empty()
 
-    def save(self, counters: Counters) -> None:
+    def save(self, counters: Counters, best: Best | None) -> None:
         """Adds a checkpoint. If that fails, the earlier ones stay.
 
         Raises:
@@ -94,24 +102,34 @@ class Checkpoints:
         """
         assert self._replay is not None
         _require_finite(self._agent)
-        meta = {"settings": self._settings, "counters": counters}
+        meta: dict[str, Any] = {"settings": self._settings, "counters": counters}
+        meta |= {"best": best and best[:2], "replay_version": formats.REPLAY.version}
         if self._protected is not None:
             meta["dataset"] = self._protected.settings()
         with self._archive.write(meta) as path, tensorflow_writing(path) as alias:
             tf.train.Checkpoint(agent=self._agent).write(str(alias / "agent"))
+            if best:
+                np.savez(alias / "best.npz", *best.weights)
             (alias / "replay").mkdir()
             self._replay.write_state(alias / "replay")
             if self._protected is not None:
                 (alias / "dataset").mkdir()
                 self._protected.write_state(alias / "dataset")
 
-    def restore(self) -> Counters:
-        """Loads the newest intact checkpoint, and returns its counters. The buffer may be larger.
+    def restore(self) -> tuple[Counters, Best | None]:
+        """Loads the newest intact checkpoint, and returns the rest of it. The buffer may be larger.
 
         Raises:
             ValueError: If all are damaged, or it was saved with other settings.
         """
-        save = self._archive.newest()
+        with self._archive.reading() as save:
+            self._load(save)
+            if not save.meta.get("best"):
+                return save.meta["counters"], None
+            with np.load(save.path / "best.npz") as weights:
+                return save.meta["counters"], Best._make([*save.meta["best"], [*weights.values()]])
+
+    def _load(self, save: formats.Save) -> None:
         saved = save.meta["settings"]
         if self._replay is None:
             saved = {name: saved.get(name) for name in self._settings}
@@ -127,7 +145,7 @@ class Checkpoints:
         protected = self._protected if "dataset" in save.meta else None
         if protected is not None:
             archive.require_same(save.meta["dataset"], protected.settings(), save.path / "dataset")
-        counters: Counters = save.meta["counters"]
+        counters, version = save.meta["counters"], save.meta["replay_version"]
         self._create_optimizer_variables()
         with paths.plain_alias(save.path) as alias:
             status = tf.train.Checkpoint(agent=self._agent).read(str(alias / "agent"))
@@ -135,10 +153,9 @@ class Checkpoints:
                 status.assert_existing_objects_matched()
             status.expect_partial()
             if self._replay is not None:
-                self._replay.read_state(alias / "replay", save.version, saved if grows else None)
+                self._replay.read_state(alias / "replay", version, saved if grows else None)
             if protected is not None:
-                protected.read_state(alias / "dataset", save.version)
-        return counters
+                protected.read_state(alias / "dataset", version)
 
     def _create_optimizer_variables(self) -> None:
         """Traces a step, which makes them, so that all are restored and checked at once."""

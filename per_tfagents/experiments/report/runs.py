@@ -49,6 +49,8 @@ class Run:
         """Why it has fewer steps than it was to have, if it does."""
         if not self.steps < self._number(_STEPS):
             return None
+        if self.records and self.records[-1].get("ended_by_callback"):
+            return "ended early by a callback"
         if self.records and self.records[-1][RETURN] >= self._number("Experiment.target_return"):
             return "ended early at the target return"
         return "unfinished"
