@@ -84,5 +84,5 @@ setup(
             "ruff",
         ],
     },
-    entry_points={"console_scripts": ["per-tfagents = per_tfagents.cli.main:run"]},
+    entry_points={"console_scripts": ["per-tfagents = per_tfagents.cli:run"]},
 )

@@ -1,5 +1,5 @@
 """`python -m per_tfagents COMMAND`."""
 
-from per_tfagents.cli.main import run
+from per_tfagents.cli import run
 
 run()

@@ -3,9 +3,8 @@ import resource
 
 import gin
 import pytest
-from absl.testing import flagsaver
 
-from per_tfagents.cli import main
+from per_tfagents import cli as commands
 from per_tfagents.experiments import loop
 from per_tfagents.experiments.config.experiment import load_config
 from tests.support import processes
@@ -54,8 +53,10 @@ def cli(capsys, tmp_path, monkeypatch):
     def run(*arguments):
         gin.clear_config()
         capsys.readouterr()
-        with flagsaver.flagsaver():
-            code = main.execute(main.FLAGS(["per-tfagents", *map(str, arguments)]))
+        try:
+            code = commands.execute(commands.parse(["per-tfagents", *map(str, arguments)]))
+        except SystemExit as refusal:
+            code = refusal.code
         return code, "".join(capsys.readouterr())
 
     return run

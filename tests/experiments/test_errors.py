@@ -1,11 +1,15 @@
 """A mistake gets one line, and a fault in the user's own code keeps its traceback."""
 
+import re
+import shlex
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from per_tfagents.cli import main
+from per_tfagents.cli import parse
+from tests.support.processes import ROOT
 
 
 class Faulty(CartPoleEnv):
@@ -64,10 +68,35 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli, fault, function):
     )
 
 
-@pytest.mark.parametrize("name", ["steps", "checkpoint_every", "seed", "episodes", "port"])
-def test_a_count_on_the_command_line_may_have_an_exponent(name):
-    parser = main.FLAGS[name].parser
-    assert [parser.parse(text) for text in ("1e3", "2.5E3", "1_000")] == [1000, 2500, 1000]
-    for text in ("1.5", "nan", "inf", "1e999999", "many"):
-        with pytest.raises(ValueError, match="whole number"):
-            parser.parse(text)
+def test_a_count_on_the_command_line_may_have_an_exponent(cli):
+    counts = [parse(["", "train", f"--steps={text}"]).steps for text in ("1e3", "2.5E3", "1_000")]
+    assert counts == [1000, 2500, 1000]
+    for text in ("0", "1.5", "nan", "inf", "1e999999", "many"):
+        assert "no whole number from 1 on" in cli("train", f"--steps={text}")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --seeds=5", "unrecognized arguments: --seeds=5"),
+        ("train --step=5", "unrecognized arguments: --step=5"),
+        ("eval --root_dir=run --steps=5", "unrecognized arguments: --steps=5"),
+        ("learn", "required: --server_address"),
+        ("study --root_dir=", "--root_dir: it is empty"),
+        ("", "required: COMMAND"),
+    ],
+)
+def test_a_command_takes_only_its_own_flags(cli, line, message):
+    code, output = cli(*line.split())
+    assert (code, message in output) == (2, True)
+
+
+def test_every_documented_command_line_is_understood():
+    pages = "".join(
+        path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    )
+    lines = re.findall(
+        r"^[\w./]*per-tfagents \w(?:'[^']*'|[^#\n])*", pages.replace("\\\n", ""), re.M
+    )
+    commands = {parse(shlex.split(line)).command for line in lines}
+    assert len(commands) == 8

@@ -1,1 +1,0 @@
-"""The `per-tfagents` command: flags in, calls out."""
