@@ -147,9 +147,10 @@ def test_a_spawned_worker_knows_the_registered_id_and_every_binding():
     )
     options = {"batch_size": 2, "workers": 1, "worker_start_method": "spawn"}
     gin.parse_config("FACTOR = 2\npaying.factor = %FACTOR")
-    gin.bind_parameter("paying.amount", threading.Lock())
-    with pytest.raises(ValueError, match=r"paying\.amount cannot be sent to a worker"):
-        load("Short-v0", **options)
+    for unsendable in (threading.Lock(), [gin.config.parse_value("%FACTOR"), np.ones(1)]):
+        gin.bind_parameter("paying.amount", unsendable)
+        with pytest.raises(ValueError, match=r"paying\.amount cannot be sent to a worker"):
+            load("Short-v0", **options)
     gin.bind_parameter("paying.amount", np.arange(4))
     with load("Short-v0", gym_env_wrappers=[paying], **options) as env:
         steps = [(step.step_type[0], step.reward[0]) for step in play(env, 3)]

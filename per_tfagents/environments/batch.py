@@ -31,6 +31,7 @@ import gin
 import gymnasium
 import numpy as np
 import psutil
+import tensorflow as tf
 from absl import logging
 from tf_agents.environments.py_environment import PyEnvironment
 from tf_agents.trajectories import TimeStep
@@ -43,6 +44,7 @@ START_METHODS = ("fork", "spawn", "forkserver")
 _EXIT_SECONDS = 5.0
 _LEAST_START_SECONDS = 120.0
 _PR_SET_PDEATHSIG = 1
+_WRITABLE = gin.config.ConfigurableReference | str | int | float | None
 
 Make = Callable[[], PyEnvironment]
 
@@ -261,6 +263,8 @@ def _with_inheritance(make: Make, env_id: str) -> Make:
         try:
             if not any(gin.config.iterate_references(value)):
                 objects[tuple(key)] = cloudpickle.dumps(value)
+            elif not all(isinstance(leaf, _WRITABLE) for leaf in tf.nest.flatten(value)):
+                raise TypeError("it has both references and Python objects")
         except (TypeError, pickle.PicklingError) as error:
             raise ValueError(f"The binding {key} cannot be sent to a worker: {error}") from error
 
