@@ -1,11 +1,8 @@
 """Importing and installing, on the stack that runs the tests and on made-up others."""
 
-import concurrent.futures
 import gc
-import os
 import subprocess
 import sys
-import time
 import tracemalloc
 
 import numpy as np
@@ -14,7 +11,6 @@ import tensorflow as tf
 from tf_agents.specs import BoundedTensorSpec, tensor_spec
 
 from per_tfagents._compat import graphs, start_up, versions
-from per_tfagents._util import quiet
 from tests.support.processes import ROOT, Process, command
 
 on_current_tensorflow = pytest.mark.skipif(
@@ -72,6 +68,7 @@ def test_without_tf_agents_the_import_gives_the_command():
 @pytest.mark.parametrize("program", ["per-tfagents", "mine.py"])
 def test_only_the_command_pauses_the_garbage_collector_and_only_to_import(program, monkeypatch):
     monkeypatch.setattr(sys, "argv", [program])
+    monkeypatch.setenv("PER_TFAGENTS_VERBOSE", "1")  # This process keeps its standard error.
     with start_up.importing("0"):
         was_collecting = gc.isenabled()
     assert (was_collecting, gc.isenabled()) == (program == "mine.py", True)
@@ -91,15 +88,15 @@ import tensorflow as tf
 import per_tfagents as per
 from tensorflow.keras.layers import Dense
 assert isinstance(per.MlpFeatures(tf.TensorSpec([1])), Dense.__base__)
-replay = per.PrioritizedTFReplayBuffer(tf.TensorSpec([]), capacity=2)
-replay.add_items(tf.ones([1]))
+from tf_agents.utils.value_ops import discounted_return
+discounted_return(tf.ones([2, 1]), tf.ones([2, 1]), provide_all_returns=False)
 """
 
 
 def test_a_program_that_imports_tensorflow_first_gets_keras_2_and_no_notices():
     with Process("-c", AFTER_TENSORFLOW) as python:
         assert python.wait() == 0, python.output
-    notices = ("Gym has been unmaintained", "SyntaxWarning", "Compiled cluster", "XLA service")
+    notices = ("Gym has been unmaintained", "SyntaxWarning", "foldr")
     assert [notice for notice in notices if notice in python.output] == []
 
 
@@ -131,18 +128,6 @@ def make(*arguments):
     return subprocess.run(
         ["make", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
     )
-
-
-def test_threads_that_silence_xla_at_once_leave_standard_error_as_it_was():
-    def silence(seconds):
-        time.sleep(seconds)
-        with quiet.without_xla_banner():
-            time.sleep(0.1)
-
-    before = os.fstat(2).st_ino
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(silence, [0, 0.05]))
-    assert os.fstat(2).st_ino == before
 
 
 def test_make_says_when_there_is_no_suitable_python(tmp_path):

@@ -5,7 +5,6 @@ docs/performance.md has what each would cost through the public API.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -20,8 +19,6 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
-
-from per_tfagents._util import quiet
 
 # Ends one blocked call. TensorFlow has no public way to do that.
 CancellationManager: TypeAlias = cancelling.CancellationManager
@@ -178,13 +175,6 @@ def shape(value: tf.Tensor) -> tuple[int | None, ...] | None:
 def signature(values: Sequence[tf.Tensor]) -> tuple[Any, ...]:
     """Returns the dtypes and shapes of eager tensors, cheaply."""
     return tuple([(value._datatype_enum(), value._shape_tuple()) for value in values])
-
-
-@functools.cache
-def start_xla() -> None:
-    """Compiles a trivial program once, since XLA announces its first compilation at length."""
-    with tf.init_scope(), tf.device("CPU:0"), quiet.without_xla_banner():
-        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(0.0))
 
 
 def in_xla() -> bool:

@@ -7,23 +7,21 @@ import gc
 import importlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from per_tfagents._compat import keras_choice, versions
 from per_tfagents._util import quiet
 
 
-@contextlib.contextmanager
-def _hidden_from_the_collector() -> Iterator[None]:
-    """Keeps the garbage collector from ever visiting the enclosed imports' objects.
+def _is_command() -> bool:
+    """Returns whether this process is the `per-tfagents` command, under either of its names.
 
-    That saves a command about two seconds. A user's own program keeps its collector as it is.
+    The command cannot say so itself: Python imports the package, and so TensorFlow, before it.
     """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python is importing the package of the module that it will run.
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "per_tfagents"
+    return Path(program).name.removesuffix(".exe") == "per-tfagents"
 
 
 @contextlib.contextmanager
@@ -32,7 +30,7 @@ def importing(own_version: str) -> Iterator[None]:
 
     The command's `--version` is answered here, so that it is quick and works on a broken stack.
     """
-    is_command = quiet.launched_as_command()
+    is_command = _is_command()
     if is_command and "--version" in sys.argv[1:]:
         print(versions.describe(own_version))
         sys.exit(0)
@@ -44,6 +42,11 @@ def importing(own_version: str) -> Iterator[None]:
         if is_command:
             sys.exit(f"per-tfagents: {error}")
         raise
-    with quiet.imports(), _hidden_from_the_collector() if is_command else contextlib.nullcontext():
-        yield
-        importlib.import_module("per_tfagents._compat.spec_sampling").mend()
+    quiet.before_imports(is_command)
+    if is_command:  # It saves about two seconds if the collector never visits the imports' objects.
+        gc.disable()
+    yield
+    importlib.import_module("per_tfagents._compat.spec_sampling").mend()
+    if is_command:
+        gc.freeze()
+        gc.enable()

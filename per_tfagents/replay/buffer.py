@@ -16,7 +16,7 @@ from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 from typing_extensions import Self
 
-from per_tfagents._compat import forks, graphs
+from per_tfagents._compat import forks
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
 from per_tfagents.prioritization.state import PriorityState
@@ -48,7 +48,6 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         replay_buffer.ReplayBuffer.__init__(
             self, item_format.fields.spec, store.capacity, stateful_dataset=True
         )
-        graphs.start_xla()
         memory.warn_if_mappings_run_out()
         self.item_format = item_format
         self.store = store

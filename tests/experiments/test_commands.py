@@ -36,7 +36,8 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     empty.mkdir()
     (empty / "mine.py").write_text(
         "import gymnasium\n"
-        "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
+        "for _ in range(2):\n"
+        "    gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
     )
     as_a_users = {"PYTHONPATH": str(site), "XLA_FLAGS": "", "LD_PRELOAD": ""}
     options = {"cwd": empty, "env": as_a_users}
@@ -52,7 +53,8 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
         **options,
     ) as train:
         assert train.wait() == 0, train.output
-    lines = train.output.splitlines()
+    warning, _, *lines = train.output.splitlines()
+    assert "Overriding environment Mine-v0" in warning  # Gymnasium's warnings are not hidden.
     assert [line.split()[0] for line in lines] == ["Training", "step", "step"]
     root = empty / "runs/only_here/seed_0"
     assert (root / "policy/saved_model.pb").exists()
@@ -61,7 +63,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     best = max(record["eval_return"] for record in metrics_file.read(root))
     evaluate = command("eval", f"--root_dir={root}", "--seed=1000003", **options)
     assert evaluate.wait() == 0
-    assert evaluate.output.startswith(f"Mean return {best:.1f} ")
+    assert evaluate.output.splitlines()[-1].startswith(f"Mean return {best:.1f} ")
     code, output = cli("report", root, "--output=report.png")
     assert code == 0
     assert "only_here" in output
