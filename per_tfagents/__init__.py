@@ -32,6 +32,7 @@ with _start_up.importing(__version__):
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.experiments.api import load_run, train
     from per_tfagents.experiments.config.experiment import Experiment, load_config
+    from per_tfagents.experiments.goals import hindsight_for
     from per_tfagents.experiments.logged.reading import add_minari_dataset
     from per_tfagents.experiments.logged.recording import record_minari_dataset
     from per_tfagents.experiments.policy import Policy, load_policy
@@ -98,6 +99,7 @@ __all__ = [
     "c51_agent",
     "ddpg_agent",
     "dqn_agent",
+    "hindsight_for",
     "load_config",
     "load_policy",
     "load_run",

@@ -31,6 +31,7 @@ class Adapter(PyEnvironment):
         gym: The Gymnasium environment.
         observations: Converts its observations.
         actions: Converts its actions.
+        discount: The discount of each step that does not terminate.
     """
 
     def __init__(self, gym: Any, discount: float, seed: int | None, outer: spaces.Shape) -> None:
@@ -41,7 +42,7 @@ class Adapter(PyEnvironment):
             for name in ("observation", "action")
         )
         self._check_reward = spaces.checker(self.reward_spec(), "reward")
-        self._discount = checks.fraction("discount", discount)
+        self.discount = checks.fraction("discount", discount)
         self._info: Any = {}
         self.seed(seed)
 
@@ -125,7 +126,7 @@ class GymnasiumWrapper(Adapter):
         seen, reward, terminated, truncated, self._info = self.gym.step(action)
         self._over = bool(terminated or truncated)
         step_type = StepType.LAST if self._over else StepType.MID
-        return self._time_step(step_type, reward, 0.0 if terminated else self._discount, seen)
+        return self._time_step(step_type, reward, 0.0 if terminated else self.discount, seen)
 
     def _time_step(self, step_type: Any, reward: Any, discount: float, seen: Any) -> TimeStep:
         observation, reward = self._checked(seen, reward)
@@ -174,7 +175,7 @@ class VectorAdapter(Adapter):
         return TimeStep(
             np.where(first, StepType.FIRST, np.where(last, StepType.LAST, StepType.MID)),
             np.where(first, np.float32(0), reward),
-            np.where(first, 1, self._discount * ~terminated).astype(np.float32),
+            np.where(first, 1, self.discount * ~terminated).astype(np.float32),
             observation,
         )
 

@@ -22,13 +22,12 @@ from per_tfagents._compat import gin_state
 from per_tfagents._util import checks
 from per_tfagents.agents import factories, registry
 from per_tfagents.agents.factories import normalizer, observations, options
-from per_tfagents.environments import interface, suite_gymnasium, wrappers
+from per_tfagents.environments import interface, suite_gymnasium
 from per_tfagents.experiments import masks
 from per_tfagents.experiments.config import objects
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
 from per_tfagents.replay.reverb.buffer import PrioritizedReverbReplayBuffer
 
@@ -145,18 +144,6 @@ def _rows(experiment: Experiment) -> int:
 def items_per_step(experiment: Experiment) -> int:
     """Returns how many items an action makes."""
     return 1 + (0 if experiment.hindsight is None else experiment.hindsight.goals)
-
-
-def make_hindsight(experiment: Experiment, env: PyEnvironment) -> Hindsight | None:
-    """Returns the experiment's `Hindsight`, with the environment's functions where it has none."""
-    if (hindsight := experiment.hindsight) is None:
-        return None
-    functions = {
-        name: getattr(hindsight, name) or next(wrappers.attributes(env.prototype, name), None)
-        for name in ("compute_reward", "compute_terminated")
-    }
-    with gin_state.empty():
-        return dataclasses.replace(hindsight, **functions)
 
 
 def make_reverb_replay(

@@ -14,7 +14,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer
-from per_tfagents.experiments import acting, building, info_log
+from per_tfagents.experiments import acting, building, goals, info_log
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.folder.metrics_file import Record
@@ -34,7 +34,7 @@ def make_collector(
     td_error_fn = None
     if experiment.actor_priorities:
         td_error_fn = functools.partial(registry.adapter_for(agent).td_errors, agent)
-    hindsight = building.make_hindsight(experiment, env)
+    hindsight = experiment.hindsight and goals.hindsight_for(env, experiment.hindsight)
     observer = replay.observer(env.batch_size, td_error_fn=td_error_fn, hindsight=hindsight)
     return acting.Collector(env, agent.collect_policy, observer)
 

@@ -108,7 +108,9 @@ class Trainer:
             self._evaluator.returns()
             info_log.check_keys(self._evaluator.last_infos, experiment.log_info)
         self._dataset = dataset = (
-            RunDataset(experiment, agent, eval_env, bool(servers)) if experiment.dataset else None
+            RunDataset(experiment, agent, eval_env, bool(servers), Checkpoints.exist(root))
+            if experiment.dataset
+            else None
         )
         role = "learn" if servers else "train"
         self.folder = self._folder_resources.enter_context(folder.RunFolder(root, role))

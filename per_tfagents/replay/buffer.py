@@ -152,6 +152,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         terminated: npt.ArrayLike,
         truncated: npt.ArrayLike,
         *,
+        discount: float = 1.0,
         hindsight: Hindsight | None = None,
         verbose: bool = True,
     ) -> None:
@@ -168,6 +169,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             next_observations: What each action led to.
             terminated: `[N]` flags: nothing can follow, so no value is bootstrapped.
             truncated: `[N]` flags: the episode was only cut off.
+            discount: That of each step that does not terminate, as for `suite_gymnasium.load`.
             hindsight: Also adds the episodes with other goals.
             verbose: Whether a long import shows a progress bar.
 
@@ -182,6 +184,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             "next_observations": next_observations,
             "terminated": terminated,
             "truncated": truncated,
+            "discount": discount,
         }
         self.add_transition_groups(lambda: [arrays], hindsight, verbose)
 

@@ -1,24 +1,25 @@
-"""Hindsight experience replay (Andrychowicz et al. 2017): episodes again, with other goals."""
+"""Hindsight experience replay (Andrychowicz et al. 2017): its functions, and their check."""
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gin
 import numpy as np
 import tensorflow as tf
 
 from per_tfagents._util import checks, limits
-from per_tfagents.replay.items.item_format import FIRST, LAST, MID, ItemFormat
-from per_tfagents.replay.items.windows import Leaves, Row, Window
+from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.items.windows import Leaves
 
-GoalFunction = Callable[[Any, Any, dict[str, Any]], Any]
+GoalFunction = Callable[[Any, Any, Any], Any]
+Info = Mapping[str, Any]
 _KEYS = ("achieved_goal", "desired_goal")
-_CHECKED_EPISODES = 10
-_CHUNK_BYTES = 1 << 24
+_COMPARED_ROWS = 5000  # For this many rows, a function is called both singly and on batches.
+_NUDGES = 32  # The tries at undoing the rounding of a pair of goals.
+_TELLING_ENDS = 5
 
 
 @gin.configurable
@@ -27,17 +28,19 @@ class Hindsight:
     """Stores each action again, as if a state that was reached had been the goal.
 
     Observations must be dicts with `achieved_goal` and `desired_goal`. The two functions take
-    `(achieved_goal, desired_goal, info)`, with a leading batch axis and an empty `info`, and return
-    a value for each row. In a run they default to the environment's own.
+    `(achieved_goal, desired_goal, info)`, for one step or, with an array of infos, for a batch. In
+    a run they default to the environment's own. An episode is refused unless they give its real
+    rewards and its end.
 
     Args:
         compute_reward: Gives the reward for reaching `achieved_goal`.
-        compute_terminated: Says whether reaching it ends the episode. With None, no goal does, and
-            each step keeps its discount.
+        compute_terminated: Says whether reaching it ends the episode. With None, no goal does.
         strategy: Where a new goal comes from: a state after the action ("future"), the episode's
             last state ("final"), or any state that an action of the episode led to ("episode").
         goals: The number of further items for each action. With "final" they are all the same.
         seed: Seeds the choice of goals. None follows `np.random.seed`.
+        get_info: Called after each action, it returns that step's `info`, or a list with each
+            environment's. With None, `info` is empty. A run and `hindsight_for` set it.
 
     Raises:
         ValueError: If an argument is wrong.
@@ -48,9 +51,10 @@ class Hindsight:
     strategy: str = "future"
     goals: int = 4
     seed: int | None = None
+    get_info: Callable[[], Info | Sequence[Info]] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("compute_reward", "compute_terminated"):
+        for name in ("compute_reward", "compute_terminated", "get_info"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise ValueError(f"{name} must be a function, got {getattr(self, name)!r}.")
         checks.one_of("strategy", self.strategy, ("future", "final", "episode"))
@@ -59,29 +63,105 @@ class Hindsight:
             object.__setattr__(self, "seed", checks.integer("seed", self.seed, 0))
 
 
-def goal_steps(
-    strategy: str, starts: np.ndarray, last: int, random: np.random.Generator
-) -> np.ndarray:
-    """Returns, for each action in `starts`, the step whose state becomes its goal.
+class Pairs(NamedTuple):
+    """The arguments of a function for N rows. A goal has an `[N, ...]` array for each field."""
 
-    Args:
-        strategy: As for `Hindsight`.
-        starts: `[N]` indices of actions. Action t leads from step t to step t + 1.
-        last: The index of the episode's last step.
-        random: The source of the choices.
-    """
-    first: dict[str, np.ndarray | int] = {"future": starts + 1, "final": last, "episode": 1}
-    return random.integers(first[strategy], last + 1, len(starts))
+    achieved: Leaves
+    desired: Leaves
+    infos: np.ndarray
+
+    def take(self, index: Any) -> Pairs:
+        """Returns a copy of some rows."""
+        achieved, desired = ([x[index].copy() for x in goal] for goal in self[:2])
+        return Pairs(achieved, desired, self.infos[index])
+
+
+def _close(first: np.ndarray | float, second: np.ndarray | float) -> np.ndarray:
+    return np.abs(first - second) <= 1e-6 + 1e-4 * np.abs(second)
+
+
+class _Function:
+    """One of the two functions. It gets batches only while they give what single rows give."""
+
+    def __init__(self, name: str, function: GoalFunction | None, goal_spec: Any) -> None:
+        self.name, self.function = name, function
+        self._spec, self._is_nested = goal_spec, tf.nest.is_nested(goal_spec)
+        self._ways = [self._together, self._singly]
+        self._rows_to_compare = _COMPARED_ROWS
+
+    def _call(self, pairs: Pairs) -> np.ndarray:
+        assert self.function is not None
+        achieved, desired = (
+            tf.nest.pack_sequence_as(self._spec, goal) if self._is_nested else goal[0]
+            for goal in pairs[:2]
+        )
+        return np.asarray(self.function(achieved, desired, pairs.infos), float)
+
+    def _together(self, pairs: Pairs) -> np.ndarray:
+        return self._call(pairs.take(np.s_[:])).reshape(len(pairs.infos))
+
+    def _singly(self, pairs: Pairs) -> np.ndarray:
+        return np.array([self._call(pairs.take(row)).item() for row in range(len(pairs.infos))])
+
+    def __call__(self, pairs: Pairs) -> np.ndarray:
+        """Returns the `[N]` values as floats, which are 0 if there is no function."""
+        if self.function is None:
+            return np.zeros(len(pairs.infos))
+        results, failure = {}, None
+        for way in self._ways:
+            try:
+                values = results[way] = way(pairs)
+            except Exception as error:  # noqa: BLE001
+                failure = error
+            if results and self._rows_to_compare <= 0:
+                break
+        if not results:
+            if self.name == "compute_terminated" and isinstance(failure, NotImplementedError):
+                self.function = None
+                return self(pairs)
+            hint = "" if any(pairs.infos) else " These steps came with no info."
+            raise ValueError(
+                f"{self.name}(achieved_goal, desired_goal, info) must return one number for a pair "
+                f"of goals, but that failed with {failure!r}.{hint}"
+            ) from failure
+        if not np.isfinite(values).all():
+            raise ValueError(f"{self.name} returned a value that is not finite.")
+        if self._rows_to_compare > 0:
+            self._rows_to_compare -= len(values)
+            self._ways = [way for way in results if _close(results[way], values).all()]
+        return values
+
+    def misfits(self, real: np.ndarray, pairs: Pairs, later_goal: Leaves) -> np.ndarray:
+        """Returns the indices of the real steps whose values the function does not give.
+
+        It may give one for goals within rounding of those stored, or for the goal shown next.
+        """
+        wrong = np.flatnonzero(~_close(self(pairs), real))
+        if wrong.size and self.function is not None:
+            self._rows_to_compare = max(self._rows_to_compare, 1)
+            wrong = np.flatnonzero(~_close(self(pairs), real))
+        for goal in (pairs.desired, later_goal):
+            if wrong.size and self.function is not None:
+                near = pairs._replace(desired=goal).take(wrong.repeat(_NUDGES))
+                random = np.random.default_rng(0)
+                for x, y in zip(near.achieved, near.desired, strict=True):
+                    if x.dtype.kind == "f":
+                        steps = random.uniform(-16, 16, x.shape) * (x != y)
+                        x += steps * np.finfo(x.dtype).eps * np.maximum(abs(x), abs(y))
+                values = self(near).reshape(-1, _NUDGES)
+                nearest = real[wrong].clip(values.min(1), values.max(1))
+                wrong = wrong[~_close(nearest, real[wrong])]
+        return wrong
 
 
 class GoalFunctions:
     """The user's two functions, applied to the goal fields of a spec and checked.
 
-    A goal is a list with an `[N, ...]` array for each of its fields.
-
     Attributes:
         achieved: The indices of the achieved goal's fields.
         desired: Those of the desired goal's.
+        reward: Maps `Pairs` to their rewards.
+        terminated: Maps them to 1 where they end an episode, and otherwise to 0.
     """
 
     def __init__(self, item_format: ItemFormat, hindsight: Hindsight) -> None:
@@ -112,186 +192,51 @@ class GoalFunctions:
                 "Hindsight needs compute_reward(achieved_goal, desired_goal, info), such as "
                 "env.unwrapped.compute_reward."
             )
-        self._hindsight = hindsight
-        self._structure = observation["achieved_goal"]
-        # No axis of a goal has this length, so a function that reduces the wrong one is noticed.
-        count = 2 + max([0, *(size for shape in shapes[0] for size in shape)])
-        probe = [
-            np.zeros((count, *fields.all[i].shape), fields.all[i].dtype) for i in self.achieved
-        ]
-        with np.errstate(all="ignore"):
-            self.rewards(probe, probe)
-            self.terminations(probe, probe)
-
-    @property
-    def can_terminate(self) -> bool:
-        """Whether a goal can end an episode."""
-        return self._hindsight.compute_terminated is not None
-
-    def _call(self, name: str, achieved: Leaves, desired: Leaves) -> np.ndarray:
-        goals = [tf.nest.pack_sequence_as(self._structure, list(x)) for x in (achieved, desired)]
-        return np.asarray(getattr(self._hindsight, name)(*goals, {}))
-
-    def _one_for_each(self, name: str, values: np.ndarray, count: int) -> np.ndarray:
-        if values.shape != (count,):
-            raise ValueError(
-                f"{name} was given a batch of {count} goals, and must return shape ({count},), but "
-                f"returned shape {values.shape}. Reduce over the last axis only."
-            )
-        return values
-
-    def rewards(self, achieved: Leaves, desired: Leaves) -> np.ndarray:
-        """Returns the `[N]` rewards."""
-        values = self._call("compute_reward", achieved, desired)
-        return self._one_for_each("compute_reward", values, len(achieved[0]))
-
-    def terminations(self, achieved: Leaves, desired: Leaves) -> np.ndarray:
-        """Returns whether each of the N pairs ends an episode."""
-        name, count = "compute_terminated", len(achieved[0])
-        if not self.can_terminate:
-            return np.zeros(count, bool)
-        values = self._call(name, achieved, desired)
-        if not values.ndim:  # Gymnasium-Robotics' own take only one goal at a time.
-            rows = ([[x[i] for x in part] for part in (achieved, desired)] for i in range(count))
-            values = np.array([self._call(name, *row) for row in rows])
-        return self._one_for_each(name, values, count).astype(bool)
-
-
-class Relabeller:
-    """Keeps the open episodes of `num_envs` environments, and relabels each when it ends."""
-
-    def __init__(self, item_format: ItemFormat, hindsight: Hindsight, num_envs: int) -> None:
-        self._format = item_format
-        self._hindsight = hindsight
-        self._functions = GoalFunctions(item_format, hindsight)
-        seed = np.random.randint(2**31) if hindsight.seed is None else hindsight.seed
-        self._random = np.random.default_rng(seed)
-        self._reward = item_format.fields.index("reward")
-        self._next_step_type = item_format.fields.index("next_step_type")
-        self._episodes: list[list[Leaves]] = [[] for _ in range(num_envs)]
-        self._checks_left = _CHECKED_EPISODES
-        self._usual_discount = 1.0
-
-    def push(self, leaves: Leaves, axes: int) -> list[Window]:
-        """Takes a step of each environment. Returns the windows of the episodes that it ends."""
-        count, fields = len(self._episodes), self._format.fields.all
-        copies = [x.reshape(count, *f.shape).copy() for x, f in zip(leaves, fields, strict=True)]
-        windows = []
-        for env, step_type in enumerate(copies[self._format.step_type].tolist()):
-            if step_type == FIRST:
-                windows += self._end(env, axes)
-            self._episodes[env].append([leaf[env] for leaf in copies])
-            if step_type == LAST:
-                windows += self._end(env, axes)
-        return windows
-
-    def end_episodes(self, axes: int) -> list[Window]:
-        """Ends the open episodes at their last known observation, and returns their windows."""
-        return [window for env in range(len(self._episodes)) for window in self._end(env, axes)]
-
-    def forget(self) -> None:
-        """Drops the open episodes."""
-        self._episodes = [[] for _ in self._episodes]
-
-    def _end(self, env: int, axes: int) -> list[Window]:
-        steps, self._episodes[env] = self._episodes[env], []
-        if len(steps) < 2:
-            return []
-        item_format, last = self._format, len(steps) - 1
-        episode = [np.array(column) for column in zip(*steps, strict=True)]
-        fails = self._ends_whatever_the_goal(episode)
-        discounts = episode[item_format.discount][:last]
-        self._usual_discount = discounts.max() or self._usual_discount
-        self._check_rewards(episode)
-        starts = np.arange(0, last, item_format.stride).repeat(self._hindsight.goals)
-        goals = goal_steps(self._hindsight.strategy, starts, last, self._random)
-        size = max(_CHUNK_BYTES // (item_format.length * sum(x[0].nbytes for x in episode)), 1)
-        windows = []
-        for at in range(0, len(starts), size):
-            part = slice(at, at + size)
-            leaves, lengths = self._relabel(episode, starts[part], goals[part], fails)
-            windows += self._windows(leaves, lengths, starts[part], axes)
-        return windows
-
-    def _own_goals(self, episode: Leaves, actions: slice) -> tuple[Leaves, Leaves]:
-        """Returns what those actions achieved, and what was desired when they were taken."""
-        achieved = [episode[index][1:][actions] for index in self._functions.achieved]
-        return achieved, [episode[index][:-1][actions] for index in self._functions.desired]
-
-    def _ends_whatever_the_goal(self, episode: Leaves) -> bool:
-        """Returns whether the episode terminated, and not because its own goal was reached."""
-        if episode[self._format.discount][-2]:
-            return False
-        return not self._functions.terminations(*self._own_goals(episode, np.s_[-1:]))[0]
-
-    def _check_rewards(self, episode: Leaves) -> None:
-        """Warns once if the function does not give the rewards that the environment gave."""
-        if self._checks_left:
-            self._checks_left -= 1
-            ours = self._functions.rewards(*self._own_goals(episode, np.s_[:]))
-            # A few can differ at a threshold, since the goals have been rounded to float32.
-            if np.mean(~np.isclose(ours, episode[self._reward][:-1], 1e-3, 1e-4)) > 0.1:
-                self._checks_left = 0
-                warnings.warn(
-                    "For an episode's own goal, compute_reward gives other rewards than the "
-                    "environment gave, so relabelled items follow another reward than real ones. "
-                    "Does a wrapper change the rewards or the goals?",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-
-    def _relabel(
-        self, episode: Leaves, starts: np.ndarray, goals: np.ndarray, fails: bool
-    ) -> tuple[Leaves, np.ndarray]:
-        """Returns N windows as `[N, T, ...]` fields, and how many steps of each are real."""
-        item_format, functions, last = self._format, self._functions, len(episode[0]) - 1
-        at = np.minimum(starts[:, None] + np.arange(item_format.length), last)
-        leaves = [leaf[at] for leaf in episode]
-        for achieved, desired in zip(functions.achieved, functions.desired, strict=True):
-            leaves[desired][...] = episode[achieved][goals][:, None]
-
-        acts = at < last
-        reached = [episode[index][at[acts] + 1] for index in functions.achieved]
-        wanted = [leaves[index][acts] for index in functions.desired]
-        leaves[self._reward][acts] = functions.rewards(reached, wanted)
-        if not np.isfinite(leaves[self._reward][acts]).all():
-            raise ValueError("compute_reward returned a reward that is not finite.")
-        terminal = (at == last - 1) & fails
-        terminal[acts] |= functions.terminations(reached, wanted)
-        leaves[item_format.discount][acts] = np.where(
-            terminal[acts], 0, self._discounts(leaves)[acts]
+        self.reward, self.terminated = (
+            _Function(name, getattr(hindsight, name), observation["achieved_goal"])
+            for name in ("compute_reward", "compute_terminated")
         )
-        leaves[self._next_step_type][...] = np.where(terminal | (at == last - 1), LAST, MID)
+        self._columns = fields.index("reward"), item_format.discount
+        # How near steps came to their goal, as their reward less that of being exactly on it.
+        self._nearest_that_went_on = -np.inf
+        self._nearer_ends: list[float] = []
 
-        is_over = ~acts | (np.cumsum(terminal, 1) - terminal > 0)
-        boundary = {
-            item_format.step_type: LAST,
-            self._next_step_type: FIRST,
-            self._reward: 0,
-            item_format.discount: 1,
-        }
-        for index, value in boundary.items():
-            leaves[index][is_over] = value
-        return leaves, np.minimum((~is_over).sum(1) + 1, item_format.length)
+    def check(self, episode: Leaves, infos: np.ndarray) -> bool:
+        """Returns whether a real episode terminated, and not because of its goal.
 
-    def _discounts(self, leaves: Leaves) -> np.ndarray:
-        """Returns the discounts that the steps have unless they terminate."""
-        discounts = leaves[self._format.discount]
-        ended = (discounts == 0) & (leaves[self._next_step_type] == LAST)
-        return np.where(ended, self._usual_discount, discounts)
+        Raises:
+            ValueError: If the functions do not give the episode's own rewards and end.
+        """
+        achieved, later = ([episode[i][1:] for i in x] for x in (self.achieved, self.desired))
+        pairs = Pairs(achieved, [episode[i][:-1] for i in self.desired], infos[:-1])
+        rewards, discounts = (episode[index][:-1].astype(float) for index in self._columns)
+        if (wrong := self.reward.misfits(rewards, pairs, later)).size:
+            raise ValueError(
+                f"compute_reward gives {self.reward(pairs)[wrong[0]]:g} for a real step whose "
+                f"reward was {rewards[wrong[0]]:g}. If a wrapper changes the rewards or the goals, "
+                "give it a compute_reward that does the same. In a loop of your own, "
+                "hindsight_for(env) gives the function the environment's own info and goals."
+            )
+        ended = np.zeros(len(rewards))
+        ended[-1] = discounts[-1] == 0
+        wrong = self.terminated.misfits(ended, pairs, later)
+        if not ended[wrong].all():
+            raise ValueError("compute_terminated is true at a real step that did not terminate.")
+        if self._nearest_that_went_on < 0:
+            nearness = rewards - self.reward(pairs._replace(desired=achieved))
+            self._refuse_ends_at_goals(nearness[ended == 0], nearness[wrong])
+        return bool(wrong.size)
 
-    def _windows(
-        self, leaves: Leaves, lengths: np.ndarray, starts: np.ndarray, axes: int
-    ) -> list[Window]:
-        item_format, count = self._format, len(starts)
-        flat = [leaf.reshape(count * item_format.length, *leaf.shape[2:]) for leaf in leaves]
-        rows = item_format.packer.pack(flat, len(flat[0]), 0, axes)
-        firsts = [leaf[:, 0] for leaf in leaves]
-        ages = range(item_format.history, 0, -1)
-        earlier = [item_format.packer.pack(firsts, count, age, axes)[:, None] for age in ages]
-        rows = np.concatenate([*earlier, rows.reshape(count, item_format.length, -1)], 1)
-        sizes = (lengths + item_format.history).tolist()
-        return [
-            Window([*map(Row, item[:size])], start)
-            for item, size, start in zip(rows, sizes, starts.tolist(), strict=True)
-        ]
+    def _refuse_ends_at_goals(self, went_on: np.ndarray, unexplained: np.ndarray) -> None:
+        """Raises `ValueError` if the steps that came nearest to their goal all terminated."""
+        best = self._nearest_that_went_on = went_on.max(initial=self._nearest_that_went_on)
+        ends = sorted([*self._nearer_ends, *unexplained])[-_TELLING_ENDS:]
+        ends = self._nearer_ends = [x for x in ends if x > best and not _close(best, x)]
+        # One end tells, if it is on the goal and no function says that the goal was not its cause.
+        arrived = ends and self.terminated.function is None and ends[-1] > -1e-6
+        if best > -np.inf and (arrived or len(ends) == _TELLING_ENDS):
+            raise ValueError(
+                "The environment terminates when its goal is reached, but no compute_terminated "
+                "says so, and relabelled arrivals would not end. Give the environment or Hindsight "
+                "a compute_terminated(achieved_goal, desired_goal, info), and start anew."
+            )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -17,10 +16,11 @@ from per_tfagents._compat import forks, graphs
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import updates
 from per_tfagents.replay.datasets import as_written
-from per_tfagents.replay.hindsight import Hindsight, Relabeller
+from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.fields import Fields
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.items.windows import Leaves, StepStreams, Window
+from per_tfagents.replay.relabelling import Relabeller
 from per_tfagents.replay.store import Store
 
 FirstPriorities = Callable[[Sequence[Window]], np.ndarray]
@@ -28,7 +28,7 @@ TdErrorFn = Callable[[types.NestedTensor], tf.Tensor]
 
 
 class ReusedArrayCheck:
-    """Warns once if an observation arrives in the same memory as the one before, changed.
+    """Refuses an observation that arrives in the same memory as the one before, changed.
 
     A driver calls its observers after the next step has been taken. An environment that writes each
     observation over the last has by then replaced the one that belongs to the action.
@@ -37,26 +37,21 @@ class ReusedArrayCheck:
     def __init__(self, fields: Fields) -> None:
         names = enumerate(field.name for field in fields.all)
         self._names = {index: name for index, name in names if name.startswith("observation")}
-        self._last: Leaves | None = None
-        self._contents: dict[int, bytes] = {}
+        self._last: dict[int, tuple[np.ndarray, bytes | None]] = {}
 
     def __call__(self, leaves: Leaves) -> None:
         """Compares a step's arrays with those of the step before."""
-        last, self._last = self._last, leaves
         for index, name in self._names.items():
-            if last is None or not _same_memory(last[index], leaves[index]):
-                continue
-            contents = leaves[index].tobytes()
-            if self._contents.setdefault(index, contents) != contents:
-                self._names = {}
-                warnings.warn(
+            array, contents = leaves[index], leaves[index].tobytes()
+            last, before = self._last.get(index, (array, contents))
+            if before != contents and _same_memory(last, array):
+                self._last[index] = array, None  # It stays refused, whatever it holds next.
+                raise ValueError(
                     f"Field '{name}' arrived in the same array as in the step before, with new "
-                    "values. A driver's environment must return a copy of its observation, or "
-                    "every stored observation is that of the step after its action.",
-                    RuntimeWarning,
-                    stacklevel=3,
+                    "values, so each action would be stored with the observation after it. Return "
+                    "a copy of the observation, or load the environment with suite_gymnasium."
                 )
-                return
+            self._last[index] = array, contents
 
 
 def _same_memory(first: np.ndarray, second: np.ndarray) -> bool:
@@ -98,7 +93,8 @@ class Observer:
 
         Raises:
             ValueError: If the step does not fit the spec, or breaks a frame stack. It is not
-                stored, and the observer stays usable.
+                stored, and the observer stays usable. If it reuses an observation's array, the
+                open episodes are dropped too. Also if hindsight's functions do not fit an episode.
             RuntimeError: If the observer or its buffer is closed.
             ReplayTimeoutError: If a Reverb server holds the write up for too long.
         """
@@ -106,7 +102,11 @@ class Observer:
             self._trace(trajectory)
             return ()
         leaves = self._fields.arrays(trajectory, self._outer)
-        self._check_reuse(leaves)
+        try:
+            self._check_reuse(leaves)
+        except ValueError:
+            self._recorder.forget()
+            raise
         self._recorder.record(leaves)
         return None
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from per_tfagents._util import checks
 from per_tfagents.replay.items.fields import Field
 from per_tfagents.replay.items.item_format import FIRST, LAST, MID, ItemFormat
 from per_tfagents.replay.items.windows import Leaves
@@ -79,6 +80,7 @@ class Transitions:
 
     def __init__(self, item_format: ItemFormat, arrays: Mapping[str, Any]) -> None:
         self._format = item_format
+        self._discount = checks.fraction("discount", arrays.get("discount", 1.0))
         parts = {
             "observations": "observation",
             "next_observations": "observation",
@@ -166,7 +168,7 @@ class Transitions:
             acting = self._fill(chunk.observations | chunk.others, count)
             acting[item_format.step_type][:] = np.where([starts_episode, *ends[:-1]], FIRST, MID)
             acting[next_step_type][:] = np.where(ends, LAST, MID)
-            acting[item_format.discount].T[...] = ~chunk.terminated
+            acting[item_format.discount].T[...] = self._discount * ~chunk.terminated
             last = {index: values[ends] for index, values in chunk.next_observations.items()}
             boundary = self._fill(last, int(ends.sum()))
             boundary[item_format.step_type][:] = LAST

@@ -9,10 +9,13 @@ import minari
 import numpy as np
 import portpicker
 import pytest
+from tf_agents.drivers.py_driver import PyDriver
+from tf_agents.policies.random_py_policy import RandomPyPolicy
 
 import per_tfagents as per
 from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments.distributed import actor, server
+from per_tfagents.experiments.logged import reading
 from tests import tasks
 from tests.episodes import SPEC, contents
 
@@ -28,6 +31,101 @@ def datasets(tmp_path, monkeypatch):
 
 def bits(count):
     return f"suite_gymnasium.load.gym_kwargs = {{'bits': {count}}}"
+
+
+class Corridor(gymnasium.Env):
+    """Six steps among the cells 3 to 6. A miss costs the goal's number, and a bump 10 more."""
+
+    action_space = gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.Dict(
+        dict.fromkeys(("achieved_goal", "desired_goal"), gymnasium.spaces.Discrete(4, start=3))
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._seen = dict(
+            zip(self.observation_space, self.np_random.integers(3, 7, 2), strict=True)
+        )
+        self._cost, self._steps, self._info = 10, 0, {}
+        return self._seen, self._info
+
+    def step(self, action):
+        wanted = self._seen["achieved_goal"] + 2 * action - 1
+        self._seen["achieved_goal"], self._steps = np.clip(wanted, 3, 6), self._steps + 1
+        self._info["bumped"] = not 3 <= wanted <= 6
+        reward = self.compute_reward(*self._seen.values(), self._info)
+        return self._seen, reward, False, self._steps == 6, self._info
+
+    def compute_reward(self, achieved, desired, info):
+        return -desired * (achieved != desired) - self._cost * info["bumped"]
+
+    def compute_terminated(self, achieved, desired, info):
+        raise NotImplementedError  # As that of Gymnasium-Robotics' GoalEnv does.
+
+
+def assert_corridor_rewards(replay):
+    items = replay.gather_all()
+    cells, goals = (items.observation[key].numpy() + 3 for key in Corridor.observation_space)
+    bumped, missed = cells[:, 0] == cells[:, 1], cells[:, 1] != goals[:, 0]
+    np.testing.assert_array_equal(items.reward[:, 0], -goals[:, 0] * missed - 10 * bumped)
+    assert (len(cells), bumped.any()) == (5 * 24, True)
+    return items
+
+
+def test_hindsight_gets_what_the_environment_gave_in_a_loop_of_ones_own(in_graph_buffer):
+    env = per.suite_gymnasium.load(Corridor, seed=0)
+    policy = RandomPyPolicy(env.time_step_spec(), env.action_spec(), seed=0)
+    replay = in_graph_buffer(policy.collect_data_spec, capacity=200)
+    observer = replay.observer(hindsight=per.hindsight_for(env))
+    PyDriver(env, policy, [observer], max_episodes=4).run(env.reset())
+    assert_corridor_rewards(replay)
+
+
+def test_hindsight_gets_what_the_environment_gave_from_workers_and_datasets(tmp_path):
+    settings = SHORT | {"env": Corridor, "hindsight": per.Hindsight(), "steps": 24, "num_envs": 1}
+    experiment = per.load_config("ddqn", PLAIN, **settings, env_workers=1)
+    with per.train(experiment, tmp_path / "run", verbose=False) as run:
+        assert_corridor_rewards(run.replay)
+    per.record_minari_dataset(tmp_path / "run", "corridor-v0", 4, experiment=experiment)
+    settings |= {"dataset": "corridor-v0", "dataset_use": "offline"}
+    experiment = per.load_config(
+        "ddqn", [*PLAIN, "suite_gymnasium.load.discount = 0.5"], **settings
+    )
+    with per.train(experiment, tmp_path / "offline", verbose=False) as run:
+        assert set(assert_corridor_rewards(run.replay).discount[:, 0].numpy()) == {0.5}
+
+
+class Pixels(tasks.Everything):
+    observation_space = gymnasium.spaces.Dict(
+        frames=gymnasium.spaces.Box(0, 255, (36, 36, 4), np.uint8),
+        grid=gymnasium.spaces.Box(0, 255, (7, 7, 3), np.uint8),
+        bits=gymnasium.spaces.Box(0, 1, (5,), np.uint8),
+    )
+
+
+def test_recorded_pixels_are_exact(tmp_path):
+    experiment = per.load_config("ddqn", PLAIN, **SHORT | {"env": Pixels, "steps": 1})
+    per.train(experiment, tmp_path / "run", verbose=False).close()
+    per.record_minari_dataset(tmp_path / "run", "pixels-v0", 1, seed=3, experiment=experiment)
+    env = Pixels()
+    seen = [env.reset(seed=3)[0], *(env.step(0)[0] for _ in range(3))]
+    for key, frames in minari.load_dataset("pixels-v0")[0].observations.items():
+        np.testing.assert_array_equal(frames, [each[key] for each in seen], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_dataset_says_whether_it_is_of_the_same_task():
+    make, clip = gymnasium.make, gymnasium.wrappers.ClipReward
+    dataset = minari.create_dataset_from_buffers("swing-v0", [], env=make("Pendulum-v1", g=10))
+    same = make("Pendulum-v1", max_episode_steps=5, render_mode="rgb_array")
+    reading.require_same_task(dataset, gymnasium.wrappers.RecordEpisodeStatistics(same))
+    for env, message in [
+        (make("Acrobot-v1"), "it is of Pendulum-v1, not Acrobot-v1"),
+        (make("Pendulum-v1", g=2), "it has g = 10, not 2"),
+        (clip(same, -1, 1), r"reward wrappers = \[\], not .*ClipReward"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            reading.require_same_task(dataset, env)
 
 
 def test_hindsight_learns_to_flip_bits_that_chance_would_not(tmp_path):
@@ -47,7 +145,7 @@ def test_fetch_reach_is_relabelled_with_its_own_reward(tmp_path):
         items = run.replay.gather_all()
     goals = items.observation["achieved_goal"][:, 1] - items.observation["desired_goal"][:, 0]
     np.testing.assert_array_equal(items.reward[:, 0], -1.0 * (np.linalg.norm(goals, axis=1) > 0.05))
-    assert len(goals) == 99 + 50 * 4
+    assert len(goals) == 5 * 100
     assert np.mean(items.reward[:, 0] == 0) > 0.05
 
 
@@ -119,6 +217,8 @@ def test_a_recorded_policy_is_a_share_a_prefill_or_all_that_a_run_has(cli, tmp_p
     ]:
         with pytest.raises(ValueError, match=message):
             run("refused", **settings)
+    with pytest.raises(ValueError, match="another task: it has sutton_barto_reward = False"):
+        run("refused", env=lambda: gymnasium.make("CartPole-v1", sutton_barto_reward=True))
     with pytest.raises(ValueError, match="no Minari dataset 'none-v0'"):
         cli("train", "--dataset=none-v0", "--root_dir=refused")
     assert not (tmp_path / "refused").exists()

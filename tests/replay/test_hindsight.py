@@ -43,8 +43,8 @@ def relabelled(replay, own_goal=FAR):
     return tf.nest.map_structure(lambda x: x[chosen], sample)
 
 
-def observe(replay, steps, **options):
-    observer = replay.observer(hindsight=per.Hindsight(reached, seed=0, **options))
+def observe(replay, steps, compute_reward=reached, **options):
+    observer = replay.observer(hindsight=per.Hindsight(compute_reward, seed=0, **options))
     for step in steps:
         observer(step)
     observer.close()
@@ -98,7 +98,7 @@ def test_an_end_stays_terminal_only_if_its_own_goal_was_not_the_cause(any_buffer
     assert last_discounts(2, "terminated", compute_terminated=reached) == {1}
     assert last_discounts(FAR, "terminated", compute_terminated=reached) == {0}
     assert last_discounts(FAR, "truncated", compute_terminated=reached) == {1}
-    assert last_discounts(2, "terminated") == {0}
+    assert last_discounts(FAR, "terminated") == {0}
     one_at_a_time = lambda *goals: bool(np.all(reached(*goals)))  # noqa: E731
     assert last_discounts(2, "terminated", compute_terminated=one_at_a_time) == {1}
     items, _ = relabelled(replay, 2)
@@ -162,20 +162,99 @@ def test_mistakes_are_refused_or_named(in_graph_buffer):
     for buffer, function, message in [
         (in_graph_buffer(), reached, "keys 'achieved_goal' and 'desired_goal'"),
         (replay, None, "needs compute_reward"),
-        (replay, lambda a, d, _: np.sum(a == d), r"returned shape \(\)"),
-        (replay, lambda a, d, _: a == d, r"returned shape \(3, 1\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.observer(hindsight=per.Hindsight(function))
     with pytest.raises(ValueError, match="strategy must be one of"):
         per.Hindsight(strategy="random")
-    with pytest.warns(RuntimeWarning, match="other rewards than the environment gave"):
-        observe(
-            replay, [step._replace(reward=np.float32(step.reward - 1)) for step in walk([0, 1])]
-        )
     with pytest.warns(RuntimeWarning, match="step_capacity=4000"):
         long = in_graph_buffer(GOAL_SPEC, capacity=1000, sequence_length=4, gamma=GAMMA)
         long.observer(hindsight=per.Hindsight(reached))
+
+
+def paid(steps, pay):
+    """Returns the steps with what `pay` gives for each action's distance to its goal."""
+    gaps = [abs(x.observation["achieved_goal"] - x.observation["desired_goal"]) for x in steps[1:]]
+    rewards = [np.float32(pay(gap.item())) for gap in gaps] + [np.float32(0)]
+    return [step._replace(reward=reward) for step, reward in zip(steps, rewards, strict=True)]
+
+
+def nearness(achieved, desired, info):
+    return -np.abs(achieved - desired).sum(-1)
+
+
+def test_functions_that_do_not_give_the_real_steps_are_refused(in_graph_buffer):
+    replay = in_graph_buffer(GOAL_SPEC)
+    one_differs = walk(range(30))
+    one_differs[7] = one_differs[7]._replace(reward=np.float32(0.1))
+    for steps, options, message in [
+        (one_differs, {}, "gives 0 for a real step whose reward was 0.1. If a wrapper"),
+        (walk([0, 1, 2], 2, "terminated"), {}, "no compute_terminated says so"),
+        (walk([0, 1, 2], 1), {"compute_terminated": reached}, "did not terminate"),
+        (walk([0, 1]), {"compute_reward": lambda a, d, _: [a, d]}, "must return one number"),
+        (walk([0, 1]), {"compute_reward": lambda a, d, info: info["x"]}, "KeyError.*no info"),
+    ]:
+        replay.clear()
+        observer = replay.observer(hindsight=per.Hindsight(**{"compute_reward": reached} | options))
+        for attempt in (steps, walk([0, 1])):  # An episode that would fit does not lift it.
+            with pytest.raises(ValueError, match=message):
+                list(map(observer, attempt))
+        observer.close()
+        assert replay.num_frames() == len(steps) - 1
+
+
+def test_an_end_at_the_goal_is_told_from_other_ends_under_a_dense_reward(in_graph_buffer):
+    replay = in_graph_buffer(GOAL_SPEC)
+    arrives = paid(walk([0, 1, 2], 2.5, "terminated"), lambda gap: -gap)
+    passes = paid(walk([0, 2, 4], 2.5), lambda gap: -gap)
+    observe(replay, passes + arrives * 5, nearness)
+    with pytest.raises(ValueError, match="no compute_terminated says so"):
+        observe(replay, arrives * 5, nearness)
+
+
+def test_rounding_at_a_threshold_and_a_goal_that_moves_are_no_mismatch(in_graph_buffer):
+    def within(achieved, desired, info):
+        return np.abs(achieved - desired).sum(-1) < 0.25
+
+    replay = in_graph_buffer(GOAL_SPEC)
+    steps = walk([0, 1, 1.25 - 1e-9], 1.5 - 1e-8, "terminated")  # As float32, it is 0.25 away.
+    observe(replay, paid(steps, lambda gap: gap <= 0.25), within, compute_terminated=within)
+    moved = walk([0, 1], 5)[:1] + walk([0, 1, 2], 1)[1:]  # It pays for the goal that is shown next.
+    observe(replay, [moved[0]._replace(reward=np.float32(1)), *moved[1:]])
+    assert replay.num_frames() == 20
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, d, _: reached(a, d, _) * (1 + (a.ndim > 1)),  # No real step shows this.
+        lambda a, d, _: bool(a[0] == d[0]),
+        lambda a, d, _: (a == d).all(axis=1),
+    ],
+    ids=["wrong on batches", "only rows", "only batches"],
+)
+def test_a_function_is_called_in_the_way_that_works(in_graph_buffer, function):
+    replay = in_graph_buffer(GOAL_SPEC)
+    observe(replay, walk(range(5)), function)
+    items, _ = relabelled(replay)
+    goals = items.observation["achieved_goal"][:, 1], items.observation["desired_goal"][:, 0]
+    assert items.reward[:, 0].tolist() == reached(*goals, {}).tolist()
+
+
+def test_batches_are_trusted_until_a_real_step_differs(in_graph_buffer):
+    ranks = []
+
+    def function(achieved, desired, info):
+        ranks.append(achieved.ndim)
+        return reached(achieved, desired, info) + (achieved.ndim > 1) * (achieved[..., 0] > 50)
+
+    replay = in_graph_buffer(GOAL_SPEC, capacity=10)
+    observer = replay.observer(hindsight=per.Hindsight(function, goals=1000))
+    for positions, expected in [(range(7), {1, 2}), ([0, 1], {2}), ([60, 61, 62], {1, 2})]:
+        ranks.clear()
+        list(map(observer, walk(positions)))
+        assert set(ranks) == expected
+    assert np.max(replay.gather_all().reward) == 1
 
 
 @pytest.mark.parametrize("how", ["clear", "restore"])

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 
 import numpy as np
 import pytest
@@ -41,8 +40,8 @@ def test_a_python_number_is_stored_exactly_or_refused(in_graph_buffer):
 
 @pytest.mark.parametrize("view", [False, True])
 @pytest.mark.parametrize("writer", ["observer", "add_batch"])
-def test_an_observation_array_that_is_reused_gets_one_warning(reverb_buffer, writer, view):
-    replay, shared = reverb_buffer(), np.zeros((1, 1), np.float32)
+def test_an_observation_array_that_is_reused_is_refused(any_buffer, writer, view):
+    replay, shared = any_buffer(), np.zeros((1, 1), np.float32)
     write = replay.observer(1) if writer == "observer" else replay.add_batch
 
     def play(change):
@@ -50,12 +49,12 @@ def test_an_observation_array_that_is_reused_gets_one_warning(reverb_buffer, wri
             shared[:] += change
             write(stack([step])._replace(observation=shared[:] if view else shared))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        play(change=0)  # A constant observation may well be the same array.
-    with pytest.warns(RuntimeWarning, match="'observation'.*must return a copy") as caught:
-        play(change=1)
-    assert len(caught) == 1
+    play(change=0)  # A constant observation may well be the same array.
+    shared = shared.copy()
+    for change in (1, 0):
+        with pytest.raises(ValueError, match=r"'observation'.*Return a copy"):
+            play(change)
+    assert contents(replay)[0].observation.tolist() == [[[0], [0]]] * 5
 
 
 def test_an_episode_without_its_boundary_step(any_buffer):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
+import gymnasium
 from tf_agents.agents import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
 
 from per_tfagents.agents.factories import normalizer
-from per_tfagents.experiments import acting, building, console
+from per_tfagents.environments import wrappers
+from per_tfagents.experiments import acting, building, console, goals
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.experience import ExperienceSource
 from per_tfagents.experiments.folder.checkpoints import Counters
@@ -27,7 +29,12 @@ class RunDataset:
     """
 
     def __init__(
-        self, experiment: Experiment, agent: TFAgent, env: PyEnvironment, remote: bool
+        self,
+        experiment: Experiment,
+        agent: TFAgent,
+        env: PyEnvironment,
+        remote: bool,
+        resumes: bool,
     ) -> None:
         if remote and experiment.dataset_use != "share":
             raise ValueError("With remote actors, Experiment.dataset_use must be 'share'.")
@@ -37,7 +44,11 @@ class RunDataset:
         reading.require_same_spaces(dataset, agent.collect_data_spec)
         if not dataset.total_steps:
             raise ValueError(f"The dataset {dataset.id} has no steps.")
-        self._hindsight = building.make_hindsight(experiment, env)
+        layers = wrappers.layers(env.prototype)
+        if not resumes and (gym := next((x for x in layers if isinstance(x, gymnasium.Env)), None)):
+            reading.require_same_task(dataset, gym)
+        self._discount = next((x.discount for x in layers if isinstance(x, wrappers.Adapter)), 1.0)
+        self._hindsight = experiment.hindsight and goals.hindsight_for(env, experiment.hindsight)
         self._items = dataset.total_steps * building.items_per_step(experiment)
         if experiment.dataset_use == "offline" and self._items > experiment.capacity:
             raise ValueError(
@@ -71,7 +82,11 @@ class RunDataset:
             return
         console.say(f"Reading {self._dataset.total_steps:,} steps of {self._dataset.id}.")
         reading.add_minari_dataset(
-            target, self._dataset, hindsight=self._hindsight, verbose=console.is_verbose()
+            target,
+            self._dataset,
+            discount=self._discount,
+            hindsight=self._hindsight,
+            verbose=console.is_verbose(),
         )
         kept = int(target.num_frames())
         if self._experiment.dataset_use == "offline" and kept < self._items // target.stride:

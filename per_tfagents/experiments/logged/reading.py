@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 from tf_agents.typing import types
 
+from per_tfagents._compat import gin_state
 from per_tfagents._util import extras
 from per_tfagents.environments import spaces
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
@@ -70,6 +75,38 @@ def require_same_spaces(dataset: Dataset, data_spec: types.NestedSpec) -> None:
             )
 
 
+def _task(spec: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments and the reward wrappers of an `EnvSpec`, as JSON values."""
+    wrappers = [each for each in spec.get("additional_wrappers", ()) if "Reward" in each["name"]]
+    task = defaults | spec["kwargs"] | {"render_mode": None}
+    task["reward wrappers"] = [(each["name"], each["kwargs"]) for each in wrappers]
+    return json.loads(json.dumps(task, default=repr))
+
+
+def require_same_task(dataset: Dataset, env: gymnasium.Env[Any, Any]) -> None:
+    """Raises `ValueError` if the dataset says that it was made in, and for, another environment."""
+    stored = dataset.storage.metadata
+    if not (stored.get("env_spec") and (spec := env.spec)):
+        return
+    parameters = inspect.signature(type(env.unwrapped).__init__).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    wrappers = [*map(vars, getattr(spec, "additional_wrappers", ()))]
+    ours = _task({"kwargs": spec.kwargs, "additional_wrappers": wrappers}, defaults)
+    for name in ("eval_env_spec", "env_spec"):
+        theirs = json.loads(stored.get(name) or stored["env_spec"])
+        differences = [f"it is of {theirs['id']}, not {spec.id}"]
+        if theirs["id"] == spec.id or theirs["entry_point"] == spec.entry_point:
+            task = _task(theirs, defaults)
+            differences = [
+                f"it has {key} = {task.get(key)!r}, not {ours.get(key)!r}"
+                for key in task | ours
+                if task.get(key) != ours.get(key)
+            ]
+        if not differences:
+            return
+    raise ValueError(f"The dataset {dataset.id} is of another task: {'; '.join(differences)}.")
+
+
 def _converted(dataset: Dataset, episode: Any, name: str, steps: int) -> types.NestedArray:
     """Checks and converts an episode's observations or actions, as an environment's are."""
     converter = spaces.Converter(getattr(dataset, f"{name}_space"), name)
@@ -104,10 +141,26 @@ def groups(dataset: Dataset) -> Iterator[dict[str, types.NestedArray]]:
             group, size = [], 0
 
 
+def _infos(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Yields the `info` of each action. Minari's first is that of the reset, if it has that."""
+    for episode in dataset.iterate_episodes():
+        for step in range(-len(episode), 0):
+            yield _entry(episode.infos or {}, step)
+
+
+def _entry(columns: dict[str, Any], index: int) -> dict[str, Any]:
+    return {
+        key: _entry(column, index) if isinstance(column, dict) else column[index]
+        for key, column in columns.items()
+        if isinstance(column, dict) or (np.ndim(column) and len(column) >= -index)
+    }
+
+
 def add_minari_dataset(
     replay: PrioritizedReplayBuffer,
     dataset: str | os.PathLike[str] | Dataset,
     *,
+    discount: float = 1.0,
     hindsight: Hindsight | None = None,
     verbose: bool = True,
 ) -> None:
@@ -116,14 +169,21 @@ def add_minari_dataset(
     Args:
         replay: A buffer whose spec is a `Trajectory`.
         dataset: The id or the folder of a local dataset, or a `MinariDataset`.
-        hindsight: Also adds the episodes with other goals.
+        discount: That of each step that does not terminate, as for `suite_gymnasium.load`.
+        hindsight: Also adds the episodes with other goals. Its functions get the dataset's infos.
         verbose: Whether a long import shows a progress bar.
 
     Raises:
         ValueError: If the dataset is missing, its spaces differ from the buffer's spec, or it has
-            a value that `add_transitions` refuses. Nothing is then written.
+            a value that `add_transitions` refuses. Nothing is then written. Also at the first
+            episode that hindsight's functions do not fit.
         ImportError: If Minari is not installed.
     """
     dataset = load(dataset)
     require_same_spaces(dataset, replay.data_spec)
-    replay.add_transition_groups(lambda: groups(dataset), hindsight, verbose)
+    if isinstance(hindsight, Hindsight):
+        with gin_state.empty():
+            hindsight = dataclasses.replace(hindsight, get_info=_infos(dataset).__next__)
+    replay.add_transition_groups(
+        lambda: (group | {"discount": discount} for group in groups(dataset)), hindsight, verbose
+    )

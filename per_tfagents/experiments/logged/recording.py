@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import copy
 import inspect
+import io
+import itertools
 import os
 import warnings
 from typing import Any
@@ -13,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._util import checks, extras
+from per_tfagents.environments import spaces
 from per_tfagents.environments.wrappers import GymnasiumWrapper
 from per_tfagents.experiments import building, folder
 from per_tfagents.experiments.config import experiment as settings
@@ -21,6 +26,8 @@ from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.logged.reading import Dataset
 from per_tfagents.experiments.policy import Policy, load_policy
 
+_PARTS = "observation", "action"
+
 
 def _stacked(space: gymnasium.Space[Any], values: list[Any]) -> Any:
     empty: Any = gymnasium.vector.utils.create_empty_array(space, len(values))
@@ -28,14 +35,46 @@ def _stacked(space: gymnasium.Space[Any], values: list[Any]) -> Any:
     return tf.nest.map_structure(np.asarray, joined)
 
 
+def _numbers(infos: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the numbers that each action's `info` has, after zeros in place of the reset's."""
+    columns = {}
+    for key in infos[0]:
+        with contextlib.suppress(KeyError, ValueError):
+            values = np.array([info[key] for info in infos])
+            if isinstance(key, str) and values.dtype.kind in "biuf" and 0 < values.ndim < 3:
+                columns[key] = list(np.insert(values, 0, 0, axis=0))
+    return columns
+
+
+def _past_jpeg(space: gymnasium.Space[Any], values: np.ndarray) -> Any:
+    """Returns values in a form that Minari 0.5.3, which has no switch for JPEG, keeps exactly.
+
+    It encodes arrays and lists of uint8, but no deque. And it decodes images of any format.
+    """
+    from minari.dataset.minari_storage import is_image_space
+    from PIL import Image
+
+    if not is_image_space(space):
+        return collections.deque(values)
+    if values.shape[3:] not in ((), (2,), (3,), (4,)):
+        raise ValueError(f"Minari 0.5.3 cannot store {space} exactly. Record with Minari 0.5.4.")
+    files = [io.BytesIO() for _ in values]
+    for file, frame in zip(files, values, strict=True):
+        Image.fromarray(frame).save(file, "PNG")
+    size = max(file.tell() for file in files)
+    return [np.frombuffer(file.getvalue().ljust(size, b"\0"), np.uint8) for file in files]
+
+
 def _play(env: gymnasium.Env[Any, Any], policy: Policy, seed: int, limit: int) -> dict[str, Any]:
     """Returns one episode, as the arguments of Minari's `EpisodeBuffer`."""
     policy.reset()
     observations, actions, rewards = [copy.deepcopy(env.reset(seed=seed)[0])], [], []
     terminated = truncated = False
+    infos = []
     while not (terminated or truncated):
         actions.append(policy.act(observations[-1]))
-        observation, reward, terminated, truncated, _ = env.step(actions[-1])
+        observation, reward, terminated, truncated, info = env.step(copy.deepcopy(actions[-1]))
+        infos.append({key: x.copy() if isinstance(x, np.ndarray) else x for key, x in info.items()})
         observations.append(copy.deepcopy(observation))
         rewards.append(float(reward))
         truncated = truncated or len(actions) == limit
@@ -47,6 +86,7 @@ def _play(env: gymnasium.Env[Any, Any], policy: Policy, seed: int, limit: int) -
         "rewards": rewards,
         "terminations": [*before_last, bool(terminated)],
         "truncations": [*before_last, bool(truncated)],
+        "infos": _numbers(infos),
     }
 
 
@@ -80,7 +120,7 @@ def record_minari_dataset(
 
     Raises:
         ValueError: If the id is malformed or taken, the run has no policy, or its environment is
-            not a Gymnasium one.
+            not a Gymnasium one, or Minari cannot store its images exactly.
         ImportError: If Minari is not installed.
     """
     minari = extras.require("minari", "minari", "Recording a dataset")
@@ -104,6 +144,9 @@ def record_minari_dataset(
         played = [_play(env, policy, seed + index, limit) for index in range(episodes)]
         create = minari.create_dataset_from_buffers
         lossless = inspect.signature(create).parameters.keys() & {"jpeg_encoding"}
+        for episode, name in itertools.product(() if lossless else played, _PARTS):
+            nest = spaces.as_nest(getattr(env, f"{name}_space"))
+            episode[f"{name}s"] = spaces.map_leaves(_past_jpeg, nest, episode[f"{name}s"])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Minari asks for an author and a link.
             return create(
