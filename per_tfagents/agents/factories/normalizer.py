@@ -112,8 +112,10 @@ class Normalizer(tf.Module):
             return self._ranges[self._images.index(index)].normalize(values)
         if index not in self._numbers:
             return values
-        moments, values = self._moments[self._numbers.index(index)], tf.cast(values, tf.float64)
-        return tf.cast(moments.normalize(values, _CLIP, True, self._variance_floor), tf.float32)
+        count, mean, squares, _ = self._moments[self._numbers.index(index)].variables
+        scale = tf.math.rsqrt(squares / count + self._variance_floor)
+        scaled = tf.cast((tf.cast(values, tf.float64) - mean) * scale, tf.float32)
+        return tf.maximum(tf.minimum(scaled, _CLIP), -_CLIP)
 
 
 def find(agent: TFAgent) -> Normalizer | None:
