@@ -99,7 +99,7 @@ def _with_defaults_of_version_2(save: Save) -> Save:
             for agent in ("dqn", "c51", "bdqn", "sac", "td3", "ddpg")
             for name in of_factories
         ),
-        # With this bound, a factory leaves the target updates to the class.
+        # These lose to any other value, and leave the period at 1 unless it is set.
         *(
             f"{agent}Agent.target_update_tau = 1.0"
             for agent in ("dqn_agent.Dqn", "categorical_dqn_agent.CategoricalDqn", "sac_agent.Sac")

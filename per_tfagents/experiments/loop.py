@@ -62,8 +62,9 @@ class Trainer:
     ) -> None:
         root = folder.path_of(root)
         resumes = Checkpoints.exist(root)
+        defaults = link.earlier_defaults(experiment, servers[0]) if servers and not resumes else ()
         self._resolved = resolving.resolve(
-            experiment, root if resumes else None, remote=bool(servers)
+            experiment, root if resumes else None, remote=bool(servers), defaults=defaults
         )
         self.experiment = experiment = self._resolved.experiment
         self.stop = Stop()

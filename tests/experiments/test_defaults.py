@@ -2,13 +2,16 @@
 
 import functools
 
+import gin
 import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from tf_agents.policies import PolicySaver
 
 import per_tfagents as per
+from per_tfagents.agents.factories import normalizer
 from tests.support.factories import FACTORIES, make_agent
 
 ACTOR_CRITICS = FACTORIES[3:]
@@ -97,8 +100,62 @@ def test_any_box_trains_and_each_environment_explores_on_its_own(factory, box):
     actions = policy.action(start_of(agent, 8), policy.get_initial_state(8)).action.numpy()
     assert all(box.contains(np.asarray(action)) for action in actions)
     assert len(np.unique(actions, axis=0)) == 8
+    greedy = per.adapter_for(agent).greedy_policy(agent).action(start_of(agent, 1)).action
+    assert box.contains(np.asarray(greedy[0]))
     ones = lambda spec: tf.ones((4, 2, *spec.shape), spec.dtype)  # noqa: E731
     assert np.isfinite(agent.train(tf.nest.map_structure(ones, agent.collect_data_spec)).loss)
+
+
+@pytest.mark.parametrize("factory", [per.sac_agent, per.td3_agent], **BY_NAME)
+def test_the_stock_saver_exports_a_policy_in_the_environments_units(factory, tmp_path):
+    agent = make_agent(factory, spaces.Box(-1, 1, (2,)), spaces.Box(10, 20, (2,)))
+    PolicySaver(agent.policy).save(str(tmp_path))
+    saved = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(
+        saved.distribution(start_of(agent, 1)).action.mode(), [[15, 15]], atol=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("factory", "options", "bindings", "expected"),
+    [
+        (per.dqn_agent, {}, [], (100, 1)),
+        (per.c51_agent, {}, [], (100, 1)),
+        (per.dqn_agent, {"target_update_tau": 0.5}, [], (1, 0.5)),
+        (
+            per.dqn_agent,
+            {"double": False},
+            ["DdqnAgent.{}tau = 0.5", "DqnAgent.{}tau = 1"],
+            (1, 0.5),
+        ),
+        (per.sac_agent, {"target_update_period": 1}, [], (1, 0.005)),
+        (per.td3_agent, {}, ["Td3Agent.{}tau = 0.5"], (2, 0.5)),
+    ],
+)
+def test_the_target_updates(factory, options, bindings, expected):
+    gin.parse_config([binding.format("target_update_") for binding in bindings])
+    box = spaces.Box(-1, 1, (2,))
+    agent = make_agent(factory, box, box if factory in ACTOR_CRITICS else None, **options)
+    target, source = (
+        getattr(
+            agent, f"{part}_critic_network_1" if factory in ACTOR_CRITICS else f"{part}_q_network"
+        )
+        for part in ("_target", "")
+    )
+    source, target = source.variables[0], target.variables[0]
+    source.assign(target + 1)
+    for calls in range(1, 101):  # noqa: B007
+        agent._update_target()
+        if (gap := float(tf.reduce_mean(source - target))) < 0.9999:
+            break
+    assert (calls, 1 - gap) == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_entry_that_never_varied_counts_as_0():
+    statistics = normalizer.Normalizer(tf.TensorSpec([3]), None, [0], {}, rescale=True)
+    statistics.update(np.float32([[0, 9.81, 1e-9], [0, 9.81, 3e-9]]))
+    scaled = statistics.normalize(0, tf.constant([[1e-9, 9.8101, 4e-9]]))
+    np.testing.assert_allclose(scaled, [[0, 0, 2]], rtol=1e-4)
 
 
 @pytest.mark.parametrize("factory", ACTOR_CRITICS, **BY_NAME)

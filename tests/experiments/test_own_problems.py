@@ -99,14 +99,17 @@ model = tf.saved_model.load(sys.argv[1])
 inputs = {"called": np.int64([10, 11]), "action_mask": np.int8([[0, 0, 1, 0], [0, 0, 0, 1]])}
 print("served", model.signatures["serving_default"](**inputs)["action"].numpy().tolist())
 lite = tf.lite.TFLiteConverter.from_saved_model(sys.argv[1], ["serving_default"]).convert()
+tf.lite.TFLiteConverter.from_saved_model(sys.argv[2], ["serving_default"]).convert()
 print("lite", tf.lite.Interpreter(model_content=lite).get_signature_runner()(**inputs)["action"])
 """
 
 
 def test_the_export_serves_in_plain_tensorflow_and_in_tflite(tmp_path):
     untrained = SHORT | {"initial_steps": 1000}
-    per.train(per.Experiment(tasks.Cards, action_mask="action_mask", **untrained), tmp_path).close()
-    with Process("-c", PLAIN_TENSORFLOW, tmp_path / "policy") as python:
+    roots = tmp_path / "cards", tmp_path / "normalized"
+    per.train(per.Experiment(tasks.Cards, action_mask="action_mask", **untrained), roots[0]).close()
+    per.train(per.Experiment("CartPole-v1", **untrained), roots[1]).close()
+    with Process("-c", PLAIN_TENSORFLOW, *(root / "policy" for root in roots)) as python:
         assert python.wait() == 0, python.output
     assert "served [12, 13]" in python.output
     assert "lite [12 13]" in python.output

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
+from tf_agents.distributions.utils import SquashToSpecNormal
 from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.specs import BoundedTensorSpec
 from tf_agents.trajectories import PolicyStep, TimeStep
@@ -47,10 +49,8 @@ class Box:
 
     def from_unit(self, unit: tf.Tensor) -> tf.Tensor:
         """Returns the environment's actions for `[..., N]` vectors."""
-        entries = tf.cast(tf.gather(unit, self._source, axis=-1), self.spec.dtype)
-        return tf.clip_by_value(
-            entries * self._half + self._middle, self.spec.minimum, self.spec.maximum
-        )
+        actions = self._entries(unit) * self._half + self._middle
+        return tf.clip_by_value(actions, self.spec.minimum, self.spec.maximum)
 
     def to_unit(self, action: tf.Tensor) -> tf.Tensor:
         """Returns the vectors for the environment's actions, with their outer axes."""
@@ -60,28 +60,18 @@ class Box:
         unit = (free - self._middle.flat[self._free]) / self._half.flat[self._free]
         return tf.ensure_shape(tf.cast(unit, tf.float32), [*action.shape[:outer], len(self._free)])
 
-    def log_volume(self) -> float:
-        """Returns the logarithm of the factor by which `from_unit` enlarges volumes."""
-        return float(np.log(self._half.flat[self._free]).sum())
+    def distribution(self, unit: Any) -> Any:
+        """Returns an actor's distribution over vectors as one over the environment's actions."""
+        if not isinstance(unit, SquashToSpecNormal):
+            return tfp.distributions.Deterministic(self.from_unit(unit.mode()))
+        normal = unit.input_distribution
+        kinds = tfp.distributions
+        kind = kinds.MultivariateNormalDiag if self.spec.shape.rank else kinds.Normal
+        spread = self._entries(normal.mean()), self._entries(normal.stddev())
+        return SquashToSpecNormal(kind(*spread), self.spec)
 
-
-class _InBox:
-    """A distribution over vectors in [-1, 1], seen as one over the environment's actions."""
-
-    def __init__(self, unit: Any, box: Box) -> None:
-        self._unit, self._box = unit, box
-
-    def sample(self, *shape: Any, **options: Any) -> tf.Tensor:
-        return self._box.from_unit(self._unit.sample(*shape, **options))
-
-    def mode(self) -> tf.Tensor:
-        return self._box.from_unit(self._unit.mode())
-
-    def mean(self) -> tf.Tensor:
-        return self._box.from_unit(self._unit.mean())
-
-    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
-        return self._unit.log_prob(self._box.to_unit(action)) - self._box.log_volume()
+    def _entries(self, vectors: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(vectors, self._source, axis=-1), self.spec.dtype)
 
 
 class BoxPolicy(TFPolicy):
@@ -100,7 +90,7 @@ class BoxPolicy(TFPolicy):
 
     def _distribution(self, time_step: TimeStep, policy_state: types.NestedTensor) -> PolicyStep:
         step = self._wrapped_policy.distribution(time_step, policy_state)
-        return step._replace(action=_InBox(step.action, self._box))
+        return step._replace(action=self._box.distribution(step.action))
 
 
 class NoisyPolicy(TFPolicy):

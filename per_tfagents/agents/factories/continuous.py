@@ -113,8 +113,6 @@ def td3_agent(
     parts = _ActorCritic("TD3", shared, fc_layer_params)
     defaults = options.unless_bound(
         Td3Agent,
-        target_update_tau=_TAU,
-        target_update_period=_POLICY_DELAY,
         actor_update_period=_POLICY_DELAY,
         exploration_noise_std=checks.number("exploration_noise", exploration_noise)
         * parts.half_range,
@@ -143,7 +141,7 @@ def ddpg_agent(
     """
     parts = _ActorCritic("DDPG", shared, fc_layer_params)
     noise = checks.number("exploration_noise", exploration_noise) * parts.half_range
-    defaults = options.unless_bound(DdpgAgent, target_update_tau=_TAU, ou_stddev=noise)
+    defaults = options.unless_bound(DdpgAgent, ou_stddev=noise)
     arguments = defaults | shared.arguments(DdpgAgent, period=1, tau=_TAU)
     return parts.finished(
         DdpgAgent(**arguments | parts.arguments(ActorNetwork) | parts.optimizers())

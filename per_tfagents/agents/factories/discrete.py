@@ -35,15 +35,6 @@ def _count_actions(agent: str, spec: types.NestedTensorSpec) -> int:
     return int(spec.maximum) + 1
 
 
-def _find_splitter(given: types.Splitter | None, *classes: type[TFAgent]) -> types.Splitter | None:
-    """Returns the splitter that was given, or else the first that is bound on one of `classes`."""
-    for agent_class in () if given else classes:
-        bound = gin.get_bindings(agent_class, resolve_references=False)
-        if bound.get(SPLITTER) is not None:
-            return gin_config.borrow_bindings(agent_class, bound.keys() - {SPLITTER})[SPLITTER]
-    return given
-
-
 @options.factory
 def dqn_agent(
     shared: Shared,
@@ -69,11 +60,9 @@ def dqn_agent(
     """
     num_actions = _count_actions("DQN", shared.action_spec)
     head = networks.DuelingHead if checks.boolean("dueling", dueling) else tf.keras.layers.Dense
-    classes = DqnAgent, DdqnAgent
-    splitter = _find_splitter(
-        observation_and_action_constraint_splitter,
-        *(DdqnAgent,) if checks.boolean("double", double) else classes,
-    )
+    is_double = checks.boolean("double", double)
+    classes = (DdqnAgent, DqnAgent) if is_double else (DqnAgent, DdqnAgent)
+    splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, *classes)
     observations = shared.observations(splitter)
     last_layer = head(num_actions)
     layers = [observations.feature_network(), last_layer]
@@ -118,7 +107,7 @@ def c51_agent(
     _count_actions("C51", shared.action_spec)
     sizes, is_dueling = options.layer_sizes(fc_layer_params), checks.boolean("dueling", dueling)
     classes = PrioritizedCategoricalDqnAgent, CategoricalDqnAgent
-    splitter = _find_splitter(observation_and_action_constraint_splitter, classes[0])
+    splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, *classes)
 
     def head(spec: types.TensorSpec) -> network.Network:
         kind = networks.DuelingCategoricalNetwork if is_dueling else CategoricalQNetwork
@@ -161,7 +150,7 @@ def bdqn_agent(
         ValueError: If the actions are not discrete, or a setting is wrong.
     """
     _count_actions("BDQN", shared.action_spec)
-    splitter = _find_splitter(observation_and_action_constraint_splitter, BdqnAgent)
+    splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, BdqnAgent)
     has_scale = value_scale is not None or gin.get_bindings(BdqnAgent, False).get("value_scale")
     scale = {} if value_scale is None else {"value_scale": value_scale}
     in_loops = {"resample_in_loops": True} if scale else {}

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from per_tfagents._compat import graphs
 
 _CLIP = 10.0
+_UNVARIED = 2e-8  # The moments start from a count of 1e-8 at 0, which a constant differs from.
 _LARGEST = 1e38  # Infinity would look like divergence.
 
 
@@ -52,7 +53,7 @@ class Normalizer(tf.Module):
         numbers: The positions, among the leaves of that input, of those that are measured in
             standard deviations from their mean.
         images: The positions of those that are scaled to [0, 1], each with its channels' axis.
-        variance_floor: What is added to each variance.
+        rescale: Whether even the smallest variance counts. Otherwise 1e-8 is added to each.
     """
 
     def __init__(
@@ -61,11 +62,11 @@ class Normalizer(tf.Module):
         splitter: types.Splitter | None,
         numbers: list[int],
         images: dict[int, int | None],
-        variance_floor: float,
+        rescale: bool,
     ) -> None:
         super().__init__(name="normalizer")
         self._numbers, self._images = tuple(numbers), tuple(images)
-        self._variance_floor = variance_floor
+        self._rescale = rescale
         specs = tf.nest.flatten(splitter(observation_spec)[0] if splitter else observation_spec)
         # In float32, a count would stop growing after 17 million steps.
         self._moments = [
@@ -113,8 +114,12 @@ class Normalizer(tf.Module):
         if index not in self._numbers:
             return values
         count, mean, squares, _ = self._moments[self._numbers.index(index)].variables
-        scale = tf.math.rsqrt(squares / count + self._variance_floor)
-        scaled = tf.cast((tf.cast(values, tf.float64) - mean) * scale, tf.float32)
+        scale = tf.math.rsqrt(squares / count + (1e-60 if self._rescale else 1e-8))
+        if self._rescale:  # No weight has learned anything from an entry that never varied.
+            scale *= tf.cast(squares > _UNVARIED * mean * mean, tf.float64)
+        # In float32, all that depends on the statistics folds into constants for TFLite.
+        values, mean, scale = (tf.cast(each, tf.float32) for each in (values, mean, scale))
+        scaled = (values - mean) * scale
         return tf.maximum(tf.minimum(scaled, _CLIP), -_CLIP)
 
 

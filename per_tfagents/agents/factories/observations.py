@@ -205,7 +205,7 @@ class Observations:
                 "With value_scale, the features must not change between refits, as they would "
                 "under normalize_observations. MlpFourierFeatures scales its own inputs."
             )
-        if is_fixed and normalize is None and features is None and not has_images:
+        if is_fixed and rescale and features is None and not has_images:
             features = MlpFourierFeatures
         if normalize is None:
             normalize = needs_scaling and not is_fixed
@@ -279,5 +279,4 @@ def _normalizer(
             numbers.append(index)
         elif rescale:
             images[index] = None if leaf.shape.rank == 2 else 0 if _has_channels_first(leaf) else 2
-    floor = 1e-30 if rescale else 1e-8
-    return Normalizer(spec, splitter, numbers, images, floor) if numbers or images else None
+    return Normalizer(spec, splitter, numbers, images, rescale) if numbers or images else None

@@ -14,6 +14,7 @@ from tf_agents.agents import TFAgent
 from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
+from per_tfagents._compat import gin_config
 from per_tfagents._util import checks, limits, names
 from per_tfagents.agents.factories.observations import Features, Observations
 from per_tfagents.prioritization.schedules import LinearSchedule
@@ -50,10 +51,10 @@ class Shared:
         learning_rate: A number, or a `LinearSchedule`, for all the agent's optimizers.
         optimizer: "adam", "adamw", "rmsprop" or "sgd", or a function of `learning_rate`.
         adam_epsilon: The epsilon of Adam and AdamW.
-        target_update_period: The train steps between updates of the target networks. If neither
-            this nor tau is set, a value agent copies its network every 100 steps, and an
-            actor-critic has tau = 0.005.
-        target_update_tau: The share of the way that each such update goes.
+        target_update_period: The train steps between updates of the target networks. A value agent
+            copies its network every 100 steps, unless this or tau is set.
+        target_update_tau: The share of the way that each such update goes. An actor-critic's
+            default is 0.005.
         encode_observations: Whether discrete observations become one-hot, and images go through
             convolutions. By default they do, unless `features` is a network of your own.
         normalize_observations: Whether observations are scaled by statistics that a run keeps
@@ -122,20 +123,21 @@ class Shared:
 
         Args:
             *classes: Those on which the agent's other arguments can be bound.
-            period: The default period of the target updates. Like `tau`, it holds only if neither
-                is set anywhere, since a soft update and a rare one are alternatives.
-            tau: Their default size.
+            period: The default period of the target updates.
+            tau: Their default size. Where that is a whole copy, a soft update that the user sets
+                is its alternative, and comes at every step.
         """
-        targets: dict[str, Any] = {}
-        if (given := self.target_update_period) is not None:
-            targets["target_update_period"] = checks.integer("target_update_period", given)
-        if (share := self.target_update_tau) is not None:
-            targets["target_update_tau"] = checks.number(
-                "target_update_tau", share, 0, 1, above=True
-            )
-        defaults = {"target_update_period": period, "target_update_tau": tau}
-        if not targets and all(unless_bound(each, **defaults) == defaults for each in classes):
-            targets = defaults
+        every, share = (
+            bound_on(name, *classes) if (own := getattr(self, name)) is None else own
+            for name in ("target_update_period", "target_update_tau")
+        )
+        if every is None:
+            every = 1 if share is not None and tau == 1 else period
+        share = tau if share is None else share
+        targets = {
+            "target_update_period": checks.integer("target_update_period", every),
+            "target_update_tau": checks.number("target_update_tau", share, 0, 1, above=True),
+        }
         always = ("time_step_spec", "action_spec", "gamma", "train_step_counter")
         return {name: getattr(self, name) for name in always} | targets
 
@@ -164,6 +166,18 @@ def layer_sizes(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
     if not isinstance(sizes, list | tuple):
         raise ValueError(f"fc_layer_params must be a tuple, like (128,), got {sizes!r}.")
     return tuple(checks.integer("fc_layer_params", n, 1, limits.LAYER_UNITS) for n in sizes)
+
+
+def bound_on(name: str, *classes: type[TFAgent]) -> Any:
+    """Returns an argument from the first of `classes` that binds it, for a factory to pass on.
+
+    A binding at the stock default of 1, which a saved config can have on any of them, comes last.
+    """
+    values = {each: gin.get_bindings(each, resolve_references=False).get(name) for each in classes}
+    if not (found := [each for each in classes if values[each] is not None]):
+        return None
+    first = min(found, key=lambda each: values[each] == 1)
+    return gin_config.borrow_bindings(first, gin.get_bindings(first, False).keys() - {name})[name]
 
 
 def unless_bound(agent_class: type[TFAgent], **defaults: Any) -> dict[str, Any]:
