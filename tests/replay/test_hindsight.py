@@ -234,9 +234,10 @@ def test_rounding_at_a_threshold_and_a_goal_that_moves_are_no_mismatch(in_graph_
     ids=["wrong on batches", "only rows", "only batches"],
 )
 def test_a_function_is_called_in_the_way_that_works(in_graph_buffer, function):
-    replay = in_graph_buffer(GOAL_SPEC)
-    observe(replay, walk(range(5)), function)
-    items, _ = relabelled(replay)
+    replay = in_graph_buffer(GOAL_SPEC, capacity=2000)
+    # The last episode comes after the rows for which both ways are compared.
+    observe(replay, walk(range(51)) + walk(range(5)), function, goals=100)
+    items = tf.nest.map_structure(np.asarray, replay.gather_all())
     goals = items.observation["achieved_goal"][:, 1], items.observation["desired_goal"][:, 0]
     assert items.reward[:, 0].tolist() == reached(*goals, {}).tolist()
 
