@@ -43,7 +43,7 @@ def variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
 
 def destroy_resource(handle: tf.Tensor) -> None:
     """Frees a named resource, which TensorFlow would keep for ever. It is safe in a finalizer."""
-    with tf.init_scope():
+    with context.eager_mode():
         tf.raw_ops.DestroyResourceOp(resource=handle)
 
 
