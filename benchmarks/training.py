@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from per_tfagents.experiments import console, loop
+from per_tfagents._util import console
+from per_tfagents.experiments import loop
 
 
 def train_quietly(run: loop.Trainer, until: Callable[[], bool]) -> None:

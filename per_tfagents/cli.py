@@ -22,8 +22,8 @@ import tensorflow as tf
 from absl import app, flags, logging
 from absl.flags import argparse_flags
 
-from per_tfagents._util import quiet
-from per_tfagents.experiments import api, console, evaluation, folder, stopping
+from per_tfagents._util import console, quiet
+from per_tfagents.experiments import api, folder, stopping
 from per_tfagents.experiments.config import bindings
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.distributed import actor, server
@@ -98,7 +98,7 @@ def _eval(args: Namespace) -> None:
     folder.read_stamp(root)
     files = [str(root / folder.CONFIG), *args.gin_file]
     experiment = settings.read(files, args.gin_bindings, _given(args, "env"), ["Experiment.env"])
-    returns = evaluation.evaluate(experiment, root, args.episodes, args.seed, args.video)
+    returns = api.evaluate(experiment, root, args.episodes, args.seed, args.video)
     print(
         f"Mean return {returns.mean():.1f} (std {returns.std():.1f}) over {len(returns)} episodes."
     )

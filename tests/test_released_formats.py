@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from per_tfagents.experiments import building, evaluation, experience, folder, loop, report
+from per_tfagents.experiments import api, building, experience, folder, loop, report
 from per_tfagents.experiments.config.experiment import config_of, load_config
 from per_tfagents.experiments.distributed import server
 from per_tfagents.experiments.distributed.link import Link, earlier_defaults
@@ -58,7 +58,7 @@ def test_a_run_evaluates_reports_and_resumes(tmp_path, name):
     root = shutil.copytree(FIXTURES / name, tmp_path / name)
     saved = functools.partial(load_config, root / folder.CONFIG)
     (before,) = metrics_file.read(root)
-    assert evaluation.evaluate(saved(), root, seed=TRAININGS_SEED).mean() == before["eval_return"]
+    assert api.evaluate(saved(), root, seed=TRAININGS_SEED).mean() == before["eval_return"]
     assert f"{before['eval_return']:.1f}" in report.table(report.load([root]))
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
         loop.Trainer(saved(seed=1), root)
@@ -84,14 +84,14 @@ def test_a_reverb_run_is_loaded_on_either_stack():
 def test_a_sac_run_is_evaluated_greedily_and_exported_so_on_resuming(tmp_path):
     root = shutil.copytree(FIXTURES / "run_sac_in_graph", tmp_path / "run")
     saved = functools.partial(load_config, root / folder.CONFIG)
-    evaluated = evaluation.evaluate(saved(), root, seed=TRAININGS_SEED).mean()
+    evaluated = api.evaluate(saved(), root, seed=TRAININGS_SEED).mean()
     with loop.Trainer(saved(), root) as run:
         assert run.evaluate() == pytest.approx(evaluated, rel=1e-5)
         run.train()
     start = building.make_env(saved()).reset()
     exported = tf.saved_model.load(str(root / "policy"))
     np.testing.assert_array_equal(exported.action(start).action, exported.action(start).action)
-    assert evaluation.evaluate(saved(), root, seed=TRAININGS_SEED).mean() == pytest.approx(
+    assert api.evaluate(saved(), root, seed=TRAININGS_SEED).mean() == pytest.approx(
         evaluated, rel=1e-5
     )
 
@@ -116,9 +116,7 @@ def test_a_learners_folder_resumes_on_a_released_server(tmp_path):
     saved = functools.partial(load_config, root / folder.CONFIG)
     (before,) = metrics_file.read(root)
     experiment = saved(steps=400)
-    assert (
-        evaluation.evaluate(experiment, root, seed=TRAININGS_SEED).mean() == before["eval_return"]
-    )
+    assert api.evaluate(experiment, root, seed=TRAININGS_SEED).mean() == before["eval_return"]
     with config_of(experiment).active(), contextlib.ExitStack() as stack:
         actor = building.make_agent(experiment, building.make_env(experiment))
         host = stack.enter_context(server.host(experiment, actor, saves=FIXTURES / "server/replay"))

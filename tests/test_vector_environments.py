@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import per_tfagents as per
-from per_tfagents.experiments import evaluation
+from per_tfagents.experiments import api
 
 load = per.suite_gymnasium.load
 
@@ -102,4 +102,4 @@ def test_a_run_trains_on_every_environment_and_evaluates_as_many_as_asked(tmp_pa
     counts = items.observation["count"].numpy()
     assert (counts[:, 1] - counts[:, 0]).tolist() == (items.action[:, 0] + 1).numpy().tolist()
     assert per.load_policy(tmp_path).act(Steps().reset()[0]) in (1, 2)
-    assert len(evaluation.evaluate(experiment, tmp_path)) == 4
+    assert len(api.evaluate(experiment, tmp_path)) == 4

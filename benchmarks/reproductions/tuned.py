@@ -33,7 +33,7 @@ _ROOT = flags.DEFINE_string("root_dir", "runs/tuned", "Where the run folders go.
 def _train(root: Path, case: dict[str, Any], bindings: list[str]) -> dict[str, Any]:
     import per_tfagents as per
     from per_tfagents.agents import registry
-    from per_tfagents.experiments import acting, building
+    from per_tfagents.experiments import building, evaluation
     from per_tfagents.experiments.config.experiment import eval_seed
 
     config, seed = case["config"], case["seed"]
@@ -45,7 +45,7 @@ def _train(root: Path, case: dict[str, Any], bindings: list[str]) -> dict[str, A
     ):
         new_seed = eval_seed(experiment) + _NEW_EPISODES
         policy = registry.adapter_for(run.agent).greedy_policy(run.agent)
-        returns = acting.Evaluator(env, policy, new_seed, experiment.eval_max_steps).returns()
+        returns = evaluation.Evaluator(env, policy, new_seed, experiment.eval_max_steps).returns()
         curve = [round(record["eval_return"], 1) for record in run.metrics]
         return {
             "buffer": run.experiment.buffer,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -52,3 +54,16 @@ def one_of(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
     return value
+
+
+def suggestion(name: str, valid: Iterable[str], most: int = 12) -> str:
+    """Returns a sentence with the valid names nearest to `name`, or with a list if none is near."""
+    names = sorted(set(valid))
+    if nearest := [repr(each) for each in difflib.get_close_matches(name, names)]:
+        *others, last = nearest
+        return f"Did you mean {', '.join(others)} or {last}?" if others else f"Did you mean {last}?"
+    if not names:
+        return "There are no valid names."
+    listed = ", ".join(map(repr, names[:most]))
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"The valid names are {listed}{more}."

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,18 +13,14 @@ from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType, TimeStep, Trajectory
 from tf_agents.typing import types
-from typing_extensions import Self
 
 from per_tfagents._compat import graphs, lagged_variables
-from per_tfagents.environments import families, seeding
 from per_tfagents.experiments import masks
-from per_tfagents.experiments.config import experiment as settings
-from per_tfagents.experiments.config.experiment import Experiment
-from per_tfagents.experiments.info_log import Info
 from per_tfagents.replay.observer import Observer
 
 _FIRST, _LAST = int(StepType.FIRST), int(StepType.LAST)
 
+Info = Mapping[str, Any]
 Meanwhile = contextlib.AbstractContextManager[object]
 
 
@@ -177,73 +174,3 @@ class Collector:
             self._returns[index] = 0
             for on_info in self.on_info:
                 on_info(self.env.get_info()[index])
-
-
-class Evaluator:
-    """Plays one episode in each environment of a batch, always from the same seeds.
-
-    An episode is cut off after `max_steps` actions. Only the first `episodes` count, if that is
-    given, since a batch of vector environments may be larger than was asked for.
-
-    Attributes:
-        last_infos: The last `info` of each episode of the latest play.
-        cut_episodes: How many of those were cut off.
-    """
-
-    def __init__(
-        self,
-        env: PyEnvironment,
-        policy: TFPolicy,
-        seed: int,
-        max_steps: int,
-        episodes: int | None = None,
-    ) -> None:
-        self._counts = np.arange(env.batch_size) < (episodes or env.batch_size)
-        self.env = env
-        self._actor = Actor(policy, env)
-        self._seed = seed
-        self._max_steps = max_steps
-        self.last_infos: list[Info] = []
-        self.cut_episodes = 0
-
-    @classmethod
-    def of(cls, experiment: Experiment, env: PyEnvironment, policy: TFPolicy) -> Self:
-        """Returns the evaluator of a run."""
-        seed = settings.eval_seed(experiment)
-        return cls(env, policy, seed, experiment.eval_max_steps, experiment.eval_episodes)
-
-    def play(self) -> Generator[tuple[TimeStep, np.ndarray], None, None]:
-        """Yields each time step, with the returns so far."""
-        with seeding.own_global_generators(self._seed):
-            yield from self._play()
-
-    def _play(self) -> Iterator[tuple[TimeStep, np.ndarray]]:
-        self.env.seed(self._seed)
-        self._actor.reset()
-        time_step = self.env.reset()
-        returns, playing = np.zeros(self.env.batch_size), self._counts.copy()
-        yield time_step, returns[self._counts]
-        self.last_infos, self.cut_episodes = [], 0
-        for step in range(self._max_steps):
-            time_step = self.env.step(self._actor(time_step, step, "an evaluation")[0])
-            returns += playing * time_step.reward
-            ended = playing & (time_step.step_type == _LAST)
-            if step == self._max_steps - 1:
-                self.cut_episodes, ended = int((playing & ~ended).sum()), playing.copy()
-            if ended.any():
-                infos = self.env.get_info()
-                for index in np.flatnonzero(ended):
-                    self.last_infos.append(dict(infos[index]))
-                    returns[index] = infos[index].get(families.GAME_SCORE, returns[index])
-                playing &= ~ended
-            yield time_step, returns[self._counts]
-            if not playing.any():
-                return
-
-    def returns(self, cancelled: Callable[[], bool] = bool) -> np.ndarray:
-        """Returns each episode's return, which is incomplete if `cancelled()` became true."""
-        with contextlib.closing(self.play()) as steps:
-            for _, returns in steps:  # noqa: B007
-                if cancelled():
-                    break
-        return returns

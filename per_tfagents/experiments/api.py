@@ -1,4 +1,4 @@
-"""Trains and loads runs. The commands are calls to these functions."""
+"""Trains, loads and evaluates runs. The commands are calls to these functions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,18 @@ import signal
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+from absl import logging
+
+from per_tfagents._util import checks, console, limits
 from per_tfagents.agents import registry
-from per_tfagents.experiments import acting, building, console, folder
+from per_tfagents.experiments import acting, building, folder, video
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import identity, resolving
+from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment
-from per_tfagents.experiments.folder import metrics_file
+from per_tfagents.experiments.evaluation import Evaluator
+from per_tfagents.experiments.folder import best_policy, metrics_file
 from per_tfagents.experiments.folder.checkpoints import Checkpoints
 from per_tfagents.experiments.loop import Trainer
 from per_tfagents.experiments.run import Callback, Run, checked_callbacks
@@ -121,7 +127,7 @@ def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = N
         replay = None if why_not else stack.enter_context(building.make_replay(experiment, agent))
         Checkpoints(root, experiment, agent, replay).restore()
         policy = registry.adapter_for(agent).greedy_policy(agent)
-        evaluator = acting.Evaluator.of(experiment, env, policy)
+        evaluator = Evaluator.of(experiment, env, policy)
         metrics, resources = metrics_file.read(root), stack.pop_all()
     return Run(resolved, root, agent, replay or why_not, metrics, evaluator, resources)
 
@@ -132,3 +138,48 @@ def _why_no_buffer(role: str, experiment: Experiment) -> str:
     if experiment.buffer == "reverb" and not library.is_available():
         return "it needs Reverb, which exists for Python 3.10 and 3.11 on x86-64 Linux."
     return ""
+
+
+def evaluate(
+    experiment: Experiment,
+    root: Path,
+    episodes: int | None = None,
+    seed: int | None = None,
+    video_file: Path | None = None,
+) -> np.ndarray:
+    """Plays a run's best policy. The episodes are new, and not those on which it was selected.
+
+    Args:
+        experiment: The run's settings.
+        root: The run's folder.
+        episodes: Replaces `Experiment.eval_episodes`.
+        seed: Replaces the seed of the evaluation.
+        video_file: An .mp4 or a .gif to film the first episode into.
+
+    Returns:
+        Each episode's return.
+
+    Raises:
+        ValueError: If the run has no policy, or an argument or a binding is wrong.
+    """
+    if episodes is not None:
+        episodes = checks.integer("episodes", episodes, 1, limits.NUM_ENVS)
+    if video_file is not None:
+        video.check(video_file)
+    policy, resolved = best_policy.load(root).policy, resolving.resolve(experiment)
+    experiment = resolved.experiment
+    seed = settings.eval_seed(experiment, after_training=True) if seed is None else seed
+    episodes, limit = episodes or experiment.eval_episodes, experiment.eval_max_steps
+    with resolved.active():
+        building.seed_globally(experiment)
+        with building.make_eval_env(experiment, episodes) as env:
+            Audit(resolved.config).refuse_ignored(all_built=False)
+            evaluator = Evaluator(env, policy, seed, limit, episodes)
+            returns = evaluator.returns()
+        if cut := evaluator.cut_episodes:
+            logging.warning("%s episodes were cut off at eval_max_steps=%s.", cut, limit)
+        if video_file is not None:
+            with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:
+                evaluator = Evaluator(env, policy, seed, limit, 1)
+                video.record(evaluator, getattr(policy, "action_statistics", None), video_file)
+    return returns

@@ -14,7 +14,7 @@ from tf_agents.environments.py_environment import PyEnvironment
 from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer
-from per_tfagents.experiments import acting, building, goals, info_log
+from per_tfagents.experiments import acting, building, evaluation, goals
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.folder.metrics_file import Record
@@ -99,9 +99,11 @@ class LocalExperience(ExperienceSource):
         self.collector = make_collector(experiment, agent, self.replay, env)
         self._returns: list[float] = []
         self.collector.on_episode.append(self._returns.append)
-        self._infos: list[info_log.Info] = []
+        self._infos: list[acting.Info] = []
         if keys := experiment.log_info:
-            self.collector.on_info.append(lambda i: self._infos.append(info_log.numbers(i, keys)))
+            self.collector.on_info.append(
+                lambda i: self._infos.append(evaluation.info_numbers(i, keys))
+            )
         if (statistics := normalizer.find(agent)) is not None:
             self.collector.on_observations.append(
                 functools.partial(statistics.update, relabelled=experiment.hindsight is not None)
@@ -148,7 +150,7 @@ class LocalExperience(ExperienceSource):
     def report(self) -> Record:
         """Returns the count of episodes, and the means over those since the last report."""
         mean = float(np.mean(self._returns)) if self._returns else None
-        logged = info_log.means("train", self._infos, self._experiment.log_info)
+        logged = evaluation.info_means("train", self._infos, self._experiment.log_info)
         self._returns.clear()
         self._infos.clear()
         return {"episodes": self.collector.episodes, "train_return": mean, **logged}

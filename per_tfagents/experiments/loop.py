@@ -12,10 +12,10 @@ import numpy as np
 from absl import logging
 from typing_extensions import Self
 
-from per_tfagents._util import memory
+from per_tfagents._util import console, memory
 from per_tfagents.agents import registry
 from per_tfagents.environments import interface
-from per_tfagents.experiments import acting, building, console, folder, info_log
+from per_tfagents.experiments import building, evaluation, folder
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import identity, resolving
 from per_tfagents.experiments.config.audit import Audit
@@ -104,10 +104,10 @@ class Trainer:
         eval_env = stack.enter_context(building.make_eval_env(experiment))
         self.agent = agent = building.make_agent(experiment, eval_env)
         self._greedy = registry.adapter_for(agent).greedy_policy(agent)
-        self._evaluator = acting.Evaluator.of(experiment, eval_env, self._greedy)
+        self._evaluator = evaluation.Evaluator.of(experiment, eval_env, self._greedy)
         if experiment.log_info:  # Some keys appear only when an episode ends.
             self._evaluator.returns()
-            info_log.check_keys(self._evaluator.last_infos, experiment.log_info)
+            evaluation.check_info_keys(self._evaluator.last_infos, experiment.log_info)
         self._dataset = dataset = (
             RunDataset(experiment, agent, eval_env, bool(servers), Checkpoints.exist(root))
             if experiment.dataset
@@ -312,7 +312,7 @@ class Trainer:
             "eval_return": float(returns.mean()),
             "eval_return_std": float(returns.std()),
             "eval_cut_episodes": self._evaluator.cut_episodes,
-            **info_log.means("eval", self._evaluator.last_infos, self.experiment.log_info),
+            **evaluation.info_means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
             "loss": None if self._updates.loss is None else float(np.mean(self._updates.loss)),
             **registry.adapter_for(self.agent).metrics(self.agent),

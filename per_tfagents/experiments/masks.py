@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_agents.policies.greedy_policy import GreedyPolicy
 from tf_agents.typing import types
 
-from per_tfagents._util import names
+from per_tfagents._util import checks
 
 # The name of the function in an exported policy that says whether any action is legal.
 EXPORTED_NAME = "has_legal_action"
@@ -33,7 +33,7 @@ def splitter(
     if key not in observation_spec:
         raise ValueError(
             f"Experiment.action_mask={key!r} is no key of the observation. "
-            f"{names.suggestion(key, map(str, observation_spec))}"
+            f"{checks.suggestion(key, map(str, observation_spec))}"
         )
     if tf.nest.is_nested(action_spec) or not action_spec.dtype.is_integer:
         raise ValueError(f"Experiment.action_mask needs Discrete actions, but got {action_spec}.")

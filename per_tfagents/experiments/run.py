@@ -13,8 +13,8 @@ from tf_agents.agents import TFAgent
 from typing_extensions import Self
 
 from per_tfagents._compat import gin_state, graphs
-from per_tfagents.experiments.acting import Evaluator
 from per_tfagents.experiments.config.resolving import Resolved
+from per_tfagents.experiments.evaluation import Evaluator
 from per_tfagents.experiments.folder.metrics_file import Record
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 

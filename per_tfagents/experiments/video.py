@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._util import extras, paths
-from per_tfagents.experiments.acting import Evaluator
+from per_tfagents.experiments.evaluation import Evaluator
 
 if TYPE_CHECKING:
     from matplotlib.text import Annotation

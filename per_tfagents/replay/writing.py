@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat import forks, graphs
-from per_tfagents._util import checks, limits, progress
+from per_tfagents._util import checks, console, limits
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import updates
 from per_tfagents.replay.datasets import as_written
@@ -161,7 +161,7 @@ class Writers:
             if items > (capacity := self._store.capacity):
                 message = f"Only the last {capacity:,} of these {items:,} items fit the capacity."
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
-            bar = stack.enter_context(progress.bar(total, "step", verbose))
+            bar = stack.enter_context(console.late_bar(total, "step", verbose))
             for arrays in groups():
                 for leaves, count in Transitions(self._format, arrays).steps():
                     with recorder.holding():

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import per_tfagents as per
 from per_tfagents._util import memory
-from per_tfagents.experiments import evaluation, report
+from per_tfagents.experiments import api, report
 from tests.conftest import CAN_HAVE_REVERB
 from tests.support import kills
 
@@ -54,7 +54,7 @@ def test_every_episode_counts_and_eval_plays_new_ones(tmp_path, caplog):
         selected_on = run._evaluator.returns()
     assert 0.1 < record["eval_is_success"] == record["eval_return"] < 0.5
     assert record["eval_cut_episodes"] == (selected_on == 0).sum()
-    returns = evaluation.evaluate(experiment, tmp_path)
+    returns = api.evaluate(experiment, tmp_path)
     assert (returns != selected_on).sum() > 10
     assert f"{(returns == 0).sum()} episodes were cut off" in caplog.text
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from per_tfagents._util import names
+from per_tfagents._util import checks
 from per_tfagents.experiments import report
 from per_tfagents.experiments.report import statistics
 
@@ -240,7 +240,7 @@ def test_a_panel_is_any_numeric_key(write_run, tmp_path):
     assert "0.500 +-" in report.make([tmp_path], panel="beta")
     with pytest.raises(ValueError, match=r"'my_metrik'\. Did you mean 'my_metric'\?"):
         report.make([tmp_path], panel="my_metrik")
-    assert names.suggestion("?", "abcdefghijklmn").endswith("'k', 'l' and 2 more.")
+    assert checks.suggestion("?", "abcdefghijklmn").endswith("'k', 'l' and 2 more.")
 
 
 @pytest.mark.parametrize("flag", ["--output=a.jpg", "--table=a.xlsx"])

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_agents.policies.fixed_policy import FixedPolicy
 from tf_agents.specs import tensor_spec
 
-from per_tfagents.experiments import acting, building, evaluation, folder, report
+from per_tfagents.experiments import api, building, evaluation, folder, report
 from per_tfagents.experiments.config.experiment import config_of, load_config
 from per_tfagents.experiments.folder import best_policy, metrics_file
 from tests.support import contents
@@ -101,11 +101,11 @@ def test_a_bdqn_run_resumes_whole_and_falls_back_from_a_damaged_checkpoint(
 
     video = tmp_path / "episode.mp4"
     saved = tmp_path / "config.gin"
-    returns = evaluation.evaluate(load_config(saved, eval_max_steps=12), tmp_path, video_file=video)
+    returns = api.evaluate(load_config(saved, eval_max_steps=12), tmp_path, video_file=video)
     frames = imageio.mimread(video)
     assert (len(frames), frames[0].shape) == (returns[0] + 1, (480, 720 + 400, 3))
     assert (
-        evaluation.evaluate(load_config(saved), tmp_path, seed=1_000_003).mean()
+        api.evaluate(load_config(saved), tmp_path, seed=1_000_003).mean()
         == best_policy.load(tmp_path).meta["eval_return"]
     )
 
@@ -132,7 +132,7 @@ def test_atari_is_evaluated_for_the_games_own_score(tmp_path):
     with config_of(experiment).active(), building.make_eval_env(experiment, 1) as env:
         specs = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
         fire = FixedPolicy(np.array(2, specs[1].dtype.as_numpy_dtype), *specs)
-        steps = list(acting.Evaluator(env, fire, 0, 300).play())
+        steps = list(evaluation.Evaluator(env, fire, 0, 300).play())
     hits = sum(step.reward[0] for step, _ in steps)
     assert steps[-1][1] == 21 * hits > 0
 

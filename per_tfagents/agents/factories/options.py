@@ -15,7 +15,7 @@ from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
 from per_tfagents._compat import gin_config
-from per_tfagents._util import checks, limits, names
+from per_tfagents._util import checks, limits
 from per_tfagents.agents.factories.observations import Features, Observations
 from per_tfagents.prioritization.schedules import LinearSchedule
 
@@ -100,7 +100,7 @@ class Shared:
         if callable(optimizer):
             return optimizer(learning_rate=rate)
         if (name := str(optimizer).lower()) not in _OPTIMIZERS:
-            advice = names.suggestion(name, _OPTIMIZERS)
+            advice = checks.suggestion(name, _OPTIMIZERS)
             raise ValueError(f"Unknown optimizer {optimizer!r}. {advice}")
         epsilon = {"epsilon": checks.number("adam_epsilon", self.adam_epsilon)}
         return getattr(tf.keras.optimizers, _OPTIMIZERS[name])(

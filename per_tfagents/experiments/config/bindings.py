@@ -20,7 +20,7 @@ import gin
 
 from per_tfagents._compat import gin_config, gin_state
 from per_tfagents._compat.gin_config import Key
-from per_tfagents._util import checks, names
+from per_tfagents._util import checks
 from per_tfagents.experiments import folder
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -259,9 +259,9 @@ def _nearest_names(message: str) -> str | None:
     if "(In " in message:  # An included file has had its advice.
         return None
     if match := re.match(r"Configurable '(.*?)' doesn't have a parameter named '(.*?)'", message):
-        return names.suggestion(match[2], gin_config.parameter_names(match[1]))
+        return checks.suggestion(match[2], gin_config.parameter_names(match[1]))
     if match := re.match(r"No configurable matching (?:reference )?'@?([\w.]+)", message):
-        return names.suggestion(match[1], gin_config.configurable_names())
+        return checks.suggestion(match[1], gin_config.configurable_names())
     return None
 
 

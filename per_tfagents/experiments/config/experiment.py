@@ -14,7 +14,7 @@ import gin
 from tf_agents.agents import TFAgent
 
 from per_tfagents._compat.gin_config import Key
-from per_tfagents._util import checks, limits, names
+from per_tfagents._util import checks, limits
 from per_tfagents.agents import factories as _registers_with_gin  # noqa: F401
 from per_tfagents.environments import suite_gymnasium
 from per_tfagents.experiments import folder
@@ -61,7 +61,9 @@ def _filled_from_its_config(cls: _Class) -> _Class:
     @functools.wraps(fill)
     def construct(self: Any, *args: Any, _origin: Any = None, **given: Any) -> None:
         for name in given.keys() - set(fields):
-            raise TypeError(f"Experiment has no setting {name!r}. {names.suggestion(name, fields)}")
+            raise TypeError(
+                f"Experiment has no setting {name!r}. {checks.suggestion(name, fields)}"
+            )
         config, before = (Config.of_program(), {}) if _origin is None else _origin
         given = dict(**dict(zip(fields, args, strict=False)), **given)
         statements = tuple(_as_list(given.pop("bindings", ())))

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from tf_agents.agents import TFAgent
 
-from per_tfagents.experiments import acting, building, console, experience
+from per_tfagents._util import console
+from per_tfagents.experiments import acting, building, experience
 from per_tfagents.experiments.config import resolving
 from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment

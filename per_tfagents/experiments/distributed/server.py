@@ -11,8 +11,8 @@ import gin
 from absl import logging
 from tf_agents.agents import TFAgent
 
-from per_tfagents._util import archive, formats
-from per_tfagents.experiments import building, console, folder
+from per_tfagents._util import archive, console, formats
+from per_tfagents.experiments import building, folder
 from per_tfagents.experiments.config import identity, resolving
 from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment

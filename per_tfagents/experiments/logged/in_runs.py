@@ -9,9 +9,10 @@ import gymnasium
 from tf_agents.agents import TFAgent
 from tf_agents.environments.py_environment import PyEnvironment
 
+from per_tfagents._util import console
 from per_tfagents.agents.factories import normalizer
 from per_tfagents.environments import wrappers
-from per_tfagents.experiments import acting, building, console, goals
+from per_tfagents.experiments import acting, building, goals
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.experience import ExperienceSource
 from per_tfagents.experiments.folder.checkpoints import Counters

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from per_tfagents._util import checks, names
+from per_tfagents._util import checks
 from per_tfagents.experiments.report.figure import FORMATS, draw
 from per_tfagents.experiments.report.results import Results, load
 from per_tfagents.experiments.report.runs import RETURN
@@ -40,7 +40,7 @@ def make(
             checks.one_of(f"The suffix of {path}", path.suffix.lower(), suffixes)
     results, metric = load(roots), panel or RETURN
     if metric not in (known := {RETURN, *results.values.metric}):
-        raise ValueError(f"No run has a number for {metric!r}. {names.suggestion(metric, known)}")
+        raise ValueError(f"No run has a number for {metric!r}. {checks.suggestion(metric, known)}")
     if table_file:
         text = WRITERS[table_file.suffix.lower()](results, metric)
         table_file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,8 +16,7 @@ from concurrent import futures
 
 from tqdm import tqdm
 
-from per_tfagents._util import checks
-from per_tfagents.experiments import console
+from per_tfagents._util import checks, console
 from per_tfagents.experiments.study import plan
 
 TRAIN_COMMAND = (sys.executable, "-m", "per_tfagents", "train")

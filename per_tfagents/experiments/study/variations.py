@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from per_tfagents._util import names
+from per_tfagents._util import checks
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.study import configs
 from per_tfagents.experiments.study.configs import Value
@@ -69,7 +69,7 @@ def _require_used_macros(varied: Collection[str], bound: Mapping[str, list[Value
         full_names = sorted(each for each in valid if each.endswith(f".{name}"))
         raise ValueError(
             f"Cannot vary {name!r}: it is not a setting, nor a macro that the config uses. "
-            + names.suggestion(next(iter(full_names), name), full_names or valid)
+            + checks.suggestion(next(iter(full_names), name), full_names or valid)
         )
 
 

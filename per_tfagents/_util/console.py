@@ -1,4 +1,4 @@
-"""Tells the user how a run is going."""
+"""Tells the user how a run or a long import is going."""
 
 from __future__ import annotations
 
@@ -39,3 +39,9 @@ def progress_bar(total: int, initial: int) -> tqdm:
     """Returns a bar of environment steps, which shows only on a terminal."""
     hidden = None if _is_verbose.get() else True
     return tqdm(total=total, initial=initial, unit="step", disable=hidden)
+
+
+def late_bar(total: int, unit: str, shown: bool) -> tqdm:
+    """Returns a bar that appears after a second. Into a log it writes twice a minute."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(total=total, unit=unit, disable=not shown, delay=1, mininterval=interval)
