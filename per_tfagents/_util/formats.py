@@ -123,7 +123,8 @@ def _with_nothing_written(save: Save) -> Save:
 
 
 # Version 2 may hold a scheme's variables, and frames that are stacked along their other axis.
-REPLAY = Format("replay", (_only_additions,))
+# In version 3, an in-graph buffer's keys may have tags, and its ring may have grown.
+REPLAY = Format("replay", (_only_additions, _only_additions))
 CHECKPOINT = Format("checkpoint", (_only_additions, _with_replay_version))
 # Version 2 loads without TensorFlow Probability, and describes the environment's spaces.
 POLICY = Format("policy", (_only_additions,))

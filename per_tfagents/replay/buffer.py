@@ -87,13 +87,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             ValueError: If `td_error_fn` is given with a scheme that ranks, or `hindsight` does not
                 fit the spec.
         """
-        observer = self._writers.observer(batch_size, td_error_fn, hindsight)
-        if hindsight is not None:
-            self._expect_hindsight(hindsight)
-        return observer
-
-    def _expect_hindsight(self, hindsight: Hindsight) -> None:
-        """Warns if relabelled items will leave the buffer short of its capacity."""
+        return self._writers.observer(batch_size, td_error_fn, hindsight)
 
     def add_batch(self, items: types.NestedTensorOrArray) -> tuple[()] | None:
         """Adds one step of each environment. It also works inside `tf.function`.
@@ -138,10 +132,6 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             ValueError: If the items do not fit the spec, or a priority is not valid.
         """
         self._writers.add_items(items, priorities)
-        self._check_added_items(items)
-
-    def _check_added_items(self, items: types.NestedTensor) -> None:
-        """Warns if items that share no steps leave the buffer short of its capacity."""
 
     def add_transitions(
         self,
@@ -328,10 +318,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         self, groups: Groups, hindsight: Hindsight | None, verbose: bool
     ) -> None:
         """Does what `add_transitions` does for each group of arrays, once all are checked."""
-        self._check_import(self._writers.add_transitions(groups, hindsight, verbose))
-
-    def _check_import(self, items: int) -> None:
-        """Warns if fewer of these items were kept than the capacity allows."""
+        self._writers.add_transitions(groups, hindsight, verbose)
 
     def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
         """Returns the store's batches of this size."""

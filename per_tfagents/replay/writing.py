@@ -150,8 +150,8 @@ class Writers:
         rows = tf.reshape(rows, [-1, item_format.length, item_format.packer.width])
         graph_writer.add_rows(rows, priorities)
 
-    def add_transitions(self, groups: Groups, hindsight: Hindsight | None, verbose: bool) -> int:
-        """Takes plain arrays, all at one moment. Returns the least number of items they make."""
+    def add_transitions(self, groups: Groups, hindsight: Hindsight | None, verbose: bool) -> None:
+        """Takes plain arrays, all at one moment."""
         self._format.require_episodes("add_transitions")
         total = sum(Transitions(self._format, arrays).check() for arrays in groups())
         with self.paused(), contextlib.ExitStack() as stack:
@@ -169,7 +169,6 @@ class Writers:
                             recorder.record([leaf[index, ...] for leaf in leaves])
                     bar.update(count)
             recorder.close()
-        return items
 
     def _as_steps(self, leaves: Leaves, reshape: Callable[..., types.Tensor]) -> Leaves:
         """Merges the item and time axes."""

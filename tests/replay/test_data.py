@@ -112,16 +112,6 @@ def test_copied_items_keep_their_masks(any_buffer, in_graph_buffer, traced):
     )
 
 
-def test_items_that_exhaust_the_steps_give_a_warning(in_graph_buffer):
-    source = in_graph_buffer(**N_STEP)
-    source.add_transitions(**log())
-    target = in_graph_buffer(capacity=8, step_capacity=10, **N_STEP)
-    with pytest.warns(RuntimeWarning, match="share few steps.*step_capacity=32"):
-        target.add_transitions(**log())
-    with pytest.warns(RuntimeWarning, match="add_items share no steps.*about 2 items"):
-        target.add_items(source.gather_all())
-
-
 @pytest.mark.parametrize("capacity", [4, 30])
 def test_a_save_opens_in_another_capacity(any_buffer, tmp_path, capacity):
     options = {"prioritization": per.RankBased(1.0), "uniform_view": True, **N_STEP}

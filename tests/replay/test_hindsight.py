@@ -151,7 +151,7 @@ def test_frame_stacks_and_a_stride(in_graph_buffer):
     ]
     spec = GOAL_SPEC.observation | {"camera": tf.TensorSpec([2, 3, 3])}
     options = {"frame_stack": 2, "stride": 2, "sequence_length": 3, "gamma": GAMMA}
-    replay = in_graph_buffer(SPEC._replace(observation=spec), step_capacity=400, **options)
+    replay = in_graph_buffer(SPEC._replace(observation=spec), **options)
     observe(replay, steps, strategy="final", goals=1)
     cameras = relabelled(replay)[0].observation["camera"][..., 0, 0]
     assert cameras.tolist() == [[[-1, 0], [0, 1], [1, 2]], [[1, 2], [2, 3], [3, 4]]]
@@ -167,9 +167,13 @@ def test_mistakes_are_refused_or_named(in_graph_buffer):
             buffer.observer(hindsight=per.Hindsight(function))
     with pytest.raises(ValueError, match="strategy must be one of"):
         per.Hindsight(strategy="random")
-    with pytest.warns(RuntimeWarning, match="step_capacity=4000"):
-        long = in_graph_buffer(GOAL_SPEC, capacity=1000, sequence_length=4, gamma=GAMMA)
-        long.observer(hindsight=per.Hindsight(reached))
+
+
+def test_relabelled_items_fill_the_capacity(in_graph_buffer):
+    replay = in_graph_buffer(GOAL_SPEC, capacity=400, sequence_length=4, gamma=GAMMA)
+    for _ in range(10):
+        observe(replay, walk(range(11)))
+    assert replay.num_frames() == 400
 
 
 def paid(steps, pay):

@@ -118,11 +118,47 @@ def test_items_go_when_their_steps_are_overwritten(in_graph_buffer):
     paused(steps[1])
     for index in range(9):
         replay.add_episode(stack(episode(1, 2 * index)))
-    assert ids_of(contents(replay)[0]).tolist() == [10, 12, 14, 16]
+    with pytest.warns(RuntimeWarning, match="fewer than 10 items.*8 steps.*step_capacity"):
+        assert ids_of(contents(replay)[0]).tolist() == [10, 12, 14, 16]
     uniform = next(iter(replay.as_uniform_dataset(2000)))[0]
     assert_frequencies((ids_of(uniform) - 10) // 2, np.ones(4))
     paused(steps[2])
     assert replay.gather_all().observation[-2:, :, 0].numpy().tolist() == [[16, 17], [101, 102]]
+
+
+LARGE = SPEC._replace(observation=tf.TensorSpec([2000]))
+
+
+def short_episodes(firsts):
+    steps = (step for first in firsts for step in episode(1, first))
+    return [step._replace(observation=np.repeat(step.observation, 2000)) for step in steps]
+
+
+@pytest.mark.parametrize("way", ["observer", "add_batch", "traced", "add_items", "traced items"])
+def test_short_episodes_of_large_steps_fill_the_capacity(in_graph_buffer, tmp_path, way):
+    replay = in_graph_buffer(LARGE)
+    draw_in_a_graph = tf.function(lambda: replay.get_next(4)[0].observation)
+    steps = short_episodes(range(0, 300, 2))
+    if "items" in way:
+        items = stack([stack(steps[at : at + 2]) for at in range(0, len(steps), 2)])
+        (tf.function(replay.add_items) if "traced" in way else replay.add_items)(items)
+    else:
+        observer = replay.observer(1)
+        write = {"observer": observer, "traced": tf.function(replay.add_batch)}
+        for index, step in enumerate(steps):
+            write.get(way, replay.add_batch)(stack([step]))
+            if index == 1:
+                draw_in_a_graph()  # This is traced before the ring grows.
+    expected = np.arange(100, 300).reshape(100, 2, 1).repeat(2000, 2)
+    np.testing.assert_array_equal(replay.gather_all().observation, expected)
+    assert np.isin(draw_in_a_graph(), expected).all()
+    if way == "observer":
+        replay.save(tmp_path)
+        for capacity in (100, 90):
+            restored = in_graph_buffer(LARGE, capacity=capacity)
+            restored.restore(tmp_path, resize=True)
+            restored.add_episode(stack(short_episodes([300])))
+            assert ids_of(restored.gather_all()).tolist() == [*range(302 - 2 * capacity, 302, 2)]
 
 
 def test_close_ends_the_episodes_of_add_batch(in_graph_buffer):
@@ -147,6 +183,19 @@ def test_tf_checkpoints(in_graph_buffer, tmp_path):
     other = in_graph_buffer(ITEM_SPEC, prioritization=per.Proportional(0.1))
     with pytest.raises(ValueError, match=r"alpha was 0\.6"):
         tf.train.Checkpoint(replay=other).restore(path)
+
+
+def test_an_asynchronous_checkpoint_holds_every_write_before_it(in_graph_buffer, tmp_path):
+    replay = in_graph_buffer(ITEM_SPEC)
+    checkpoint = tf.train.Checkpoint(replay=replay)
+    options = tf.train.CheckpointOptions(experimental_enable_async_checkpoint=True)
+    for index in range(3):
+        add_ids(replay, [index])
+        checkpoint.write(str(tmp_path / str(index)), options=options)
+        add_ids(replay, [10])
+        checkpoint.sync()
+    tf.train.Checkpoint(replay=replay).read(str(tmp_path / "2")).expect_partial()
+    assert replay.gather_all()["id"].numpy().tolist() == [0, 10, 1, 10, 2]
 
 
 def test_under_xla_bad_priorities_are_skipped_and_counted(in_graph_buffer):

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import resource
 import signal
@@ -66,6 +67,23 @@ def test_a_restore_discards_the_steps_that_wait_in_an_observer(any_buffer, tmp_p
     for step in steps[2:]:
         observer(step)
     assert contents(replay)[0].observation[..., 0].tolist() == [[2, 3], [3, 4]]
+
+
+def test_a_key_from_before_a_restore_names_its_own_item_or_none(any_buffer, tmp_path):
+    replay = any_buffer(ITEM_SPEC)
+    add_ids(replay, [0])
+    checkpoint = tf.train.Checkpoint(replay=replay)
+    restores = [lambda: replay.restore(tmp_path)] * 2
+    if isinstance(replay, per.PrioritizedTFReplayBuffer):
+        restores.append(functools.partial(checkpoint.read, checkpoint.write(str(tmp_path / "tf"))))
+    replay.save(tmp_path)
+    add_ids(replay, [1])
+    for restore in restores:
+        keys = contents(replay)[1].key
+        restore()
+        add_ids(replay, [2])
+        replay.update_priorities(keys, [3.0, 9.0])
+        assert priorities(replay).tolist() == [3, 1]
 
 
 def test_other_settings_are_reported_and_nothing_is_lost(any_buffer, tmp_path):

@@ -103,11 +103,12 @@ def test_writers_samplers_saves_clears_and_restores_on_separate_threads(any_buff
     assert [future.result() for future in futures] == [None] * len(workers)
 
 
-def test_a_save_is_one_moment_even_beside_a_traced_writer(in_graph_buffer, tmp_path):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_any_save_is_one_moment_even_beside_a_traced_writer(in_graph_buffer, tmp_path, jit_compile):
     replay, copy = (in_graph_buffer(ITEM_SPEC, capacity=64) for _ in range(2))
     stop, next_id = threading.Event(), tf.Variable(0, dtype=tf.int64)
 
-    @tf.function
+    @tf.function(jit_compile=jit_compile)
     def write():
         for _ in tf.range(20):
             ids = next_id.assign_add(8) - 8 + tf.range(8, dtype=tf.int64)
@@ -117,9 +118,15 @@ def test_a_save_is_one_moment_even_beside_a_traced_writer(in_graph_buffer, tmp_p
     thread = threading.Thread(target=lambda: [write() for _ in iter(stop.is_set, True)])
     thread.start()
     try:
-        for _ in range(5):
-            replay.save(tmp_path)
-            copy.restore(tmp_path)
+        for way in ["save", "checkpoint", "asynchronous"] * 2:
+            if way == "save":
+                replay.save(tmp_path)
+                copy.restore(tmp_path)
+            else:
+                checkpoint, path = tf.train.Checkpoint(replay=replay), str(tmp_path / way)
+                checkpoint.write(path, tf.train.CheckpointOptions(None, way == "asynchronous"))
+                checkpoint.sync()
+                tf.train.Checkpoint(replay=copy).read(path)
             items, info = draw(copy)
             np.testing.assert_array_equal(items["id"], info.key)
             np.testing.assert_array_equal(items["id"] % 89 + 1, info.priority)

@@ -13,6 +13,8 @@ from per_tfagents._compat import graphs
 from per_tfagents.replay.items.item_format import ItemFormat
 from tests.episodes import ITEM_SPEC, add_ids, episode, stack
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*that is its step_capacity")
+
 STEPS = [step for first in range(0, 400, 10) for step in episode(first % 7 + 1, first)]
 
 

@@ -249,3 +249,18 @@ def test_a_learner_that_is_told_to_stop_takes_no_further_step(reverb_buffer, tmp
     taken = int(agent.train_step_counter)
     assert taken < 20_000
     assert learner.run(2).loss == taken + 2
+
+
+def test_a_train_step_goes_on_after_the_room_for_steps_has_grown(in_graph_buffer):
+    replay = filled(in_graph_buffer(capacity=300, sequence_length=3, gamma=zoo.GAMMA))
+    train_step = per.make_train_step(zoo.make("dqn", n_step_update=2), replay, 2048, 2)
+
+    def trained():
+        train_step()
+        _, info = next(iter(replay.as_dataset(300, single_deterministic_pass=True)))
+        return info.priority.numpy()
+
+    before, items = trained(), replay.gather_all()
+    for _ in range(3):
+        replay.add_items(items)  # These share no steps.
+    np.testing.assert_allclose(trained(), np.tile(before, 3), 1e-5)

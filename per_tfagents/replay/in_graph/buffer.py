@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,6 @@ from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
-from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, default_ring, require_fit
 from per_tfagents.replay.in_graph.store import InGraphStore
@@ -29,10 +27,13 @@ from per_tfagents.replay.sample_info import Sample
 _VERSION_KEY = "format version"
 
 
-class _Stamp(tf.train.experimental.PythonState):
+class _Stamp(trackables.SavedTogether):
     """Puts the format version and the settings into any `tf.train.Checkpoint` of the buffer."""
 
-    def __init__(self, buffer_settings: dict[str, Any], on_restore: Callable[[], None]) -> None:
+    def __init__(
+        self, store: InGraphStore, buffer_settings: dict[str, Any], on_restore: Callable[[], None]
+    ) -> None:
+        super().__init__(store.programs.saved_variables(), store.gate.read_variables)
         self._settings = buffer_settings
         self._on_restore = on_restore
 
@@ -58,7 +59,7 @@ class _Variables(tuple[tf.Variable, ...]):
 class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayBuffer):
     """Prioritized replay in `tf.Variable`s, in place of `TFUniformReplayBuffer`.
 
-    All its memory is allocated at once.
+    Its memory is allocated at once, and grows only if `capacity` items turn out to need more steps.
 
     Args:
         data_spec: The spec of one step, usually `agent.collect_data_spec`.
@@ -79,7 +80,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         draws_per_stratum: The number of draws from each segment.
         insert_priority_decay: Multiplies the insert priority at each update.
         eta: The share of the maximum in a sequence's error; the mean has the rest.
-        step_capacity: The most steps held. An item goes when its first step is overwritten.
+        step_capacity: A limit on the steps held. An item goes when its first step is overwritten.
         device: Where the variables live.
         max_string_bytes: The longest string, in UTF-8. Each string takes this much room.
 
@@ -119,7 +120,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         capacity = checks.integer("capacity", capacity, 1, limits.CAPACITY)
         num_envs = checks.integer("batch_size", batch_size, 1, limits.NUM_ENVS)
         checks.one_of("normalize", normalize, ("batch", "buffer", None))
-        if step_capacity is None:
+        if may_grow := step_capacity is None:
             step_capacity = default_ring(item_format, capacity, num_envs)
         ring = checks.integer("step_capacity", step_capacity, item_format.rows)
         require_fit(item_format, capacity, ring)
@@ -128,41 +129,14 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
             state = PriorityState(scheme, beta, normalize, insert_priority_decay, eta)
             sampler = Sampler(seed, stratified, draws_per_stratum)
             storage = Storage(item_format, capacity, ring, scheme.alpha, normalize == "buffer")
-            self._in_graph = InGraphStore(item_format, storage, sampler, state, num_envs)
+            self._in_graph = InGraphStore(item_format, storage, sampler, state, num_envs, may_grow)
         super().__init__(item_format, self._in_graph)
-        self._added_items = 0
-        stamp = _Stamp(self.settings(), self._on_restore)
+        stamp = _Stamp(self._in_graph, self.settings(), self._on_restore)
         saving.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
-
-    def _expect_hindsight(self, hindsight: Hindsight) -> None:
-        ring, rows = self._in_graph.programs.storage.ring, self.item_format.rows
-        room = ring * (hindsight.goals + 1) // (hindsight.goals * rows + 1)
-        self._warn_of_room("Relabelled items share no steps", room)
-
-    def _check_added_items(self, items: types.NestedTensor) -> None:
-        room = self._in_graph.programs.storage.ring // self.item_format.rows
-        if self._added_items <= room < self.capacity:
-            leaf = tf.nest.flatten(items)[0]
-            self._added_items += len(leaf) if tf.executing_eagerly() else self.capacity
-            if self._added_items > room:
-                self._warn_of_room("The items of add_items share no steps", room)
-
-    def _check_import(self, items: int) -> None:
-        if (kept := int(self.num_frames())) < items:
-            self._warn_of_room("These items share few steps", kept)
-
-    def _warn_of_room(self, cause: str, room: int) -> None:
-        if room < self.capacity:
-            warnings.warn(
-                f"{cause}, so there is room for about {room:,} items, not {self.capacity:,}. "
-                f"Make the buffer with step_capacity={self.capacity * self.item_format.rows}.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
     def _on_restore(self) -> None:
         self._writers.forget_open_episodes()
-        self._in_graph.gate.discard()
+        self._in_graph.before_restore()
 
     def _on_traversal(self) -> None:
         self._in_graph.settle()

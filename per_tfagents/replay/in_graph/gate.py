@@ -23,6 +23,7 @@ from per_tfagents._compat import forks, graphs
 from per_tfagents._util.locks import SharedLock
 from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.programs import Programs
+from per_tfagents.replay.in_graph.room import Room
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.items.windows import Row, Window
 from per_tfagents.replay.sample_info import Sample
@@ -40,9 +41,13 @@ class Gate:
     XLA locks a program's variables while it runs, so programs are safe beside each other. A save,
     restore or clear takes many ops, and so needs the variables to itself. It keeps out calls from
     Python with one lock, train calls with another, and a user's graphs with a mutex op.
+
+    Attributes:
+        room: Keeps the ring long enough. Use it inside `run`.
     """
 
-    def __init__(self, programs: Programs, run: Runner[Programs]) -> None:
+    def __init__(self, programs: Programs, run: Runner[Programs], may_grow: bool) -> None:
+        self.room = Room(programs, run, may_grow, self.exclusive)
         self._programs = programs
         self._run = run
         self._update: tuple[Sequence[tf.Tensor], bool] | None = None
@@ -51,6 +56,8 @@ class Gate:
         self._has_items = False
         self._head: int | None = None  # Where the last chunk ended.
         self._is_open = False
+        self._is_exclusive = False
+        self._is_used_under_xla = False
         self._readers: set[weakref.ref[Any]] = set()
         self._lock = threading.RLock()
         self._training = SharedLock()
@@ -69,7 +76,7 @@ class Gate:
                     head, self._head = self._head, None
                     if head is None or self._is_open:
                         head = int(graphs.read(storage.row_head))
-                    self._chunk = Chunk(self._programs.item_format, storage.ring, head)
+                    self._chunk = Chunk(self._programs.item_format, storage.first_ring, head)
                 if not self._chunk.add(window, priority):
                     self.apply()
             if self._is_open or self._readers:
@@ -101,6 +108,7 @@ class Gate:
                 self._run(Programs.update, *update[0], raw=update[1])
             chunk, self._chunk = self._chunk, None
             if chunk:
+                self.room.keep(chunk.oldest, chunk.end, len(chunk))
                 head = self._run(Programs.add_chunk, *chunk.tensors())
                 self._head = chunk.written_at(int(head.numpy()))
 
@@ -117,6 +125,8 @@ class Gate:
                 return self._run(Programs.draw, size=size, uniform=uniform, axes=axes)
             (update, raw), chunk = self._update, self._chunk
             self._update = self._chunk = None
+            if chunk:
+                self.room.keep(chunk.oldest, chunk.end, len(chunk))
             head, sample = self._run(
                 Programs.update_write_and_draw,
                 *update,
@@ -149,12 +159,13 @@ class Gate:
         self.apply()
 
     def discard(self) -> None:
-        """Drops whatever waits, because the variables are being replaced."""
+        """Drops whatever waits and all that is known, because the variables are being replaced."""
         with self._lock:
             self._update = self._chunk = None
             self._has_items, self._head = False, None
+            self.room.forget()
 
-    # All other uses of the variables. None of these functions may use the gate again.
+    # All other uses of the variables.
 
     def run(self, programs: Callable[[], _Result]) -> _Result:
         """Runs `programs` now, or traces them into a user's graph, which opens the gate."""
@@ -170,6 +181,7 @@ class Gate:
                 self._has_items, self._head = False, None
                 return programs()
         if graphs.in_xla():  # It has no mutex op.
+            self._is_used_under_xla = True
             return programs()
         # As one op, this cannot hold the mutex while it waits for an input that needs the mutex.
         return graphs.as_one_op(lambda: self._under_mutex(programs))
@@ -200,16 +212,29 @@ class Gate:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Returns a block that has the variables to itself."""
+        """Returns a block that has the variables to itself. It may be entered again."""
         with self._lock, self._training.exclusive():
             self.apply()
             self._has_items, self._head = False, None
+            was_exclusive = self._is_exclusive
             with tf.device("CPU:0"):
-                held = [tf.raw_ops.MutexLock(mutex=self._mutex)]
+                held = [] if was_exclusive else [tf.raw_ops.MutexLock(mutex=self._mutex)]
             try:
+                self._is_exclusive = True
                 yield
             finally:
+                self._is_exclusive = was_exclusive
                 held.clear()  # Dropping the tensor releases the mutex.
+
+    def read_variables(self) -> list[tf.Tensor]:
+        """Returns the values of all that a save holds, as they are at one moment.
+
+        Only another XLA program can keep out one of a user's, and that has to copy the values.
+        """
+        if self._is_used_under_xla or not tf.executing_eagerly():
+            return self.run(lambda: self._run(Programs.read_variables))
+        with self.exclusive():
+            return [v.read_value_no_copy() for v in self._programs.saved_variables()]
 
 
 def call_size(count: int) -> int:
@@ -233,13 +258,16 @@ class Chunk:
 
     Args:
         item_format: The shape of the items.
-        ring: The number of rows that the buffer holds.
+        ring: The least number of rows that the buffer has ever held.
         head: The serial that the buffer would give to its next row.
+
+    Attributes:
+        oldest: The serial of the oldest row that the items need.
     """
 
     def __init__(self, item_format: ItemFormat, ring: int, head: int) -> None:
         self._format = item_format
-        self._head = head
+        self._head = self.oldest = head
         # A stream that has paused for longer stores its rows again, before they are overwritten.
         self._oldest_reused = min(ring // 2, ring - item_format.rows)
         most = min(largest_call(item_format.packer.width), _MOST_ROWS)
@@ -251,6 +279,11 @@ class Chunk:
     def __len__(self) -> int:
         """Returns the number of items."""
         return len(self._items)
+
+    @property
+    def end(self) -> int:
+        """The serial that follows those of the new rows."""
+        return self._head + len(self._data)
 
     def add(self, window: Window, priority: float) -> bool:
         """Adds an item, and returns whether there is room for another.
@@ -265,6 +298,7 @@ class Chunk:
                 data.append(row.data)
                 serial = self._serials[row] = self._head + len(data) - 1
             serials.append(least := serial)
+        self.oldest = min(self.oldest, serials[0])
         self._items.append((self._format.padded(serials), priority))
         return max(len(data), len(self._items)) <= self._limit
 

@@ -14,7 +14,7 @@ from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import sample_info, saving, updates
 from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.sampler import Sampler
-from per_tfagents.replay.in_graph.storage import Storage, serials
+from per_tfagents.replay.in_graph.storage import SERIAL_BITS, Storage, serial_of, serials
 from per_tfagents.replay.in_graph.windower import BatchedWindower, Windows
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample
@@ -54,6 +54,7 @@ class Programs:
         self.state = state
         self.windower = windower
         self.scores = ranks.scores_for(state.scheme, storage.capacity)
+        self._key_tag = graphs.variable(0, tf.int64, "key_tag")  # It is in no save.
 
     def variables(self, storage: Storage, scores: ranks.SlotScores) -> tf.Module:
         """Returns a module of these two and our other variables, under their stored names."""
@@ -64,6 +65,30 @@ class Programs:
             windower=self.windower,
             scores=scores if scores.variables else None,
         )
+
+    def saved_variables(self) -> tuple[tf.Variable, ...]:
+        """Returns all that a save holds, always in the same order."""
+        with tf.init_scope():
+            return self.variables(self.storage, self.scores).variables
+
+    def read_variables(self) -> list[tf.Tensor]:
+        """Returns the values of `saved_variables`."""
+        return [variable.read_value() for variable in self.saved_variables()]
+
+    def change_key_tag(self) -> None:
+        """Eagerly gives the items that follow a tag that no key handed out so far has."""
+        largest = max(int(self._key_tag), int(tf.reduce_max(self.storage.keys))) >> SERIAL_BITS
+        self._key_tag.assign((largest + 1) % 2**16 << SERIAL_BITS)
+
+    def oldest_row(self, newest: tf.Tensor) -> tf.Tensor:
+        """Does what the storage's method does."""
+        return self.storage.oldest_row(newest)
+
+    def grow(self, ring: int) -> None:
+        """Makes the ring longer, outside XLA. No paused episode may take its new rows for old."""
+        if self.windower is not None:
+            self.windower.forget(before=self.storage.row_head - self.storage.first_ring // 2)
+        self.storage.grow(tf.constant(ring, tf.int64))
 
     def update_write_and_draw(
         self, *tensors: tf.Tensor, split: int, raw: bool, size: int, uniform: bool, axes: Axes
@@ -83,12 +108,19 @@ class Programs:
     # Writing. A priority that is None or NaN stands for the insert priority.
 
     def _insert(
-        self, windows: Windows, keys: tf.Tensor, priorities: tf.Tensor | None, evicted: tf.Tensor
+        self, windows: Windows, order: tf.Tensor, priorities: tf.Tensor | None, evicted: tf.Tensor
     ) -> None:
-        values = self.state.insert_priority * tf.ones_like(keys, tf.float64)
+        values = self.state.insert_priority * tf.ones_like(order, tf.float64)
         if priorities is not None:
             values = tf.where(tf.math.is_nan(priorities), values, priorities)
-        slots = self.storage.write_items(windows.rows, keys, values, windows.write_mask, evicted)
+        slots = self.storage.write_items(
+            windows.rows,
+            self.storage.item_head + order,
+            self._key_tag,
+            values,
+            windows.write_mask,
+            evicted,
+        )
         self.scores.forget(slots)
 
     def add_chunk(self, rows: tf.Tensor, numbers: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
@@ -110,7 +142,7 @@ class Programs:
         evicted = self.storage.write_rows(rows, head + order, order < count)
         row_serials = tf.where(items < expected, items, items - expected + head)
         windows = Windows(row_serials, items[:, 0] >= 0)
-        self._insert(windows, self.storage.item_head + order, priorities, evicted)
+        self._insert(windows, order, priorities, evicted)
         return head
 
     def add_items(self, rows: tf.Tensor, priorities: tf.Tensor, count: tf.Tensor) -> None:
@@ -127,8 +159,7 @@ class Programs:
         if self.item_format.may_have_padding:  # Padding repeats an item's last real row.
             lasts = row_serials[:, 0] + self.item_format.real_lengths(rows) - 1
             row_serials = tf.minimum(row_serials, lasts[:, None])
-        keys = self.storage.item_head + order
-        self._insert(Windows(row_serials, write_mask), keys, priorities, evicted)
+        self._insert(Windows(row_serials, write_mask), order, priorities, evicted)
 
     def stacks_follow(self, *leaves: tf.Tensor) -> tf.Tensor:
         """Returns whether every environment's frame stack follows from its last one."""
@@ -148,7 +179,7 @@ class Programs:
         self._insert_windows(windows, dropped, tf.zeros([0], tf.int32))
 
     def _insert_windows(self, windows: Windows, dropped: tf.Tensor, evicted: tf.Tensor) -> None:
-        self._insert(windows, serials(self.storage.item_head, windows.write_mask), None, evicted)
+        self._insert(windows, serials(0, windows.write_mask), None, evicted)
         self.state.dropped_actions.assign_add(dropped)
 
     # Reading.
@@ -186,13 +217,13 @@ class Programs:
         held = (draw.priority > 0) & (draw.probability > 0)
         draw = draw._replace(key=tf.where(held, draw.key, tf.bitwise.invert(draw.key)))
         experience, mask = storage.read(slots)
-        age = storage.item_head - 1 - tf.bitcast(draw.key, tf.int64)
+        age = storage.item_head - 1 - serial_of(tf.bitcast(draw.key, tf.int64))
         least = None if storage.min_tree is None else storage.min_tree.root() / total
         return experience, sample_info.weighted(draw, mask, age, self.state, least)
 
     def read(self, keys: tf.Tensor) -> tuple[Sample, tf.Tensor]:
         """Returns the items with these keys, and whether each is still held."""
-        slots = self.storage.slots(keys)
+        slots = self.storage.slots_of_keys(keys)
         return self._read(slots), slots < self.storage.capacity
 
     def _read(self, slots: tf.Tensor) -> Sample:
@@ -201,9 +232,9 @@ class Programs:
         return experience, sample_info.unweighted(self._describe(slots, chance), mask)
 
     def keys_by_age(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns consecutive keys, oldest first, and whether each is held."""
-        keys, slots = self.storage.keys_by_age()
-        return keys, slots < self.storage.capacity
+        """Returns `[capacity]` keys, oldest first, and whether each is held."""
+        slots = self.storage.slots_by_age()
+        return tf.gather(self.storage.keys, slots), slots < self.storage.capacity
 
     # Priorities.
 
@@ -218,7 +249,8 @@ class Programs:
 
     def update_items(self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor, raw: bool) -> None:
         """Gives items `raw` priorities, or else the scheme's priorities for absolute errors."""
-        slots = self.storage.slots(tf.bitcast(keys, tf.int64), self.state.usable_mask(values, mask))
+        usable = self.state.usable_mask(values, mask)
+        slots = self.storage.slots_of_keys(tf.bitcast(keys, tf.int64), usable)
         if not raw:
             slots, values = self._apply_scheme(slots, self.scores.scores(slots, values))
         priorities = self.state.clip_and_track_max(values, slots < self.storage.capacity)
@@ -226,7 +258,7 @@ class Programs:
 
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""
-        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.keys_by_age()[1]))
+        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.slots_by_age()))
         self.storage.set_all_priorities(
             tf.tensor_scatter_nd_update(
                 self.storage.priorities, slots[:, None], self.state.clip(priorities)

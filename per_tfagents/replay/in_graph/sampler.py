@@ -48,13 +48,13 @@ class Sampler(tf.Module):
         return storage.tree.find(shares * storage.tree.root())
 
     def uniform(self, storage: Storage, batch_size: int) -> tf.Tensor:
-        """Draws keys, and draws again for the few whose rows were overwritten."""
-        oldest = storage.oldest_key()
+        """Draws serials, and draws again for the few whose rows were overwritten."""
+        oldest = storage.oldest_serial()
         span = tf.cast(storage.item_head - oldest, tf.float64)
 
         def redraw(slots: tf.Tensor) -> tuple[tf.Tensor]:
-            keys = oldest + tf.cast(self._uniform(batch_size) * span, tf.int64)
-            return (tf.where(slots < storage.capacity, slots, storage.slots(keys)),)
+            serials = oldest + tf.cast(self._uniform(batch_size) * span, tf.int64)
+            return (tf.where(slots < storage.capacity, slots, storage.slots(serials)),)
 
         def incomplete(slots: tf.Tensor) -> tf.Tensor:
             return tf.reduce_any(slots >= storage.capacity) & (storage.size > 0)

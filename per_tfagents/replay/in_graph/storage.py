@@ -1,8 +1,9 @@
 """Items and steps in two rings of variables. All graph methods compile under XLA.
 
 Steps are rows of bytes, each stored once, and an item lists the rows of its window. Rows and items
-are numbered from 0 in the order written, and these serials are never reused. An item's key is its
-serial, generation * capacity + slot, so a late update cannot match the slot's next item.
+are numbered from 0 in the order written, and only a restore makes these serials start again from
+an earlier one. An item's key is its serial under a tag that changes at each restore, so a late
+update can never match another item.
 
 Each variable has one spare entry at its end, where masked-out writes go.
 """
@@ -15,13 +16,14 @@ from collections.abc import Sequence
 import tensorflow as tf
 from tf_agents.typing import types
 
-from per_tfagents._compat import graphs
+from per_tfagents._compat import graphs, trackables
 from per_tfagents._util import memory
 from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.in_graph.sum_tree import MinTree, SumTree, scatter
 from per_tfagents.replay.items.item_format import ItemFormat
 
 _NONE = -1
+SERIAL_BITS = 40  # A key's tag has the next 16. Its top byte is left for a mixture.
 # A new alpha changes every mass in the tree, so a schedule is followed in steps of this size.
 _ALPHA_STEP = 1e-3
 _SPARE_BYTES_PER_STEP = 280
@@ -39,6 +41,10 @@ def _array(shape: list[int], dtype: tf.DType, name: str) -> tf.Variable:
     return graphs.variable(_empty(shape, dtype), dtype, name)
 
 
+def _ring_array(shape: list[int], dtype: tf.DType, name: str) -> tf.Variable:
+    return trackables.Resizable(_empty(shape, dtype), name)
+
+
 def _replace(array: tf.Variable, value: tf.Tensor) -> None:
     """Assigns a value of any shape."""
     tf.raw_ops.AssignVariableOp(resource=array.handle, value=value)
@@ -53,6 +59,11 @@ def _count(flags: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(flags, tf.int64))
 
 
+def serial_of(keys: tf.Tensor) -> tf.Tensor:
+    """Returns int64 keys without their tags."""
+    return tf.bitwise.bitwise_and(keys, 2**SERIAL_BITS - 1)
+
+
 def serials(head: tf.Tensor, write_mask: tf.Tensor) -> tf.Tensor:
     """Numbers the entries under `write_mask` from `head` on."""
     return head + tf.cumsum(tf.cast(write_mask, tf.int64), exclusive=True)
@@ -63,7 +74,7 @@ class Storage(tf.Module):
 
     Attributes:
         row_head: The serial of the next row.
-        item_head: The key of the next item.
+        item_head: The serial of the next item.
         cleared_at: What `item_head` was at the last `clear`.
     """
 
@@ -72,16 +83,16 @@ class Storage(tf.Module):
     ) -> None:
         super().__init__(name="storage")
         self.capacity = capacity
-        self.ring = ring
+        self.first_ring = ring
         self._format = item_format
         self._schedule = alpha if isinstance(alpha, LinearSchedule) else None
         if isinstance(alpha, LinearSchedule):
             self._alpha = graphs.variable(alpha.start, tf.float64, "alpha")
         else:
             self._alpha = float(alpha)
-        self._rows = _array([ring + 1, item_format.packer.width], tf.uint8, "rows")
-        # The item whose oldest row this is. If still held, it goes when the row is overwritten.
-        self._row_owners = _array([ring + 1], tf.int64, "row_owners")
+        self._rows = _ring_array([ring + 1, item_format.packer.width], tf.uint8, "rows")
+        # The serial of the item whose oldest row this is, which goes when that is overwritten.
+        self._row_owners = _ring_array([ring + 1], tf.int64, "row_owners")
         self._item_rows = _array([capacity + 1, item_format.rows], tf.int32, "item_rows")
         self.keys = _array([capacity + 1], tf.int64, "keys")
         self.priorities = _array([capacity + 1], tf.float64, "priorities")
@@ -93,20 +104,42 @@ class Storage(tf.Module):
         self.tree = SumTree(capacity)
         self.min_tree = MinTree(capacity) if track_min else None
 
-    def slots(self, keys: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
-        """Returns the slots of int64 keys, or the spare one if an item is gone or masked out."""
-        slots = tf.cast(keys % self.capacity, tf.int32)
+    @property
+    def ring(self) -> tf.Tensor:
+        """The number of rows held, as int64. XLA compiles anew for each, and so sees a constant."""
+        return tf.raw_ops.VariableShape(input=self._row_owners.handle, out_type=tf.int64)[0] - 1
+
+    def _places(self, row_serials: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
+        """Returns the rows' places in the ring, and the spare one where `mask` is false."""
+        ring = self.ring
+        return tf.cast(tf.where(mask, row_serials % ring, ring), tf.int32)
+
+    def slots(self, serials: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
+        """Returns the slots of items, or the spare one if an item is gone or masked out."""
+        slots = tf.cast(serials % self.capacity, tf.int32)
+        keys = tf.gather(self.keys, slots)
+        held = tf.equal(serial_of(keys), serials) & (keys >= 0) & mask
+        return tf.where(held, slots, self.capacity)
+
+    def slots_of_keys(self, keys: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
+        """Does the same for int64 keys, whose tags must match too."""
+        slots = tf.cast(serial_of(keys) % self.capacity, tf.int32)
         held = tf.equal(tf.gather(self.keys, slots), keys) & (keys >= 0) & mask
         return tf.where(held, slots, self.capacity)
 
-    def oldest_key(self) -> tf.Tensor:
-        """Returns a key below which no item is held."""
+    def oldest_serial(self) -> tf.Tensor:
+        """Returns a serial below which no item is held."""
         return tf.maximum(self.item_head - self.capacity, self.cleared_at)
 
-    def keys_by_age(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns `[capacity]` consecutive keys, oldest first, and their slots."""
-        keys = self.oldest_key() + tf.range(self.capacity, dtype=tf.int64)
-        return keys, self.slots(keys)
+    def slots_by_age(self) -> tf.Tensor:
+        """Returns the slots of `[capacity]` consecutive serials, oldest first."""
+        return self.slots(self.oldest_serial() + tf.range(self.capacity, dtype=tf.int64))
+
+    def oldest_row(self, newest: tf.Tensor | int) -> tf.Tensor:
+        """Returns the serial of the oldest row that the `newest` items need, or else the head."""
+        needed = (self.keys >= 0) & (serial_of(self.keys.read_value()) >= self.item_head - newest)
+        rows = _newest(self.row_head, tf.cast(self._item_rows[:, 0], tf.int64), self.ring)
+        return tf.reduce_min(tf.where(needed[:-1], rows[:-1], self.row_head))
 
     def write_rows(
         self, rows: tf.Tensor, row_serials: tf.Tensor, write_mask: tf.Tensor
@@ -114,7 +147,7 @@ class Storage(tf.Module):
         """Appends the rows under `write_mask`. Returns the slots evicted, for `write_items`."""
         head = self.row_head + _count(write_mask)
         write_mask &= row_serials >= head - self.ring
-        places = tf.where(write_mask, tf.cast(row_serials % self.ring, tf.int32), self.ring)
+        places = self._places(row_serials, write_mask)
         evicted = self.slots(tf.gather(self._row_owners, places), write_mask)
         nobody = tf.fill(tf.shape(places), tf.constant(_NONE, tf.int64))
         scatter(self.keys, evicted, nobody)
@@ -127,27 +160,28 @@ class Storage(tf.Module):
     def write_items(
         self,
         rows: tf.Tensor,
-        keys: tf.Tensor,
+        serials: tf.Tensor,
+        tag: tf.Tensor,
         priorities: tf.Tensor,
         write_mask: tf.Tensor,
         evicted: tf.Tensor,
     ) -> tf.Tensor:
         """Appends the items under `write_mask`, given `[N, R]` row serials. Returns the slots."""
         head = self.item_head + _count(write_mask)
-        write_mask &= keys >= head - self.capacity
-        slots = tf.where(write_mask, tf.cast(keys % self.capacity, tf.int32), self.capacity)
+        write_mask &= serials >= head - self.capacity
+        slots = tf.where(write_mask, tf.cast(serials % self.capacity, tf.int32), self.capacity)
         held = write_mask & (rows[:, 0] >= self.row_head - self.ring)
         replaced = write_mask & (tf.gather(self.keys, slots) >= 0)
         # This is 0. It makes the writes depend on the reads before them, without which XLA would
         # copy whole arrays to keep them readable.
         zero = tf.minimum(_count(replaced) + _count(evicted < self.capacity), 0)
         slots += tf.cast(zero, tf.int32)
-        places = tf.cast((rows + zero) % self.ring, tf.int32)
-        scatter(self.keys, slots, tf.where(held, keys, tf.constant(_NONE, tf.int64)))
+        places = self._places(rows + zero)
+        scatter(self.keys, slots, tf.where(held, serials + tag, tf.constant(_NONE, tf.int64)))
         scatter(self.priorities, slots, tf.where(held, priorities, tf.zeros_like(priorities)))
         scatter(self.times_sampled, slots, tf.zeros_like(slots))
         scatter(self._item_rows, slots, places)
-        scatter(self._row_owners, tf.where(held, places[:, 0], self.ring), keys)
+        scatter(self._row_owners, self._places(rows[:, 0] + zero, held), serials)
         self.size.assign_add(_count(held) - _count(replaced))
         self.item_head.assign(head)
         self._refresh(tf.concat([evicted, slots], 0))
@@ -213,34 +247,49 @@ class Storage(tf.Module):
 
     def read_rows(self, row_serials: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns rows by serial, and whether each has not been overwritten yet."""
-        rows = tf.gather(self._rows, row_serials % self.ring)
+        rows = tf.gather(self._rows.read_value(), row_serials % self.ring)
         return rows, row_serials >= self.row_head - self.ring
 
-    def take_from(self, old: Storage) -> tf.Tensor:
+    def _lay_out_rows(self, old: Storage, slots: tf.Tensor, ring: tf.Tensor) -> None:
+        """Gives our slots the rows of these slots of `old`, which may be us, in a new ring."""
+        held = slots < old.capacity
+        item_rows = _newest(self.row_head, tf.cast(old.rows_of(slots), tf.int64), old.ring)
+        places = tf.cast(item_rows % ring, tf.int32)
+        owned = tf.where(held, item_rows[:, 0] % ring, ring)[:, None]
+        owners = tf.tensor_scatter_nd_update(
+            _empty([ring + 1], tf.int64), owned, serial_of(tf.gather(old.keys, slots))
+        )
+        rows = old.read_rows(_newest(self.row_head, tf.range(ring + 1), ring))[0]
+        with tf.control_dependencies([places, owners, rows]):
+            self._rows.assign(rows)
+            self._row_owners.assign(owners)
+            self._item_rows.assign(places)
+
+    def grow(self, ring: tf.Tensor) -> None:
+        """Makes the ring longer. XLA cannot compile this."""
+        slots = tf.range(self.capacity + 1)
+        self._lay_out_rows(self, tf.where(self.keys >= 0, slots, self.capacity), ring)
+
+    def take_from(self, old: Storage, ring: int) -> tf.Tensor:
         """Eagerly takes the newest items that fit, keys and all. Returns each slot's old slot."""
         for name in ("row_head", "item_head", "_alpha"):
             if isinstance(variable := getattr(self, name), tf.Variable):
                 variable.assign(getattr(old, name))
-        keys = _newest(self.item_head, tf.range(self.capacity, dtype=tf.int64), self.capacity)
-        slots = old.slots(keys)
-        item_rows = _newest(self.row_head, tf.cast(old.rows_of(slots), tf.int64), old.ring)
-        held = (slots < old.capacity) & (item_rows[:, 0] >= self.row_head - self.ring)
+        newest = _newest(self.item_head, tf.range(self.capacity, dtype=tf.int64), self.capacity)
+        slots = old.slots(newest)
+        first_rows = _newest(self.row_head, tf.cast(old.rows_of(slots)[:, 0], tf.int64), old.ring)
+        held = (slots < old.capacity) & (first_rows >= self.row_head - ring)
         slots = tf.concat([tf.where(held, slots, old.capacity), [old.capacity]], 0)
 
-        row_serials = _newest(self.row_head, tf.range(self.ring + 1, dtype=tf.int64), self.ring)
         _replace(self._rows, tf.zeros([0], tf.uint8))  # This frees its memory first.
-        _replace(self._rows, old.read_rows(row_serials)[0])
-        places = tf.cast(item_rows % self.ring, tf.int32)
-        self._item_rows.assign(tf.pad(places, [[0, 1], [0, 0]]))
-        self._row_owners.assign(_empty(self._row_owners.shape, tf.int64))
-        scatter(self._row_owners, tf.where(held, places[:, 0], self.ring), keys)
+        self._lay_out_rows(old, slots, tf.constant(ring, tf.int64))
         is_item = slots < old.capacity
         self.keys.assign(tf.where(is_item, tf.gather(old.keys, slots), _NONE))
         self.times_sampled.assign(tf.gather(old.times_sampled, slots))
         self.set_all_priorities(tf.where(is_item, tf.gather(old.priorities, slots), 0))
         self.size.assign(_count(held))
-        # A uniform draw tries all keys from here on, so the evicted ones have to be left out.
-        self.cleared_at.assign(tf.reduce_min(tf.where(held, keys, self.item_head)))
+        # A uniform draw tries all serials from here on, so the evicted ones have to be left out.
+        self.cleared_at.assign(tf.reduce_min(tf.where(held, newest, self.item_head)))
         return slots
 
     def _arrays(self) -> list[tf.Variable]:
@@ -252,9 +301,12 @@ class Storage(tf.Module):
             _replace(array, tf.zeros([0], array.dtype))
 
     def allocate(self) -> None:
-        """Gives the arrays their shapes again after `free`. `clear` must follow."""
+        """Gives the arrays their first shapes again after `free`. `clear` must follow."""
+        _replace(self._rows, _empty([self.first_ring + 1, self._format.packer.width], tf.uint8))
+        _replace(self._row_owners, _empty([self.first_ring + 1], tf.int64))
         for array in self._arrays():
-            _replace(array, _empty(array.shape, array.dtype))
+            if not isinstance(array, trackables.Resizable):
+                _replace(array, _empty(array.shape, array.dtype))
 
     def clear(self) -> None:
         """Removes all items."""
@@ -265,11 +317,12 @@ class Storage(tf.Module):
 
 
 def default_ring(item_format: ItemFormat, capacity: int, num_envs: int) -> int:
-    """Returns the default length of the ring of steps.
+    """Returns the length with which the ring of steps starts by default.
 
     Beyond its actions, an episode takes a row for its boundary step and one for each earlier
     frame of its first stack. Small steps get room for the worst case, one-action episodes.
     Large ones get 4%, which is enough if episodes have 25 actions for each frame of the stack.
+    The ring grows if they have fewer.
     """
     if not item_format.episodic:
         return capacity * item_format.length

@@ -93,6 +93,7 @@ class InGraphStore(Store):
         sampler: Sampler,
         state: PriorityState,
         num_envs: int,
+        may_grow: bool,
     ) -> None:
         windower = BatchedWindower(item_format, num_envs) if item_format.episodic else None
         self.capacity = storage.capacity
@@ -102,10 +103,11 @@ class InGraphStore(Store):
         self.variables = programs.variables(storage, programs.scores)
         self._format = item_format
         self._num_envs = num_envs
+        self._may_grow = may_grow
         self._traced_functions: list[Callable[..., object]] = []
         self.run = run = Runner(programs, self.device)
-        self.gate = Gate(programs, run)
-        self.graph_writer: InGraphWriter = InGraphWriter(programs, run, self.gate)
+        self.gate = Gate(programs, run, may_grow)
+        self.graph_writer: InGraphWriter = InGraphWriter(programs, run, self.gate, self.call_python)
         self.reader = KeyReader(programs, run, self.gate)
         self._kinds_of_update: set[Hashable] = set()
 
@@ -194,7 +196,7 @@ class InGraphStore(Store):
         return {
             "buffer": "in-graph",
             "batch_size": self._num_envs,
-            "step_capacity": self.programs.storage.ring,
+            "step_capacity": self.programs.storage.first_ring,
             "normalize by buffer": self.priority_state.normalize == "buffer",
         }
 
@@ -210,6 +212,7 @@ class InGraphStore(Store):
             require_fit(self._format, other_size["capacity"], other_size["step_capacity"])
         storage = self.programs.storage
         with self.gate.exclusive():
+            self.before_restore()
             try:
                 if other_size is None:
                     storage.free()  # TensorFlow reads all arrays before it replaces any.
@@ -222,6 +225,11 @@ class InGraphStore(Store):
                 raise
             self._forget_open_episodes()
 
+    def before_restore(self) -> None:
+        """Makes sure that nothing from before a restore has an effect after it."""
+        self.gate.discard()
+        self.programs.change_key_tag()
+
     def _restore_resized(self, folder: Path, version: int, saved: dict[str, Any]) -> None:
         """Reads the save into storage of its own size, and takes the newest items from that."""
         programs, state, capacity = self.programs, self.priority_state, saved["capacity"]
@@ -231,7 +239,10 @@ class InGraphStore(Store):
             old_scores = ranks.scores_for(state.scheme, capacity)
             old.free()
             saving.read(folder, version, in_graph=programs.variables(old, old_scores))
-            programs.scores.take_from(old_scores, programs.storage.take_from(old))
+            ring = programs.storage.first_ring
+            if self._may_grow:
+                ring = max(ring, int(old.row_head - old.oldest_row(self.capacity)))
+            programs.scores.take_from(old_scores, programs.storage.take_from(old, ring))
 
     def clear(self) -> None:
         """Empties the buffer. Keys are not used again."""

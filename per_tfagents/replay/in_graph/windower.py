@@ -113,9 +113,9 @@ class BatchedWindower(tf.Module):
         windows = Windows(*(tf.concat(pair, 0) for pair in zip(cut_short, finished, strict=True)))
         return rows, windows, dropped
 
-    def forget(self) -> None:
-        """Drops the open episodes."""
-        self._steps.assign(tf.zeros_like(self._steps))
+    def forget(self, before: tf.Tensor | int = 2**62) -> None:
+        """Drops the open episodes, or those whose newest row has a serial below `before`."""
+        self._steps.assign(self._steps * tf.cast(self._recent[:, -1] >= before, tf.int64))
 
     def any_open(self) -> bool:
         """Returns, eagerly, whether any episode is open."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,15 +17,24 @@ from per_tfagents.replay.sharing import Runner
 
 _FEW_ITEMS = 64  # No more than this are cheaper to add to the chunk than to give their own call.
 
+CallPython = Callable[[Callable[..., object], list[tf.Tensor]], None]
+
 
 class InGraphWriter:
     """The `ItemWriter` of all the buffer's streams, and its `GraphWriter`."""
 
-    def __init__(self, programs: Programs, run: Runner[Programs], gate: Gate) -> None:
+    def __init__(
+        self, programs: Programs, run: Runner[Programs], gate: Gate, call_python: CallPython
+    ) -> None:
+        self._storage = programs.storage
+        self._call_python = call_python
         self._format = programs.item_format
         self._windower = programs.windower
         self._run = run
         self._gate = gate
+        item_format, storage = programs.item_format, programs.storage
+        worst_case = storage.capacity * (item_format.stride + item_format.history + 1)
+        self._may_lack_room = storage.first_ring < worst_case
 
     def write(self, windows: Sequence[Window], priorities: np.ndarray | None) -> None:
         """Stores windows, with those of their rows that are not stored yet."""
@@ -45,6 +54,7 @@ class InGraphWriter:
                 count = min(size, len(rows) - start)
                 chosen = np.minimum(np.arange(size), count - 1) + start
                 arrays = rows[chosen], values[chosen], np.int64(count)
+                self._gate.room.make(count * self._format.rows, count)
                 self._run(Programs.add_items, *map(graphs.tensor, arrays))
 
         self._gate.run(add)
@@ -81,7 +91,24 @@ class InGraphWriter:
             with tf.control_dependencies(checks):
                 self._run(Programs.add_steps, *leaves)
 
+        if self._may_lack_room:
+            self._make_room(self._windower.num_envs * (self._format.history + 1))
         self._gate.run(add)
+
+    def _make_room(self, rows: int) -> None:
+        """Makes room now, or has a graph ask Python for it when it is due, which XLA cannot."""
+
+        def make() -> None:
+            self._gate.run(lambda: self._gate.room.make(rows, 0))
+
+        if tf.executing_eagerly():
+            make()
+        elif not graphs.in_xla():
+            tf.cond(
+                self._storage.row_head + rows > self._gate.room.safe_head,
+                lambda: self._call_python(make, []),
+                lambda: None,
+            )
 
     def end_episodes(self) -> None:
         """Ends the episodes that `add_steps` has open, and writes their waiting windows."""
@@ -89,7 +116,10 @@ class InGraphWriter:
             self._gate.run(lambda: self._run(Programs.end_episodes))
 
     def add_rows(self, rows: tf.Tensor, priorities: tf.Tensor | None) -> None:
-        """Traces a write of independent items."""
+        """Traces a write of independent items. They get all the room that they can need, now."""
+        with tf.init_scope():
+            most = self._storage.capacity * self._format.rows
+            self._gate.run(lambda: self._gate.room.reserve(most))
         count = tf.shape(rows, tf.int64)[0]
         if priorities is None:
             priorities = tf.fill([count], tf.constant(np.nan, tf.float64))
