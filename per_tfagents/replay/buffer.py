@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -52,7 +53,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         self.item_format = item_format
         self.store = store
         self._writers = Writers(item_format, store)
-        self._unchecked_calls = 0
+        self._calls = itertools.count(1)
         saving.attach(self, priority_state=store.priority_state)
 
     @property
@@ -335,8 +336,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
 
     def check_health(self) -> None:
         """Counts a train call, and now and then lets the diagnostics warn."""
-        self._unchecked_calls += 1
-        if self._unchecked_calls % _HEALTH_CHECK_PERIOD == 0:
+        if next(self._calls) % _HEALTH_CHECK_PERIOD == 0:
             self.priority_state.diagnostics.summary(*self.counts())
 
     def settings(self) -> dict[str, Any]:

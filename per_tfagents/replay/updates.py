@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 from tf_agents.typing import types
@@ -14,15 +16,19 @@ def as_tensors(
     keys: types.Tensor, name: str, values: types.Tensor, mask: types.Tensor | None = None
 ) -> list[tf.Tensor]:
     """Converts the arguments of an update, and checks that they have the same length."""
-    given = {"keys": keys, name: values} | ({} if mask is None else {"mask": mask})
-    tensors = [*map(_as_tensor, given.values())]
-    if tensors[0].dtype != tf.uint64:
+    tensors = [*map(_as_tensor, (keys, values) if mask is None else (keys, values, mask))]
+    _check(name, tensors[0].dtype.name, *[graphs.shape(tensor) or () for tensor in tensors])
+    return tensors
+
+
+@functools.lru_cache(256)
+def _check(name: str, key_dtype: str, *shapes: tuple[int | None, ...]) -> None:
+    if key_dtype != "uint64":
         raise TypeError(
-            f"keys must be uint64, got {tensors[0].dtype.name}. Pass info.key as it is: a cast can "
-            "change a key."
+            f"keys must be uint64, got {key_dtype}. Pass info.key as it is: a cast can change a "
+            "key."
         )
-    shapes = [graphs.shape(tensor) or () for tensor in tensors]
-    for label, shape in zip(given, shapes, strict=True):
+    for label, shape in zip(("keys", name, "mask"), shapes, strict=False):
         if len(shape) not in (1, 2):
             raise ValueError(f"{label} must have shape [B] or [B, T], got {shape}.")
         if shape[0] != shapes[0][0] and None not in (shape[0], shapes[0][0]):
@@ -30,7 +36,6 @@ def as_tensors(
                 f"{label} has shape {shape} and keys has shape {shapes[0]}: their lengths must "
                 "match."
             )
-    return tensors
 
 
 def _as_tensor(value: types.Tensor) -> tf.Tensor:

@@ -69,10 +69,10 @@ class Gate:
 
     def write(self, items: Iterable[tuple[Window, float]]) -> None:
         """Adds windows, each with its priority, to the chunk."""
-        storage = self._programs.storage
         with self._lock:
             for window, priority in items:
                 if self._chunk is None:
+                    storage = self._programs.storage
                     head, self._head = self._head, None
                     if head is None or self._is_open:
                         head = int(graphs.read(storage.row_head))
@@ -127,7 +127,7 @@ class Gate:
             self._update = self._chunk = None
             if chunk:
                 self.room.keep(chunk.oldest, chunk.end, len(chunk))
-            head, sample = self._run(
+            sample = self._run(
                 Programs.update_write_and_draw,
                 *update,
                 *(chunk.tensors() if chunk else ()),
@@ -137,8 +137,8 @@ class Gate:
                 uniform=uniform,
                 axes=axes,
             )
-            if chunk:
-                self._head = chunk.written_at(int(head.numpy()))
+            if chunk:  # It has waited, so there is no graph that could have moved the head.
+                self._head = chunk.written_at(chunk.head)
             return sample
 
     def _require_items(self) -> None:
@@ -267,9 +267,9 @@ class Chunk:
 
     def __init__(self, item_format: ItemFormat, ring: int, head: int) -> None:
         self._format = item_format
-        self._head = self.oldest = head
+        self.head = self.oldest = head
         # A stream that has paused for longer stores its rows again, before they are overwritten.
-        self._oldest_reused = min(ring // 2, ring - item_format.rows)
+        self._reach = min(ring // 2, ring - item_format.rows)
         most = min(largest_call(item_format.packer.width), _MOST_ROWS)
         self._limit = max(most, call_size(item_format.rows)) - item_format.rows
         self._data: list[np.ndarray] = []
@@ -283,32 +283,32 @@ class Chunk:
     @property
     def end(self) -> int:
         """The serial that follows those of the new rows."""
-        return self._head + len(self._data)
+        return self.head + len(self._data)
 
     def add(self, window: Window, priority: float) -> bool:
         """Adds an item, and returns whether there is room for another.
 
         The serials of an item's rows rise, since the item goes when its first row is overwritten.
         """
-        data, serials = self._data, []
-        least = max(self._head + len(data) - self._oldest_reused, 0)
+        data, serials, least = self._data, [], self.head + len(self._data) - self._reach
         for row in window.rows:
             serial = self._serials.get(row, row.serial)
-            if serial < least:
+            if serial < least or serial < 0:
                 data.append(row.data)
-                serial = self._serials[row] = self._head + len(data) - 1
+                serial = self._serials[row] = self.head + len(data) - 1
             serials.append(least := serial)
-        self.oldest = min(self.oldest, serials[0])
+        if serials[0] < self.oldest:
+            self.oldest = serials[0]
         self._items.append((self._format.padded(serials), priority))
-        return max(len(data), len(self._items)) <= self._limit
+        return len(data) <= self._limit and len(self._items) <= self._limit
 
     def tensors(self) -> list[tf.Tensor]:
         """Returns the arguments of `Programs.add_chunk`."""
         size = call_size(max(len(self._data), len(self)))
         rows = np.zeros((size, self._format.packer.width), np.uint8)
         if self._data:
-            rows[: len(self._data)] = self._data
-        numbers = [self._head, len(self._data)]
+            np.concatenate(self._data, out=rows[: len(self._data)].reshape(-1))
+        numbers = [self.head, len(self._data)]
         for serials, _ in self._items:
             numbers += serials
         numbers += [-1] * (size - len(self)) * self._format.rows
@@ -317,6 +317,7 @@ class Chunk:
 
     def written_at(self, head: int) -> int:
         """Gives the rows their serials, and returns the next. A graph may have moved the head."""
+        shift = head - self.head
         for row, serial in self._serials.items():
-            row.serial = serial - self._head + head
+            row.serial = serial + shift
         return head + len(self._data)

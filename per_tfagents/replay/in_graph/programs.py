@@ -92,18 +92,17 @@ class Programs:
 
     def update_write_and_draw(
         self, *tensors: tf.Tensor, split: int, raw: bool, size: int, uniform: bool, axes: Axes
-    ) -> tuple[tf.Tensor | None, Sample]:
+    ) -> Sample:
         """Does a loop's round. The first `split` tensors are `update`'s, and the rest a chunk."""
         self.update(*tensors[:split], raw=raw)
-        head = None
         if tensors[split:]:
             # This is 0. It makes the writes depend on the update's reads, without which XLA would
             # copy whole arrays to keep them readable.
             trees = filter(None, [self.storage.tree, self.storage.min_tree])
             zero = tf.cast(tf.add_n([tree.root() for tree in trees]) < 0, tf.int64)
             rows, numbers, priorities = tensors[split:]
-            head = self.add_chunk(rows, numbers + zero, priorities)
-        return head, self.draw(size, uniform, axes)
+            self.add_chunk(rows, numbers + zero, priorities)
+        return self.draw(size, uniform, axes)
 
     # Writing. A priority that is None or NaN stands for the insert priority.
 

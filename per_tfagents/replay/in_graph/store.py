@@ -153,8 +153,8 @@ class InGraphStore(Store):
         if not tf.executing_eagerly():
             self.gate.run(lambda: self._trace_update(tensors, raw))
             return
-        tensors = _padded(tensors)
-        kind = raw, graphs.signature(tensors)
+        signature = graphs.signature(tensors)
+        tensors, kind = _padded(tensors, signature[0][1][0]), (raw, signature)
         may_wait = kind in self._kinds_of_update and (raw or self._scheme_is_pure)
         self.gate.update(tensors, raw, may_wait)
         self._kinds_of_update.add(kind)
@@ -265,9 +265,8 @@ class InGraphStore(Store):
         self.graph_writer.end_episodes()
 
 
-def _padded(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+def _padded(tensors: Sequence[tf.Tensor], count: int) -> Sequence[tf.Tensor]:
     """Fills an update up with keys of no item, since XLA compiles once for each length."""
-    count = len(tensors[0])
     size = max(1 << (count - 1).bit_length(), _SMALLEST_UPDATE)
     if size == count:
         return tensors

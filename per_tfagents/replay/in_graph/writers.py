@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from per_tfagents.replay.items.windows import Row, Window
 from per_tfagents.replay.sharing import Runner
 
 _FEW_ITEMS = 64  # No more than this are cheaper to add to the chunk than to give their own call.
+_INSERT_PRIORITIES = itertools.repeat(math.nan)
 
 CallPython = Callable[[Callable[..., object], list[tf.Tensor]], None]
 
@@ -38,8 +40,8 @@ class InGraphWriter:
 
     def write(self, windows: Sequence[Window], priorities: np.ndarray | None) -> None:
         """Stores windows, with those of their rows that are not stored yet."""
-        values = [math.nan] * len(windows) if priorities is None else priorities.tolist()
-        self._gate.write(zip(windows, values, strict=True))
+        values = _INSERT_PRIORITIES if priorities is None else priorities.tolist()
+        self._gate.write(zip(windows, values))  # noqa: B905
 
     def write_rows(self, rows: np.ndarray, priorities: np.ndarray | None) -> None:
         """Stores independent items."""
