@@ -107,7 +107,8 @@ def train(workload: Workload) -> None:
             sides[name], sides[f"{name}, no XLA"] = ours(replay, True), ours(replay, False)
         sides["fixed batch"] = _fixed_batch(workload.agent(), replay, workload.batch_size)
         with mock.patch.object(Diagnostics, "record", lambda *_: None):
-            plain = per.PrioritizedTFReplayBuffer(spec, capacity=CAPACITY)
+            # An equal buffer would share the programs that have diagnostics.
+            plain = per.PrioritizedTFReplayBuffer(spec, capacity=CAPACITY - 1)
             workload.fill(plain.observer())
             sides["in-graph, no diagnostics"] = ours(plain, True)
         times = race(sides)

@@ -21,6 +21,7 @@ _CALLS = 200  # For each entry into the patch, whose own cost then does not coun
 
 def _call_concrete(call: graphs.Direct, *tensors: tf.Tensor, cancellation: object = None) -> Any:
     concrete = call._concrete
+    concrete.set_external_captures(call._captured)  # A shared program has none of its own.
     arguments, _ = concrete.structured_input_signature
     values = iter(tensors)
 
