@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 import platform
@@ -31,17 +30,11 @@ import gin
 import hypothesis
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
 import per_tfagents as per
 from tests import episodes
 
 gc.set_threshold(100_000, 20, 100)
-# The Python stack that TensorFlow keeps with every op would be a third of the tests' memory.
-ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
-# Python 3.11 maps and unmaps memory whenever its call frames cross the end of a 16 KB block, as
-# they often do in tracing. A huge frame under each test makes it take one large block.
-pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**16)
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Two devices for the strategy tests. It has to be said before TensorFlow starts.
