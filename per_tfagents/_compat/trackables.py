@@ -18,15 +18,27 @@ from tensorflow.python.ops import resource_variable_ops
 _VALUE = "VARIABLE_VALUE"
 
 
-class NoticesCheckpoints:
-    """A mixin for a `tf.Module`, to be listed before it."""
+class CheckpointsBytes:
+    """A mixin for a `tf.Module`, to be listed before it. A checkpoint may lack the bytes."""
 
-    def _on_checkpoint(self) -> None:
-        """Runs whenever a checkpoint that contains this object is written."""
+    def _to_bytes(self) -> bytes:
+        raise NotImplementedError
 
-    def _gather_saveables_for_checkpoint(self) -> dict[str, object]:
-        self._on_checkpoint()
-        return {}
+    def _from_bytes(self, data: bytes) -> object:
+        raise NotImplementedError
+
+    def _serialize_to_tensors(self) -> dict[str, object]:
+        def value() -> tf.Tensor:
+            if tf.executing_eagerly():
+                return tf.constant(self._to_bytes())
+            return tf.numpy_function(self._to_bytes, [], tf.string)
+
+        return {_VALUE: tensor_callable.Callable(value, tf.string, "CPU:0")}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> object:
+        if tf.executing_eagerly():
+            return self._from_bytes(restored_tensors[_VALUE].numpy())
+        return tf.numpy_function(self._from_bytes, [restored_tensors[_VALUE]], [])
 
 
 class NoticesTraversals:

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import gc
 import sys
-import warnings
 from pathlib import Path
 
 import psutil
@@ -22,7 +21,7 @@ _CGROUPS = (
         "total_inactive_file",
     ),
 )
-_MOST_MAPPINGS = 0.9  # Of the limit. The rest is enough for about ten runs.
+_MOST_MAPPINGS = 0.97  # Of the limit. The rest is enough for the run that is starting.
 
 
 def available_bytes() -> int:
@@ -36,20 +35,18 @@ def available_bytes() -> int:
     return available
 
 
-def warn_if_mappings_run_out() -> None:
-    """Warns when this process nears Linux's limit on memory mappings, at which XLA crashes."""
+def require_mappings() -> None:
+    """Raises `RuntimeError` just before Linux's limit on memory mappings, where XLA crashes."""
     try:
         limit = int(Path("/proc/sys/vm/max_map_count").read_text())
         used = Path("/proc/self/maps").read_bytes().count(b"\n")
     except (OSError, ValueError):
         return
     if used > _MOST_MAPPINGS * limit:
-        warnings.warn(
+        raise RuntimeError(
             f"This process has {used:,} of the {limit:,} memory mappings that Linux allows. XLA "
             "never frees those of its compiled programs, and crashes when none are left. Go on in "
-            "a new process, or raise vm.max_map_count.",
-            RuntimeWarning,
-            stacklevel=2,
+            "a new process, or raise vm.max_map_count."
         )
 
 

@@ -49,7 +49,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         replay_buffer.ReplayBuffer.__init__(
             self, item_format.fields.spec, store.capacity, stateful_dataset=True
         )
-        memory.warn_if_mappings_run_out()
+        memory.require_mappings()
         self.item_format = item_format
         self.store = store
         self._writers = Writers(item_format, store)

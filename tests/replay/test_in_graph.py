@@ -3,7 +3,6 @@
 import mmap
 import re
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -38,17 +37,15 @@ def test_sampling_an_empty_buffer_is_an_error_until_it_has_items(in_graph_buffer
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")
-def test_a_new_buffer_warns_when_memory_mappings_are_about_to_run_out(in_graph_buffer):
+def test_a_new_buffer_is_refused_when_memory_mappings_are_about_to_run_out(in_graph_buffer):
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
     if limit > 300_000:
         pytest.skip("This system's limit is too high to approach.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*memory mappings")
-        in_graph_buffer()
+    in_graph_buffer()
     used = len(Path("/proc/self/maps").read_bytes().splitlines())
-    taken = [mmap.mmap(-1, 1) for _ in range(int(0.92 * limit) - used)]
+    taken = [mmap.mmap(-1, 1) for _ in range(int(0.975 * limit) - used)]
     try:
-        with pytest.warns(RuntimeWarning, match=f"of the {limit:,} memory mappings"):
+        with pytest.raises(RuntimeError, match=f"of the {limit:,} memory mappings"):
             in_graph_buffer()
     finally:
         taken.clear()

@@ -3,7 +3,7 @@ import functools
 import json
 import resource
 import signal
-import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,14 +183,25 @@ def test_stored_padding_is_served_for_the_readers_gamma(reverb_buffer, tmp_path)
         assert contents(reader)[0].discount.tolist() == [[1, 1, 1, 1], [1, 1, 2, 2], [1, 2, 2, 2]]
 
 
-def test_a_stock_checkpointer_of_a_reverb_buffer_gets_one_warning(reverb_buffer, tmp_path):
-    replay = reverb_buffer(ITEM_SPEC)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        checkpointer = common.Checkpointer(str(tmp_path), replay_buffer=replay)
-        checkpointer.save(1)
-        checkpointer.save(2)
-    assert sum("no items" in str(w.message) and "save(" in str(w.message) for w in caught) == 1
+def test_a_stock_checkpointer_keeps_a_reverb_buffers_items(reverb_buffer, tmp_path):
+    replay, restored = reverb_buffer(), reverb_buffer()
+    replay.add_episode(stack(episode(3)))
+    replay.update_from_td_errors(contents(replay)[1].key, [1.0, 3.0, 2.0])
+    common.Checkpointer(str(tmp_path), replay=replay).save(1)
+    common.Checkpointer(str(tmp_path), replay=restored).initialize_or_restore().assert_consumed()
+    np.testing.assert_allclose(contents(restored)[1].priority, [1.01, 3.01, 2.01], rtol=1e-6)
+
+    remote = reverb_buffer(server_address=replay.server_address)
+    saved = tf.train.Checkpoint(replay=remote).write(str(tmp_path / "remote"))
+    assert replay.save_requested()
+    tf.train.Checkpoint(replay=remote).read(saved).assert_consumed()
+
+
+def test_a_released_tf_checkpoint_of_a_reverb_buffer_has_no_items_and_loads(reverb_buffer):
+    replay = reverb_buffer()
+    saved = Path(__file__).parents[1] / "fixtures/version_2/tf_checkpoint_reverb/saved"
+    tf.train.Checkpoint(replay=replay).read(str(saved)).assert_consumed()
+    assert (replay.stats()["insert_priority"], replay.num_frames()) == (7, 0)
 
 
 def write(saves, text):

@@ -105,7 +105,8 @@ class FrameStacks:
             shapes = {f.name: f.shape for f in fields.all if f.name.startswith("observation")}
             raise ValueError(
                 f"frame_stack={count} needs an observation that is already stacked, with a first "
-                f"axis of {count} or a last axis that {count} divides, but the spec has {shapes}."
+                f"axis of {count} or a last axis that {count} divides, but the spec has {shapes}. "
+                "Wrap the environment in gymnasium.wrappers.FrameStackObservation."
             )
 
         def stacks(choice: int) -> dict[int, Stack]:

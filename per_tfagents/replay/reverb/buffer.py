@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
-import warnings
+import shutil
+import tempfile
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -15,7 +19,7 @@ from tf_agents.typing import types
 from typing_extensions import Self
 
 from per_tfagents._compat import forks, reverb_internals
-from per_tfagents._compat.trackables import NoticesCheckpoints
+from per_tfagents._compat.trackables import CheckpointsBytes
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
@@ -34,9 +38,7 @@ DEFAULT_TIMEOUT = 60.0
 
 
 @gin.configurable
-class PrioritizedReverbReplayBuffer(
-    NoticesCheckpoints, PrioritizedReplayBuffer, ReverbReplayBuffer
-):
+class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, ReverbReplayBuffer):
     """Prioritized replay on Reverb, in place of `ReverbReplayBuffer` and its table and server.
 
     By default it starts a server of its own, which `close` stops.
@@ -155,7 +157,6 @@ class PrioritizedReverbReplayBuffer(
         PrioritizedReplayBuffer.__init__(self, item_format, store)
         self._connection = connection
         self._wrapped_server: types.ReverbServer | None = None
-        self._warned_of_checkpoint = False
         location = addresses[0], connection.table, item_format.length
         reverb_internals.set_table_location(self, reverb_internals.TableLocation(*location))
 
@@ -253,16 +254,19 @@ class PrioritizedReverbReplayBuffer(
             )
         super().restore(directory, resize=resize)
 
-    def _on_checkpoint(self) -> None:
-        if not self._warned_of_checkpoint:
-            self._warned_of_checkpoint = True
-            warnings.warn(
-                "A TensorFlow checkpoint of a Reverb buffer holds beta's step and the insert "
-                "priority, but no items. To keep the items, call replay.save(directory) and "
-                "replay.restore(directory).",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    def _to_bytes(self) -> bytes:
+        """Gives a TensorFlow checkpoint a zipped save, unless a remote server keeps the items."""
+        with tempfile.TemporaryDirectory(prefix="per_tfagents-") as scratch:
+            self.save(saved := Path(scratch, "save"))
+            if self._connection.embedded is None:
+                return b""
+            return Path(shutil.make_archive(str(saved), "zip", saved)).read_bytes()
+
+    def _from_bytes(self, data: bytes) -> None:
+        if data:
+            with tempfile.TemporaryDirectory(prefix="per_tfagents-") as scratch:
+                zipfile.ZipFile(io.BytesIO(data)).extractall(scratch)
+                self.restore(scratch)
 
     # For this package's distributed commands. These may change between releases.
 
