@@ -153,8 +153,7 @@ def checked(scheme: Scheme) -> Scheme:
     """Returns `scheme`, or raises an error that says what it lacks."""
     if not isinstance(scheme, Scheme):
         raise TypeError(
-            "prioritization must be Proportional(), RankBased(), LossAdjusted(), Uniform() or an "
-            f"instance of your own Scheme, got {scheme!r}."
+            f"prioritization must be an instance of a Scheme, like Proportional(), got {scheme!r}."
         )
     name = type(scheme).__name__
     schedules.checked(f"{name}.alpha", getattr(scheme, "alpha", None))  # type: ignore[arg-type]
