@@ -207,12 +207,12 @@ class Trainer:
                         bar.update(min(source.env_steps, steps) - bar.n)
                 if stop.requested():
                     console.say(f"Stopping: saving a checkpoint at {source.env_steps:,} steps.")
+                self._end_episodes()
             except BaseException as error:
                 if not (stop.requested() and isinstance(error, KeyboardInterrupt)):  # The second.
                     self._save_what_is_sound()
                 raise
             else:
-                self._end_episodes()
                 self.save()
             finally:
                 self._seconds_before, self._training_since = self._seconds(), None
