@@ -79,7 +79,7 @@ def test_the_acting_weights_lack_one_round_at_most(tmp_path, overlap, writes, ex
     with per.train(experiment, tmp_path, verbose=False) as run:
         counts = run.replay.gather_all().policy_info[:, 0].numpy()
         assert [record["train_steps"] for record in run.metrics] == [48, 80]
-    assert counts[96:].tolist() == np.repeat(expected, 32)[:-8].tolist()
+    assert counts[96:].tolist() == np.repeat(expected, 32).tolist()
     assert not [thread for thread in threading.enumerate() if "training" in thread.name]
 
 
