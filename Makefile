@@ -18,8 +18,13 @@ PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.versi
 train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
 
+# XLA never frees a program, so the whole suite gets a new process for every three files.
 test: stack dev
+ifeq ($(ARGS),)
+	find tests -name 'test_*.py' | sort | xargs -n 3 -P 2 $(BIN)/python -m pytest -q
+else
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+endif
 
 lint: dev
 	$(BIN)/ruff check .
