@@ -125,3 +125,4 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, name, capl
         assert run.agent._support[-1] == 100
     elif name == "run_sac_normalized":
         assert (run.agent._target_update_tau, run.agent._target_update_period) == (1, 1)
+        assert run.agent._train_policy.action_spec.maximum == 2  # Its critics' units.
