@@ -19,9 +19,12 @@ train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
 
 # XLA never frees a program, so the whole suite gets a new process for every three files.
+# The defaults are tested with XLA as it ships, and the rest with its optimizations off.
 test: stack dev
 ifeq ($(ARGS),)
-	find tests -name 'test_*.py' | sort | xargs -n 3 -P 2 $(BIN)/python -m pytest -q
+	XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 tests/experiments/test_defaults.py
+	find tests -name 'test_*.py' ! -name test_defaults.py | sort | \
+		xargs -n 3 -P 2 $(BIN)/python -m pytest -q
 else
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 endif
