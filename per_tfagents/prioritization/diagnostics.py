@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import Any
 
@@ -84,11 +85,12 @@ def _mean(values: np.ndarray) -> float | None:
 
 def _histogram(priority: np.ndarray, chance: np.ndarray) -> dict[str, list[float]]:
     """Returns each priority bin's share of the draws, and (by inverse chance) of the items."""
-    logs = np.log10(np.maximum(priority, np.finfo(np.float32).tiny))
+    # NumPy 1's logarithms and powers round by where their arrays lie in memory, so do not repeat.
+    logs = [math.log10(each) for each in np.maximum(priority, np.finfo(np.float32).tiny).tolist()]
     drawn, edges = np.histogram(logs, _BINS)
     stored, _ = np.histogram(logs, edges, weights=1 / chance)
     return {
-        "edges": (10**edges).tolist(),
+        "edges": [10**edge for edge in edges.tolist()],
         "drawn": (drawn / drawn.sum()).tolist(),
         "stored": (stored / stored.sum()).tolist(),
     }
