@@ -164,3 +164,22 @@ def test_a_count_that_changes_with_every_step_is_not_cached():
     references = sys.getrefcount(count)
     assert graphs.tensor(count).numpy() == 1234
     assert sys.getrefcount(count) == references
+
+
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import per_tfagents as per
+import tensorflow as tf
+with per.PrioritizedReverbReplayBuffer({"id": tf.TensorSpec([], tf.int32)}, capacity=9) as replay:
+    tf.function(replay.add_items)({"id": tf.range(2)}, tf.ones(2))
+    replay.flush()
+    print("items:", int(replay.num_frames()))
+"""
+
+
+@pytest.mark.reverb
+def test_an_op_that_waits_for_another_does_not_hang_on_one_core():
+    with Process("-c", ON_ONE_CORE) as python:
+        assert python.wait(120) == 0, python.output
+    assert "items: 2" in python.output

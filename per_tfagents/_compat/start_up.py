@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,9 @@ def importing(own_version: str) -> Iterator[None]:
         if is_command:
             sys.exit(f"per-tfagents: {error}")
         raise
+    # Some of our ops wait for others, which on one core would never get TensorFlow's only thread.
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1:
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "2")
     quiet.before_imports(is_command)
     if is_command:  # It saves about two seconds if the collector never visits the imports' objects.
         gc.disable()
