@@ -8,7 +8,7 @@ PYTHON ?=
 PEERS ?= .venv-peers
 
 BIN := $(VENV)/bin
-EXTRAS := dev,plot,video,box2d,bsuite,minatar,atari,minari,robotics,bench
+EXTRAS := dev,plot,video,box2d,bsuite,minatar,atari,minari,minigrid,mujoco,robotics,bench
 SOURCES := $(VENV)/.created setup.py $(wildcard locks/*.txt)
 LOCK := uv pip compile setup.py --all-extras --no-header --no-annotate --quiet
 PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.version.split()[0])

@@ -6,6 +6,8 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "per_tfagents/__init__.py").read_text())[0]
 PLOT = ["matplotlib>=3.10"]
+# Gymnasium-Robotics' environments fail an assertion under later MuJoCos.
+MUJOCO = ["mujoco>=3.3,<3.4", "imageio>=2.28"]
 PYGAME = "pygame-ce>=2.4; python_version >= '3.12'"  # Before that, TF-Agents brings pygame.
 
 # Reverb has wheels for these Pythons only, and is built against this TensorFlow.
@@ -67,8 +69,10 @@ setup(
         "minatar": ["minatar>=1.0.15"],
         "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
         "minari": ["minari[hdf5]>=0.5.3,<0.6"],
-        # Its environments fail an assertion under later MuJoCos.
-        "robotics": ["gymnasium-robotics>=1.4,<1.5", "mujoco>=3.3,<3.4"],
+        # Before that Python, install it with --no-deps, for the same reason as box2d.
+        "minigrid": ["minigrid>=3.0; python_version >= '3.12'"],
+        "mujoco": MUJOCO,
+        "robotics": ["gymnasium-robotics>=1.4,<1.5", *MUJOCO],
         "bench": ["cpprb>=11; python_version < '3.12'"],  # It does not build with NumPy 2.
         "dev": [
             "wheel",

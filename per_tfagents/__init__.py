@@ -26,8 +26,10 @@ with _start_up.importing(__version__):
         dqn_agent,
         sac_agent,
         td3_agent,
+        value_agent,
     )
     from per_tfagents.agents.registry import adapter_for, register_agent
+    from per_tfagents.agents.value.agent import ValueAgent
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
     from per_tfagents.experiments.api import load_run, train
@@ -93,6 +95,7 @@ __all__ = [
     "TrainStep",
     "Uniform",
     "UpperConfidenceBound",
+    "ValueAgent",
     "adapter_for",
     "add_minari_dataset",
     "bdqn_agent",
@@ -111,5 +114,6 @@ __all__ = [
     "suite_gymnasium",
     "td3_agent",
     "train",
+    "value_agent",
     "with_importance_weights",
 ]

@@ -103,3 +103,18 @@ def test_a_run_trains_on_every_environment_and_evaluates_as_many_as_asked(tmp_pa
     assert (counts[:, 1] - counts[:, 0]).tolist() == (items.action[:, 0] + 1).numpy().tolist()
     assert per.load_policy(tmp_path).act(Steps().reset()[0]) in (1, 2)
     assert len(api.evaluate(experiment, tmp_path)) == 4
+
+
+@pytest.mark.parametrize("wrap", [lambda pool: pool, gymnasium.wrappers.vector.ClipReward])
+def test_an_envpool_follows_its_seed_and_trains(wrap, tmp_path):
+    envpool = pytest.importorskip("envpool")  # It takes almost a gigabyte, so no extra has it.
+
+    def make():
+        pool = envpool.make_gymnasium("CartPole-v1", num_envs=4)
+        return wrap(pool, 0, 1) if isinstance(wrap, type) else pool
+
+    first, again, other = (load(make, seed=s, batch_size=8).reset().observation for s in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert len(np.unique([*first, *other], axis=0)) == 16
+    with per.train(per.Experiment(env=make, steps=10_000), tmp_path) as run:
+        assert run.evaluate() == run.metrics[-1]["eval_return"] > 100

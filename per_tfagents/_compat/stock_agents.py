@@ -37,6 +37,17 @@ def gamma(agent: TFAgent) -> float | None:
     return getattr(agent, "_gamma", None)
 
 
+def epsilon(agent: TFAgent) -> float | None:
+    """Returns the present share of random actions, or None if it is not kept where DQN's is."""
+    share = getattr(agent, "_epsilon_greedy", None)
+    return None if share is None else float(share() if callable(share) else share)
+
+
+def value_optimizer(agent: TFAgent) -> types.Optimizer | None:
+    """Returns the optimizer of the agent's values, or None if it is not where a stock one's is."""
+    return getattr(agent, "_critic_optimizer", getattr(agent, "_optimizer", None))
+
+
 def target_options(agent: TFAgent) -> dict[str, float]:
     """Returns the arguments that training passes to the loss, whose own defaults are both 1."""
     return {"gamma": agent._gamma, "reward_scale_factor": agent._reward_scale_factor}
@@ -45,6 +56,23 @@ def target_options(agent: TFAgent) -> dict[str, float]:
 def as_transition(agent: TFAgent, experience: Trajectory) -> Transition:
     """Converts windows to transitions as the agent does in training."""
     return agent._as_transition(experience)
+
+
+def values_less_targets(agent: TFAgent, experience: Trajectory) -> list[tf.Tensor]:
+    """Returns Q(s, a) less the target network's, `[B]`, for a DQN or for each of the critics."""
+    start, step, _ = agent._as_transition(experience)
+    if hasattr(agent, "_q_network"):
+        split = agent._observation_and_action_constraint_splitter
+        seen = split(start.observation)[0] if split else start.observation
+        own, target = (net(seen)[0] for net in (agent._q_network, agent._target_q_network))
+        return [tf.gather(own - target, tf.reshape(step.action, [-1]), batch_dims=1)]
+    names = [f"critic_network{end}" for end in ("", "_1", "_2")]
+    inputs = start.observation, step.action
+    return [
+        getattr(agent, f"_{name}")(inputs)[0] - getattr(agent, f"_target_{name}")(inputs)[0]
+        for name in names
+        if hasattr(agent, f"_{name}")
+    ]
 
 
 def order_critic_optimizer(agent: Td3Agent) -> None:
@@ -88,6 +116,28 @@ def exploration_noise(agent: TFAgent) -> tuple[types.Float, float] | None:
 def set_collect_policy(agent: TFAgent, policy: TFPolicy) -> None:
     """Replaces the agent's collect policy by one with the same specs of its steps."""
     agent._collect_policy = policy
+
+
+def convert_windows(
+    agent: TFAgent,
+    length: int,
+    convert: Callable[[Trajectory], Trajectory],
+    after_step: Callable[[Trajectory], object] | None,
+) -> None:
+    """Has an actor-critic train on windows of `length` steps, which `convert` makes two long.
+
+    `after_step` is given the windows of each gradient step.
+    """
+    as_transition, train = agent._as_transition, agent._train_fn
+
+    def step(experience: Trajectory, **options: Any) -> Any:
+        loss_info = train(experience=experience, **options)
+        if after_step:
+            after_step(experience)
+        return loss_info
+
+    agent._as_transition = lambda experience: as_transition(convert(experience))
+    agent._train_fn, agent._train_sequence_length = step, length
 
 
 def convert_actions(

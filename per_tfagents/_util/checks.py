@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+from per_tfagents._util import limits
+
 
 def integer(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
     """Returns `value` as an int in [minimum, maximum]. Whole floats such as 1e6 pass."""
@@ -54,6 +56,13 @@ def one_of(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
     return value
+
+
+def layer_sizes(sizes: Any) -> tuple[int, ...]:
+    """Returns `fc_layer_params` as a tuple, which for None is empty."""
+    if not isinstance(sizes, list | tuple | None):
+        raise ValueError(f"fc_layer_params must be a tuple, like (128,), got {sizes!r}.")
+    return tuple(integer("fc_layer_params", n, 1, limits.LAYER_UNITS) for n in sizes or ())
 
 
 def suggestion(name: str, valid: Iterable[str], most: int = 12) -> str:

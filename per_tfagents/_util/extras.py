@@ -13,6 +13,8 @@ _PACKAGES = {
     "bsuite": "bsuite",
     "minari": '"minari[hdf5]"',
     "minatar": "minatar",
+    "minigrid": "minigrid",
+    "mujoco": '"mujoco~=3.3.0" imageio',
     "plot": "matplotlib",
     "robotics": 'gymnasium-robotics "mujoco~=3.3.0"',
     "video": 'matplotlib "imageio[ffmpeg]"',
@@ -26,6 +28,8 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         # Without the pin, pip would upgrade NumPy beyond what that TensorFlow can load.
         pin = ' "numpy<2"' if versions.tensorflow() == versions.WITH_REVERB else ""
+        if extra == "minigrid" and pin:  # It would put pygame-ce on top of TF-Agents' pygame.
+            pin = " --no-deps"
         raise ImportError(
             f"{purpose} needs the '{extra}' extra ({error}). Run: "
             f"pip install {_PACKAGES[extra]}{pin}"

@@ -91,6 +91,7 @@ def _with_defaults_of_version_2(save: Save) -> Save:
     meta = dict(save.meta)
     of_factories = ["rescale", *["encode_observations"] * meta.pop("raw_observations", False)]
     meta["defaults"] = [
+        "experiment.Experiment.agent = @factories.dqn_agent",
         "experiment.Experiment.beta = 0.4",
         "experiment.Experiment.normalize_observations = False",
         "factories.c51_agent.fit_support = False",
@@ -129,5 +130,6 @@ CHECKPOINT = Format("checkpoint", (_only_additions, _with_replay_version))
 # Version 2 loads without TensorFlow Probability, and describes the environment's spaces.
 POLICY = Format("policy", (_only_additions,))
 RUN_FOLDER = Format("run", (_with_raw_observations, _with_defaults_of_version_2))
-PACKED_TABLE = Format("packed table")
+# In version 2, an item also has its place in its episode.
+PACKED_TABLE = Format("packed table", (_only_additions,))
 STUDY = Format("study", (_with_nothing_written,))

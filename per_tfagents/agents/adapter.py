@@ -14,7 +14,7 @@ from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 
 from per_tfagents._compat import stock_agents, tracing
-from per_tfagents.agents import weighting
+from per_tfagents.agents import rewards, weighting
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
 
@@ -81,13 +81,30 @@ class AgentAdapter:
 
         return tracing.call_on_copies(errors, experience)
 
+    def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
+        """Returns what schemes may name in their `needs`. None by default.
+
+        It is traced before the gradient step, and only for a scheme that needs one of them. XLA
+        leaves out the others. It must not change the agent.
+
+        Args:
+            agent: The agent that is about to train.
+            experience: The batch of windows, `[B, T, ...]`.
+
+        Returns:
+            `[B]` numbers by name. "target_error" is the absolute error of the target network
+            against the same target, and "uncertainty" a standard deviation of the action's value.
+        """
+        return {}
+
     def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
         """Returns what remote actors get for `td_errors`, besides the collect policy's variables.
 
         Args:
-            agent: The agent. By default these are its trainable variables.
+            agent: The agent. By default these are its trainable variables, and its rewards' unit.
         """
-        return list(agent.trainable_variables)
+        unit = rewards.unit_of(agent)
+        return [*agent.trainable_variables, *(unit.variables if unit else ())]
 
     def greedy_policy(self, agent: TFAgent) -> TFPolicy:
         """Returns the deterministic policy that runs evaluate and export.

@@ -15,7 +15,7 @@ from tf_agents.typing import types
 from tf_agents.utils import common
 
 from per_tfagents._compat import stock_agents
-from per_tfagents.agents import weighting
+from per_tfagents.agents import gauges, weighting
 from per_tfagents.agents.adapter import AgentAdapter
 from per_tfagents.replay.mixture.mixture import Replay
 
@@ -68,6 +68,8 @@ def loss(
     target = categorical_dqn_agent.project_distribution(
         shifted, masses, tf.convert_to_tensor(atoms)
     )
+    values = tf.reduce_sum(tf.nn.softmax(logits) * atoms, 1)
+    gauges.note(mean_value=values, td_error=tf.reduce_sum(shifted * masses, 1) - values)
     if training and isinstance(atoms, tf.Variable):
         atoms.assign(widened(atoms, shifted, tf.where(time_steps.is_last()[:, None], 0.0, masses)))
     cross_entropy = tf.nn.softmax_cross_entropy_with_logits(tf.stop_gradient(target), logits)

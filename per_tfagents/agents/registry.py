@@ -18,6 +18,7 @@ from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn.adapter import BdqnAdapter
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import CategoricalAdapter
+from per_tfagents.agents.value.agent import ValueAdapter, ValueAgent
 from per_tfagents.replay.mixture.mixture import Replay
 
 TrainFn = Callable[[TFAgent, Trajectory, tf.Tensor], tuple[LossInfo, tf.Tensor]]
@@ -29,6 +30,7 @@ _adapters: dict[type[TFAgent], AgentAdapter | None] = {
     agents.Td3Agent: stock.Td3Adapter(),
     agents.DdpgAgent: stock.DdpgAdapter(),
     BdqnAgent: BdqnAdapter(),
+    ValueAgent: ValueAdapter(),
     agents.CqlSacAgent: None,  # It is a SacAgent, but its conservative term ignores the weights.
 }
 
@@ -57,6 +59,9 @@ class _FunctionAdapter(AgentAdapter):
 
     def _has_users_train(self) -> bool:
         return True
+
+    def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
+        return self._parent.signals(agent, experience)
 
     def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
         return self._parent.error_variables(agent)

@@ -6,6 +6,7 @@ An actor-critic reports no errors, so they are read where they enter its critics
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,13 @@ class DqnAdapter(AgentAdapter):
         with weighting.td_loss_per_sample(agent):
             return agent.loss(experience, **stock_agents.target_options(agent)).extra.td_error
 
+    def signals(self, agent: DqnAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
+        """Returns the "target_error", unless the agent is recurrent."""
+        if agent.train_sequence_length is None:
+            return {}
+        lead = stock_agents.values_less_targets(agent, experience)[0]
+        return {"target_error": tf.abs(self.td_errors(agent, experience) + lead)}
+
 
 class ActorCriticAdapter(AgentAdapter):
     """Adapts an agent whose critics share one `td_errors_loss_fn`. The largest error counts."""
@@ -53,10 +61,19 @@ class ActorCriticAdapter(AgentAdapter):
         """Computes the critics' errors in a forward pass."""
         if weighting.is_customized(agent):
             return super().td_errors(agent, experience)
+        return _largest_error(agent, experience, self._errors(agent, experience))
+
+    def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
+        """Returns the "target_error". Where a target is random, this one has a draw of its own."""
+        leads = stock_agents.values_less_targets(agent, experience)
+        errors = [x + lead for x, lead in zip(self._errors(agent, experience), leads, strict=False)]
+        return {"target_error": tf.abs(_largest_error(agent, experience, errors))}
+
+    def _errors(self, agent: TFAgent, experience: Trajectory) -> list[tf.Tensor]:
         start, policy_step, end = stock_agents.as_transition(agent, experience)
         with weighting.td_loss_per_sample(agent) as calls:
             agent.critic_loss(start, policy_step.action, end, **self._critic_options(agent))
-        return _largest_error(agent, experience, calls)
+        return calls
 
     def check(self, agent: TFAgent, replay: Replay) -> None:
         """Also refuses a recurrent agent."""
@@ -140,5 +157,7 @@ def _largest_error(agent: TFAgent, experience: Trajectory, calls: list[tf.Tensor
     if not calls:
         raise weighting.refusal(agent, "computes its critic loss without td_errors_loss_fn")
     has_action = _has_action(experience)
-    errors = [tf.reshape(tf.abs(call), tf.shape(has_action)) for call in calls]
-    return tf.where(has_action, tf.reduce_max(errors, 0), 0.0)
+    errors = [tf.reshape(call, tf.shape(has_action)) for call in calls]
+    # Comparing is false for NaN, so the second term keeps that of either critic.
+    largest = functools.reduce(lambda a, b: tf.where(abs(a) >= abs(b), a, b) + 0 * a, errors)
+    return tf.where(has_action, largest, 0.0)

@@ -21,6 +21,7 @@ from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
 
 from per_tfagents._compat import random_ops, stock_agents, tracing
+from per_tfagents.agents import gauges
 
 _PROBE_ITEMS = 8
 # Errors on both sides of 0 and of 1, where the usual losses change their form.
@@ -103,6 +104,7 @@ def per_sample(loss_fn: types.LossFn, targets: tf.Tensor, predictions: tf.Tensor
     Raises:
         ValueError: If the function's result is neither the mean nor the sum of such losses.
     """
+    gauges.note(mean_value=predictions, td_error=targets - predictions)
     if isinstance(loss_fn, tf.keras.losses.Loss):
         loss_fn = copy.copy(loss_fn)
         loss_fn.reduction = tf.keras.losses.Reduction.NONE

@@ -11,6 +11,7 @@ import gin
 import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
+from gymnasium.vector import VectorWrapper
 
 from per_tfagents._util import checks, extras, limits
 from per_tfagents.environments import bit_flip
@@ -27,6 +28,8 @@ def register(name: str) -> None:
     if name.startswith(_BOX2D):  # Gymnasium's own advice would replace TF-Agents' pygame.
         extras.require("Box2D", "box2d", name)
     if name in gymnasium.registry:
+        if str(gymnasium.registry[name].entry_point).startswith("gymnasium.envs.mujoco"):
+            extras.require("mujoco", "mujoco", name)
         return
     if name.startswith("MinAtar/"):
         module = extras.require("minatar.gym", "minatar", name)
@@ -37,6 +40,8 @@ def register(name: str) -> None:
     elif name.startswith(_ROBOTICS):
         with contextlib.redirect_stderr(io.StringIO()):  # It prints a notice about other tasks.
             extras.require("gymnasium_robotics", "robotics", name)
+    elif name.startswith(("MiniGrid-", "BabyAI-")):
+        extras.require("minigrid", "minigrid", name)
     elif name == bit_flip.ID:
         gymnasium.register(bit_flip.ID, entry_point=f"{bit_flip.__name__}:BitFlip")
     elif name == _DEEP_SEA:
@@ -58,10 +63,28 @@ class _ForgetStickyAction(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstruct
         return self.env.reset(seed=seed, options=options)
 
 
-def with_repeatable_reset(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
-    """Returns `env`, wrapped if its seeded episodes would depend on the episode before."""
-    is_minatar = any(base.__module__ == "minatar.gym" for base in type(env.unwrapped).__mro__)
-    return _ForgetStickyAction(env) if is_minatar else env
+class _RemakePool(VectorWrapper):
+    """Makes an EnvPool anew at a seeded reset, since it takes a seed only when it is made."""
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        pool: Any = self.env
+        if (config := pool.spec.config).batch_size != config.num_envs:
+            raise ValueError("An EnvPool must step all its environments: leave out batch_size.")
+        if seed is not None:
+            pool.close()
+            self.env = type(pool)(type(pool.spec)(config._replace(seed=seed)))
+        return self.env.reset(options=options)
+
+
+def with_repeatable_reset(env: Any) -> Any:
+    """Returns `env`, or a vector of them, wrapped if a seed alone would not decide its episodes."""
+    modules = {base.__module__ for base in type(env.unwrapped).__mro__}
+    if "envpool.python.envpool" not in modules:
+        return _ForgetStickyAction(env) if "minatar.gym" in modules else env
+    if not isinstance(env, VectorWrapper):
+        return _RemakePool(env)
+    env.env = with_repeatable_reset(env.env)
+    return env
 
 
 class _ClipReward(gymnasium.Wrapper[Any, Any, Any, Any]):

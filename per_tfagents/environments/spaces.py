@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 from gymnasium import spaces
 from tf_agents.specs import ArraySpec, BoundedArraySpec
 from tf_agents.typing import types
@@ -49,6 +50,19 @@ def as_nest(space: spaces.Space[Any]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: as_nest(part) for key, part in space.items()}
     return tuple(map(as_nest, space)) if isinstance(space, spaces.Tuple) else space
+
+
+def without_text(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """Leaves out the text fields of a Dict, such as MiniGrid's mission, unless it has no other."""
+    if not isinstance(space, spaces.Dict):
+        return space
+    kept = {k: without_text(x) for k, x in space.items() if getattr(x.dtype, "kind", "") != "U"}
+    for key in space.keys() - kept.keys() if kept else ():
+        _say_once("The observation's field %r is text, so the agent does not see it.", key)
+    return spaces.Dict(list(kept.items())) if kept else space
+
+
+_say_once = functools.cache(logging.warning)
 
 
 def is_categorical(spec: types.Spec) -> bool:
@@ -176,7 +190,7 @@ class Converter:
     """
 
     def __init__(self, space: spaces.Space[Any], name: str) -> None:
-        self.spaces = as_nest(space)
+        self.spaces = as_nest(without_text(space) if name == "observation" else space)
         self.spec = map_named(
             functools.partial(_spec, is_action=name == "action"), self.spaces, name
         )

@@ -55,8 +55,8 @@ def load(
 
     Args:
         environment_name: Any id that `gymnasium.make` takes, `module:Id` included; also
-            `BitFlip-v0`, and `MinAtar/...`, `ALE/...`, `Fetch...` and `bsuite/DeepSea-v0` if their
-            packages are installed.
+            `BitFlip-v0`, and `MinAtar/...`, `ALE/...`, `MiniGrid-...`, `Fetch...` and
+            `bsuite/DeepSea-v0` if their packages are installed.
             Or a function that returns a new Gymnasium environment, vector environment or
             `PyEnvironment`. Or one of those itself, which is copied; a vector environment only if
             there is a `batch_size`.
@@ -107,7 +107,7 @@ def load(
                 raise ValueError(
                     "Give a vector environment its wrappers and limit where it is made."
                 )
-            return wrappers.VectorAdapter(env, discount, seed)
+            return wrappers.VectorAdapter(families.with_repeatable_reset(env), discount, seed)
         if isinstance(env, gymnasium.Env):
             if not isinstance(environment_name, str):
                 _require_no_shorter_limit(env, max_episode_steps)

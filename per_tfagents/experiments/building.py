@@ -20,7 +20,7 @@ from tf_agents.specs import tensor_spec
 
 from per_tfagents._compat import gin_state
 from per_tfagents._util import checks
-from per_tfagents.agents import factories, registry
+from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer, observations, options
 from per_tfagents.environments import interface, suite_gymnasium
 from per_tfagents.experiments import masks
@@ -62,7 +62,8 @@ def _load(experiment: Experiment, seed: int | None, batch_size: int, **more: Any
 
 def make_agent(experiment: Experiment, env: PyEnvironment, *, seeded: bool = True) -> TFAgent:
     """Returns a new agent for `env`. With `seeded`, it calls `seed_globally` first."""
-    factory = experiment.agent or factories.dqn_agent
+    factory = experiment.agent
+    assert factory is not None, "The experiment is not resolved."
     time_step_spec, action_spec = tensor_spec.from_spec((env.time_step_spec(), env.action_spec()))
     wishes: dict[str, Any] = {}
     if experiment.action_mask is not None:

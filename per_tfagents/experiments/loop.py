@@ -17,7 +17,7 @@ from per_tfagents.agents import registry
 from per_tfagents.environments import interface
 from per_tfagents.experiments import building, evaluation, folder
 from per_tfagents.experiments.config import experiment as settings
-from per_tfagents.experiments.config import identity, resolving
+from per_tfagents.experiments.config import identity, recipe, resolving
 from per_tfagents.experiments.config.audit import Audit
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import link
@@ -89,6 +89,8 @@ class Trainer:
             if self._dataset is not None:
                 self._dataset.fill(self.replay, is_new_run=not resumes)
             identity.record_settings(self.folder, self._resolved, audit.config_text())
+            if self._resolved.facts["recipe"]:
+                console.say(recipe.summary(experiment))
             self._saved_at = self.source.env_steps
             self._metrics = MetricsFile(self.folder, self.source.env_steps)
             own_values = interface.of_env(self._evaluator.env.prototype)
@@ -315,6 +317,7 @@ class Trainer:
             **evaluation.info_means("eval", self._evaluator.last_infos, self.experiment.log_info),
             **self.source.report(),
             "loss": None if self._updates.loss is None else float(np.mean(self._updates.loss)),
+            **self._updates.gauges.report(),
             **registry.adapter_for(self.agent).metrics(self.agent),
             "replay": self.replay.stats(),
         }

@@ -10,6 +10,7 @@ from tf_agents.policies.greedy_policy import GreedyPolicy
 from tf_agents.typing import types
 
 from per_tfagents._util import checks
+from per_tfagents.agents import joint_actions
 
 # The name of the function in an exported policy that says whether any action is legal.
 EXPORTED_NAME = "has_legal_action"
@@ -35,9 +36,9 @@ def splitter(
             f"Experiment.action_mask={key!r} is no key of the observation. "
             f"{checks.suggestion(key, map(str, observation_spec))}"
         )
-    if tf.nest.is_nested(action_spec) or not action_spec.dtype.is_integer:
+    if not joint_actions.are_discrete(action_spec):
         raise ValueError(f"Experiment.action_mask needs Discrete actions, but got {action_spec}.")
-    mask, count = observation_spec[key], int(tf.reduce_max(action_spec.maximum)) + 1
+    mask, count = observation_spec[key], joint_actions.JointActions(action_spec).count
     if tf.nest.is_nested(mask) or mask.shape != [count]:
         raise ValueError(
             f"Experiment.action_mask={key!r} must have an entry for each of the {count} actions, "

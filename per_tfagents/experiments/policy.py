@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ class Policy:
     def _arrays(self, observation: Any) -> list[np.ndarray]:
         spec = self._spec.observation
         try:
-            values = nest_utils.flatten_up_to(spec, observation, check_types=False)
+            values = nest_utils.flatten_up_to(spec, _without_text(observation), check_types=False)
         except (TypeError, ValueError) as error:
             shapes = tf.nest.map_structure(lambda leaf: tuple(leaf.shape), spec)
             raise ValueError(f"The observation must be laid out as {shapes}: {error}") from None
@@ -101,6 +102,12 @@ class Policy:
                     raise ValueError(f"The {named.name} {value!r} is outside its space.")
             arrays.append(array)
         return arrays
+
+
+def _without_text(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {key: _without_text(part) for key, part in value.items() if not isinstance(part, str)}
 
 
 def load_policy(root_dir: str | os.PathLike[str] | Run) -> Policy:

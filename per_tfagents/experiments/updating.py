@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_agents.agents import TFAgent
 
 from per_tfagents._compat import graphs
+from per_tfagents.agents.gauges import Gauges
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.folder.tensorboard import TensorBoard
 from per_tfagents.experiments.stopping import Stop
@@ -22,6 +23,7 @@ class Updates:
 
     Attributes:
         train_step: What it calls.
+        gauges: The means of what its steps see.
         owed: The gradient steps that are earned and not yet taken.
         loss: The loss of the last step, or None if this process has taken none.
         had_other_work: Whether the last calls brought work between steps, such as a refit.
@@ -40,6 +42,8 @@ class Updates:
             agent, replay, experiment.batch_size, self._steps
         )
         self.train_step.around_between_steps = stop.at_once
+        self.gauges = Gauges(agent)
+        self.train_step.around_tracing = self.gauges.recording
         self.owed = 0.0
         self.loss: tf.Tensor | None = None
         self.had_other_work = False

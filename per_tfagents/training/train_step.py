@@ -33,6 +33,7 @@ class TrainStep:
         around_between_steps: A function that returns the context in which the agent's work between
             steps runs, such as a BDQN's refit. That work can be long, and a run sets this to let a
             signal interrupt it. By default the context does nothing.
+        around_tracing: Likewise for the tracing of a gradient step, which a run's gauges watch.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TrainStep:
         self._loop: Callable[[], LossInfo] | None = None
         self._step: GradientStep | None = None
         self.around_between_steps: MakeContext = contextlib.nullcontext
+        self.around_tracing: MakeContext = contextlib.nullcontext
 
     @property
     def jit_compile(self) -> bool:
@@ -149,7 +151,11 @@ class TrainStep:
         return self._loop
 
     def _learn(self, sample: Sample) -> Learned:
-        with tracing.without_retracing(), contextlib.ExitStack() as under_xla:
+        with (
+            tracing.without_retracing(),
+            self.around_tracing(),
+            contextlib.ExitStack() as under_xla,
+        ):
             if self._jit:
                 under_xla.enter_context(tf.summary.record_if(False))
                 under_xla.enter_context(random_ops.seeded(self._agent.train_step_counter))

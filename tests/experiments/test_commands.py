@@ -79,8 +79,9 @@ def test_without_a_config_a_command_means_the_plain_experiment(cli):
     assert (root / "config.gin").read_text() == Path("python/config.gin").read_text()
 
     assert cli("train", f"--root_dir={root}", "--steps=16")[1].startswith("Resumed")
-    longer = Path("python/config.gin").read_text().replace(".steps = 8\n", ".steps = 16\n")
-    assert (root / "config.gin").read_text() == longer
+    longer = per.Experiment(env="Acrobot-v1", **small | {"steps": 16})
+    per.train(longer, "longer", verbose=False).close()
+    assert (root / "config.gin").read_text() == Path("longer/config.gin").read_text()
 
 
 def test_an_error_is_one_line(command):

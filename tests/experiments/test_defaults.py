@@ -12,9 +12,8 @@ from tf_agents.policies import PolicySaver
 
 import per_tfagents as per
 from per_tfagents.agents.factories import normalizer
-from tests.support.factories import FACTORIES, make_agent
+from tests.support.factories import ACTOR_CRITICS, FACTORIES, make_agent
 
-ACTOR_CRITICS = FACTORIES[3:]
 BY_NAME = {"ids": lambda factory: factory.__name__}
 
 
@@ -60,6 +59,22 @@ def test_scaling_and_shifting_observations_and_actions_leaves_learning_about_the
             returns.append(run.metrics[-1]["eval_return"])
     assert min(returns) > -1.5, returns
     assert returns[1] == pytest.approx(returns[0], abs=0.5)
+
+
+def test_the_default_for_continuous_actions_ignores_the_units_of_reward(tmp_path):
+    def returned(factor):
+        aim = functools.partial(Aim, True, (np.ones(5), np.zeros(5)))
+        experiment = per.Experiment(
+            lambda: gymnasium.wrappers.TransformReward(aim(), lambda reward: reward * factor),
+            steps=1000,
+            initial_steps=100,
+            batch_size=32,
+            eval_episodes=50,
+        )
+        with per.train(experiment, tmp_path / str(factor)) as run:
+            return run.metrics[-1]["eval_return"] / factor
+
+    assert -2 < returned(1e-6) == pytest.approx(returned(1e6), abs=0.3)
 
 
 def test_the_default_experiment_learns_acrobot_while_beta_rises_over_the_run(tmp_path):

@@ -1,6 +1,7 @@
 """A server, actors and learners in this process, over real connections."""
 
 import contextlib
+import functools
 import time
 
 import gin
@@ -8,7 +9,7 @@ import numpy as np
 import portpicker
 import pytest
 
-from per_tfagents import bdqn_agent
+from per_tfagents import LinearSchedule, bdqn_agent, value_agent
 from per_tfagents.experiments import building
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.distributed import lease, server
@@ -49,10 +50,26 @@ def test_weights_posterior_and_insert_priority_reach_an_actor():
         assert receiving.pull() is None
 
 
+def test_an_actor_explores_at_the_learners_rate_whatever_its_own_schedule():
+    schedules = LinearSchedule(0.0, 0.0, 1), LinearSchedule(1.0, 1.0, 1)
+    experiments = [Experiment(agent=functools.partial(value_agent, epsilon=x)) for x in schedules]
+    env = building.make_eval_env(experiments[0], 50)
+    learner, actor = agents = [building.make_agent(each, env) for each in experiments]
+    with contextlib.ExitStack() as stack:
+        address = stack.enter_context(server.host(experiments[0], learner)).server_address
+        sending, receiving = (Link(experiments[0], each, [address], stack) for each in agents)
+        sending.push(inserts=0, backlog=0)
+        receiving.pull()
+    step = env.reset()
+    np.testing.assert_array_equal(
+        actor.collect_policy.action(step).action, learner.policy.action(step).action
+    )
+
+
 @pytest.fixture
 def hosted():
     """An experiment, its agent, the address of a server for it, and a stack for its clients."""
-    experiment = Experiment(capacity=100)
+    experiment = Experiment(agent=value_agent, capacity=100)
     agent = building.make_agent(experiment, building.make_env(experiment))
     with server.host(experiment, agent) as host, contextlib.ExitStack() as stack:
         yield experiment, agent, host.server_address, stack

@@ -124,3 +124,15 @@ def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learne
     assert steps == sorted(set(steps))
     assert steps[-1] >= 3000
     assert cluster.metrics()[-1]["train_steps"] >= 0.25 * 2000
+
+
+def test_the_default_learns_with_hindsight_on_a_cluster(tmp_path):
+    settings = "hindsight=@Hindsight()", "actor_priorities=True", "eval_episodes=50"
+    flags = [f"--gin_param=Experiment.{setting}" for setting in settings]
+    flags += ["--gin_param=suite_gymnasium.load.gym_kwargs={'bits': 5}"]
+    flags += ["--gin_param=Experiment.log_info=['is_success']"]
+    with Cluster(tmp_path, "--env=BitFlip-v0", "--steps=3500", *flags) as cluster:
+        _, learner, actor = cluster.serve(), cluster.learn(), cluster.collect(1)
+        assert learner.wait() == 0, learner.output
+        assert actor.wait() == 0, actor.output
+    assert cluster.metrics()[-1]["eval_is_success"] > 0.7  # Random flips reach about 0.15.

@@ -11,7 +11,7 @@ from gymnasium import spaces
 import per_tfagents as per
 from per_tfagents.agents.factories import normalizer
 from tests import tasks
-from tests.support.factories import FACTORIES, make_agent
+from tests.support.factories import ACTOR_CRITICS, FACTORIES, make_agent
 from tests.support.processes import Process
 
 SHORT = {
@@ -65,7 +65,7 @@ def test_a_masked_task_is_learned_without_one_illegal_action(name, tmp_path):
 
 @pytest.mark.parametrize("factory", FACTORIES, ids=lambda factory: factory.__name__)
 def test_images_categories_and_normalized_numbers_train_resume_and_ship(factory, tmp_path):
-    continuous = factory in FACTORIES[3:]
+    continuous = factory in ACTOR_CRITICS
     has_layers = factory not in (per.dqn_agent, per.bdqn_agent)
     experiment = per.Experiment(
         env=functools.partial(tasks.Everything, continuous),
@@ -75,7 +75,7 @@ def test_images_categories_and_normalized_numbers_train_resume_and_ship(factory,
         **SHORT,
     )
     run = per.train(experiment, tmp_path)
-    assert run.train_steps == 16
+    assert run.train_steps == 64 * run.experiment.updates_per_step
     assert any(variable.shape.rank == 4 for variable in run.agent.trainable_variables)
     # Loading takes seconds, and only TD3's optimizer needs care of its own there.
     is_reloaded = factory in (per.dqn_agent, per.td3_agent)

@@ -49,7 +49,7 @@ def test_one_seed_repeats_and_two_get_different_noise_with_xla_as_it_ships(tmp_p
         assert process.wait(580) == 0, process.output
     assert "ignore seeds" not in process.output
     verdicts = [line for line in process.output.splitlines() if "_agent: " in line]
-    assert [line.partition(": ")[2] for line in verdicts] == ["repeats, differs"] * 6, verdicts
+    assert [line.partition(": ")[2] for line in verdicts] == ["repeats, differs"] * 7, verdicts
 
 
 @pytest.mark.parametrize("source", ["np_random", "space", "action space"])

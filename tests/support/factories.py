@@ -7,8 +7,8 @@ from tf_agents.specs import tensor_spec
 
 import per_tfagents as per
 
-FACTORIES = [per.dqn_agent, per.c51_agent, per.bdqn_agent]
-FACTORIES += [per.sac_agent, per.td3_agent, per.ddpg_agent]
+ACTOR_CRITICS = [per.sac_agent, per.td3_agent, per.ddpg_agent]
+FACTORIES = [per.dqn_agent, per.c51_agent, per.bdqn_agent, *ACTOR_CRITICS, per.value_agent]
 
 
 def make_agent(factory, observation_space, action_space=None, **options):
@@ -17,4 +17,4 @@ def make_agent(factory, observation_space, action_space=None, **options):
     wrapped = per.GymnasiumWrapper(env)
     specs = tensor_spec.from_spec((wrapped.time_step_spec(), wrapped.action_spec()))
     counter = tf.Variable(0, dtype=tf.int64, trainable=False)
-    return factory(*specs, gamma=0.9, n_step=1, train_step_counter=counter, **options)
+    return factory(*specs, train_step_counter=counter, **{"gamma": 0.9, "n_step": 1} | options)

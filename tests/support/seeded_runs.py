@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import per_tfagents as per
 
-ENVS = dict.fromkeys([per.dqn_agent, per.c51_agent, per.bdqn_agent], "CartPole-v1")
+ENVS = dict.fromkeys([per.dqn_agent, per.c51_agent, per.bdqn_agent, per.value_agent], "CartPole-v1")
 ENVS |= dict.fromkeys([per.sac_agent, per.td3_agent, per.ddpg_agent], "Pendulum-v1")
 SHORT = {"steps": 96, "initial_steps": 32, "capacity": 100, "eval_episodes": 1, "eval_max_steps": 2}
 
@@ -22,7 +22,8 @@ def exploring_noise(agent, seed):
     """Returns the actions for one time step, again and again."""
     tf.random.set_seed(seed)
     step = tf.nest.map_structure(lambda s: tf.zeros([64, *s.shape], s.dtype), agent.time_step_spec)
-    return digest([tf.function(agent.collect_policy.action)(step, None).action])
+    state = agent.collect_policy.get_initial_state(64)
+    return digest([tf.function(agent.collect_policy.action)(step, state).action])
 
 
 def training_noise(run, folder, seed):
@@ -34,11 +35,11 @@ def training_noise(run, folder, seed):
 
 for factory, env in ENVS.items():
     name, features = factory.__name__, functools.partial(per.MlpFeatures, fc_layer_params=(8,))
-    has_layers = factory not in (per.dqn_agent, per.bdqn_agent)
+    has_layers = factory not in (per.dqn_agent, per.bdqn_agent, per.value_agent)
     agent = functools.partial(
         factory, **{"fc_layer_params": (8,)} if has_layers else {"features": features}
     )
-    experiment = per.Experiment(env=env, agent=agent, batch_size=8, **SHORT)
+    experiment = per.Experiment(env=env, agent=agent, batch_size=8, updates_per_step=0.25, **SHORT)
     digests = set()
     for attempt in "ab":
         with per.train(experiment, f"{sys.argv[1]}/{name}{attempt}", verbose=False) as run:

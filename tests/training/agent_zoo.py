@@ -16,7 +16,7 @@ GAMMA = 0.9
 OBSERVATION = SPEC.observation
 TIME_STEP = ts.time_step_spec(OBSERVATION)
 CONTINUOUS = BoundedTensorSpec((2,), tf.float32, -1, 1)
-DISCRETE_NAMES = ["dqn", "ddqn", "c51", "own_c51", "bdqn"]
+DISCRETE_NAMES = ["dqn", "ddqn", "c51", "own_c51", "bdqn", "value"]
 NAMES = [*DISCRETE_NAMES, "sac", "td3", "ddpg"]
 
 
@@ -44,6 +44,10 @@ def make(name, learning_rate=0.0, subclass=lambda kind: kind, **options):
         return subclass(per.BdqnAgent)(
             TIME_STEP, SPEC.action, features, sgd(), exploration=per.ThompsonSampling(), **options
         )
+    if name == "value":
+        options = {"munchausen": False, "scale_rewards": False, "gradient_clipping": None} | options
+        torso = per.MlpFeatures(OBSERVATION, (8,))
+        return subclass(per.ValueAgent)(TIME_STEP, SPEC.action, torso, sgd(), **options)
     critic = critic_network.CriticNetwork(
         (OBSERVATION, CONTINUOUS),
         joint_fc_layer_params=(8,),
@@ -108,6 +112,8 @@ def errors(name, agent, steps):
     if name in DISCRETE_NAMES:
         if name == "bdqn":
             online = target = lambda x: agent.action_statistics(x).mean.numpy()
+        elif name == "value":
+            online = target = lambda x: agent.q_values(x).numpy()
         else:
             online, target = [
                 lambda x, net=net: net(x)[0].numpy()

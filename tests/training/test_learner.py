@@ -127,6 +127,21 @@ def test_a_subclass_is_checked_and_trains_on_two_replicas(in_graph_buffer, tmp_p
     assert learner.run(1).loss > 0
 
 
+def test_a_value_agent_with_every_part_trains_on_two_replicas(in_graph_buffer, tmp_path, strategy):
+    parts = {"head": "categorical", "noisy": True, "dueling": True, "munchausen": True}
+    with strategy.scope():
+        agent = zoo.make("value", 0.1, scale_rewards=True, support=(0, 0.1), **parts)
+        replay = in_graph_buffer()
+    steps, before = zoo.data("value"), zoo.flat(agent.trainable_variables)
+    replay.add_episode(steps._replace(reward=np.full_like(steps.reward, 7)))
+    counter = agent.train_step_counter
+    per.PrioritizedLearner(tmp_path, counter, agent, replay, 8, strategy=strategy).run(3)
+    assert (counter, agent.reward_unit()) == (3, 7)
+    assert not np.array_equal(zoo.flat(agent.trainable_variables), before)
+    for variable in agent.variables:
+        np.testing.assert_array_equal(*strategy.experimental_local_results(variable))
+
+
 def test_a_bdqn_with_a_value_scale_refits_on_two_replicas(in_graph_buffer, tmp_path, strategy):
     with strategy.scope():
         counter = tf.Variable(

@@ -194,7 +194,7 @@ def test_each_call_lets_the_buffer_check_its_health(in_graph_buffer, trainer, mo
 
 
 def test_absurd_sizes_are_refused(in_graph_buffer, tmp_path):
-    with pytest.raises(ValueError, match="A layer's size"):
+    with pytest.raises(ValueError, match="fc_layer_params must be at most"):
         per.MlpFeatures(zoo.OBSERVATION, (1e9,))
     with pytest.raises(ValueError, match="refit_sweeps"):
         zoo.make("bdqn", refit_sweeps=1e9)

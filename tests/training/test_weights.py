@@ -32,6 +32,8 @@ def value(name, agent):
     state = tf.zeros([1, 1])
     if name == "bdqn":
         return agent.action_statistics(state).mean[0, 0]
+    if name == "value":
+        return agent.q_values(state)[0, 0]
     if name == "c51":
         return tf.tensordot(tf.nn.softmax(agent._q_network(state)[0][0, 0]), agent._support, 1)
     if name in zoo.DISCRETE_NAMES:
@@ -45,6 +47,7 @@ def value(name, agent):
     [
         ("dqn", {"td_errors_loss_fn": tf.keras.losses.Huber(reduction="none")}),
         ("ddqn", {}),
+        ("value", {}),
         ("c51", {"min_q_value": 0, "max_q_value": 1, "learning_rate": 2.0}),
         ("bdqn", {"activation": "linear", "refit_period": 10**6, "td_errors_loss_fn": V1_HUBER}),
         ("sac", {}),

@@ -28,6 +28,12 @@ class BdqnAdapter(AgentAdapter):
             return super().td_errors(agent, experience)
         return agent.loss(experience).extra.td_error
 
+    def signals(self, agent: BdqnAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
+        """Returns the posterior's "uncertainty" about each item's first action."""
+        first = tf.nest.map_structure(lambda leaf: leaf[:, 0], experience)
+        deviations = agent.action_statistics(first.observation).std
+        return {"uncertainty": tf.gather(deviations, first.action, batch_dims=1)}
+
     def greedy_policy(self, agent: BdqnAgent) -> TFPolicy:
         """Returns the agent's own policy, which is greedy on the posterior mean."""
         return agent.policy

@@ -10,8 +10,32 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._compat import graphs
-from per_tfagents._util import checks, limits
+from per_tfagents._util import checks
 from per_tfagents.agents.bdqn import randomness
+
+
+def layer_norm(rows: tf.Tensor) -> tf.Tensor:
+    """Gives each row a mean of 0 and a variance of 1 (Ba et al. 2016), with no learned gain."""
+    centred = rows - tf.reduce_mean(rows, -1, keepdims=True)
+    return centred * tf.math.rsqrt(tf.reduce_mean(centred * centred, -1, keepdims=True) + 1e-6)
+
+
+class _NormalizedDense(tf.keras.layers.Dense):
+    """A `Dense` layer that is normalized before its activation.
+
+    Its bias starts as the weights of one more input would. At 0, the normalization would hide how
+    large the input is, and a larger one would drown a one-hot input.
+    """
+
+    def build(self, input_shape: tf.TensorShape) -> None:
+        """Makes the weights."""
+        first = self.kernel_initializer([input_shape[-1] + 1, self.units])[-1]
+        self.bias_initializer = tf.keras.initializers.Constant(first)
+        super().build(input_shape)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Maps `[B, inputs]` to `[B, units]`."""
+        return self.activation(layer_norm(tf.matmul(inputs, self.kernel) + self.bias))
 
 
 class PatchConv2D(tf.keras.layers.Conv2D):
@@ -49,6 +73,7 @@ class _Features(network.Network):
         input_scale: float,
         seed: int | None,
         name: str,
+        is_normalized: bool,
     ) -> None:
         super().__init__(input_tensor_spec=input_tensor_spec, state_spec=(), name=name)
         if conv_layer_params:
@@ -66,12 +91,16 @@ class _Features(network.Network):
         self._convolutions = [
             layer(*params, **options(index)) for index, params in enumerate(conv_layer_params)
         ]
-        sizes = [
-            checks.integer("A layer's size", n, 1, limits.LAYER_UNITS) for n in fc_layer_params
-        ]
+        dense = (
+            _NormalizedDense
+            if checks.boolean("layer_norm", is_normalized)
+            else tf.keras.layers.Dense
+        )
         self._dense_layers = [
-            tf.keras.layers.Dense(units, **options(index))
-            for index, units in enumerate(sizes, start=len(conv_layer_params))
+            dense(units, **options(index))
+            for index, units in enumerate(
+                checks.layer_sizes(fc_layer_params), len(conv_layer_params)
+            )
         ]
 
     def call(
@@ -106,6 +135,7 @@ class MlpFeatures(_Features):
         activation_fn: Follows every layer, the last one too.
         seed: Seeds the initial weights. None follows `tf.random.set_seed`.
         name: The network's name.
+        layer_norm: Whether each dense layer is normalized before its activation.
     """
 
     def __init__(
@@ -115,8 +145,10 @@ class MlpFeatures(_Features):
         activation_fn: Callable[[tf.Tensor], tf.Tensor] | str = "relu",
         seed: int | None = None,
         name: str = "MlpFeatures",
+        layer_norm: bool = False,
     ) -> None:
-        super().__init__(input_tensor_spec, (), fc_layer_params, activation_fn, 1.0, seed, name)
+        layers = (), fc_layer_params, activation_fn
+        super().__init__(input_tensor_spec, *layers, 1.0, seed, name, layer_norm)
 
 
 @gin.configurable
@@ -127,6 +159,8 @@ class MinAtarFeatures(_Features):
         input_tensor_spec: The spec of one image, [height, width, channels].
         seed: Seeds the initial weights. None follows `tf.random.set_seed`.
         name: The network's name.
+        fc_layer_params: The sizes of the dense layers after the convolutions.
+        layer_norm: Whether each of those is normalized before its activation.
 
     Raises:
         ValueError: If the spec is not one image, or the image is too small for the convolutions.
@@ -137,8 +171,11 @@ class MinAtarFeatures(_Features):
         input_tensor_spec: types.TensorSpec,
         seed: int | None = None,
         name: str = "MinAtarFeatures",
+        fc_layer_params: Sequence[int] = (128,),
+        layer_norm: bool = False,
     ) -> None:
-        super().__init__(input_tensor_spec, [(16, 3, 1)], [128], "relu", 1.0, seed, name)
+        layers = [(16, 3, 1)], fc_layer_params, "relu"
+        super().__init__(input_tensor_spec, *layers, 1.0, seed, name, layer_norm)
 
 
 @gin.configurable
@@ -149,6 +186,8 @@ class NatureDqnFeatures(_Features):
         input_tensor_spec: The spec of one image, [height, width, channels].
         seed: Seeds the initial weights. None follows `tf.random.set_seed`.
         name: The network's name.
+        fc_layer_params: The sizes of the dense layers after the convolutions.
+        layer_norm: Whether each of those is normalized before its activation.
 
     Raises:
         ValueError: If the spec is not one image, or the image is too small for the convolutions.
@@ -159,9 +198,11 @@ class NatureDqnFeatures(_Features):
         input_tensor_spec: types.TensorSpec,
         seed: int | None = None,
         name: str = "NatureDqnFeatures",
+        fc_layer_params: Sequence[int] = (512,),
+        layer_norm: bool = False,
     ) -> None:
-        convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-        super().__init__(input_tensor_spec, convolutions, [512], "relu", 1 / 255, seed, name)
+        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], fc_layer_params, "relu"
+        super().__init__(input_tensor_spec, *layers, 1 / 255, seed, name, layer_norm)
 
 
 def _check_image(

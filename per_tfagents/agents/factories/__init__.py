@@ -5,6 +5,14 @@ settings of an agent are bound on its own class, as in `DdqnAgent.gradient_clipp
 """
 
 from per_tfagents.agents.factories.continuous import ddpg_agent, sac_agent, td3_agent
-from per_tfagents.agents.factories.discrete import bdqn_agent, c51_agent, dqn_agent
+from per_tfagents.agents.factories.discrete import bdqn_agent, c51_agent, dqn_agent, value_agent
 
-__all__ = ["bdqn_agent", "c51_agent", "ddpg_agent", "dqn_agent", "sac_agent", "td3_agent"]
+__all__ = [
+    "bdqn_agent",
+    "c51_agent",
+    "ddpg_agent",
+    "dqn_agent",
+    "sac_agent",
+    "td3_agent",
+    "value_agent",
+]

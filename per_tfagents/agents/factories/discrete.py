@@ -1,4 +1,4 @@
-"""The factories for discrete actions: DQN, C51 and the Bayesian DDQN."""
+"""The factories for discrete actions: our value agent, DQN, C51 and the Bayesian DDQN."""
 
 from __future__ import annotations
 
@@ -20,19 +20,67 @@ from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
 from per_tfagents.agents.factories import networks, options
 from per_tfagents.agents.factories.options import SPLITTER, Shared
+from per_tfagents.agents.value.agent import ValueAgent
 
 _NARROWEST_SUPPORT = 1e-12
 
 
 def _count_actions(agent: str, spec: types.NestedTensorSpec) -> int:
     if tf.nest.is_nested(spec) or not spec.dtype.is_integer or spec.shape.rank:
-        continuous = not tf.nest.is_nested(spec) and spec.dtype.is_floating
         raise ValueError(
-            f"{agent} needs a Discrete action space, but this environment's is "
-            f"{'continuous' if continuous else 'compound'}: {spec}. For continuous actions, start "
-            "from the config pendulum_sac_per."
+            f"{agent} needs a Discrete action space, but got {spec}. The default agent takes "
+            "continuous, MultiDiscrete and MultiBinary actions too."
         )
     return int(spec.maximum) + 1
+
+
+@options.factory
+def value_agent(
+    shared: Shared,
+    *,
+    head: str = "scalar",
+    dueling: bool = False,
+    noisy: bool = False,
+    munchausen: bool = True,
+    double: bool | None = None,
+    layer_norm: bool = True,
+    fc_layer_params: Sequence[int] = (),
+    epsilon: options.Rate = 0.05,
+    observation_and_action_constraint_splitter: types.Splitter | None = None,
+) -> TFAgent:
+    """Makes a `ValueAgent`, which is the default for discrete actions.
+
+    Args:
+        shared: The arguments of every factory.
+        head: "scalar", "categorical" or "quantile".
+        dueling: Whether the head adds up a state's value and each action's advantage.
+        noisy: Whether the layers after the features have learned noise.
+        munchausen: Whether the targets are Munchausen's.
+        double: Whether they are Double DQN's. By default they are unless `munchausen`.
+        layer_norm: Whether each dense layer is normalized, but for those of your own `features`.
+        fc_layer_params: The sizes of hidden layers between the features and the head.
+        epsilon: The share of random actions while collecting, or a `LinearSchedule`.
+        observation_and_action_constraint_splitter: As for `dqn_agent`.
+
+    Raises:
+        ValueError: If the actions are not discrete or too many, or a setting is wrong.
+    """
+    splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, ValueAgent)
+    return ValueAgent(
+        torso=shared.observations(splitter, layer_norm=layer_norm).torso(),
+        optimizer=shared.new_optimizer(),
+        head=head,
+        dueling=dueling,
+        noisy=noisy,
+        munchausen=munchausen,
+        double=double,
+        layer_norm=layer_norm,
+        fc_layer_params=fc_layer_params,
+        n_step_update=shared.n_step,
+        epsilon_greedy=epsilon,
+        observation_and_action_constraint_splitter=splitter,
+        **shared.arguments(ValueAgent),
+    )
 
 
 @options.factory
@@ -105,7 +153,7 @@ def c51_agent(
         ValueError: If the actions are not discrete, or a setting is wrong.
     """
     _count_actions("C51", shared.action_spec)
-    sizes, is_dueling = options.layer_sizes(fc_layer_params), checks.boolean("dueling", dueling)
+    sizes, is_dueling = checks.layer_sizes(fc_layer_params), checks.boolean("dueling", dueling)
     classes = PrioritizedCategoricalDqnAgent, CategoricalDqnAgent
     splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, *classes)
 

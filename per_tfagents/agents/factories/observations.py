@@ -48,7 +48,7 @@ def normalizing(choice: bool | None) -> Iterator[None]:
         _normalizing.reset(token)
 
 
-def _image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
+def image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
     """Returns the height, width and channels of an image, or None for anything else."""
     shape = tuple(spec.shape)
     if len(shape) == 2 and spec.dtype == tf.uint8:
@@ -69,14 +69,26 @@ def _is_one_of(features: Features | None, classes: tuple[type, ...]) -> bool:
     return isinstance(features, type) and issubclass(features, classes)
 
 
+def _with_layer_norm(features: Features, is_wanted: bool) -> Features:
+    """Switches the normalization on in a network of ours. A user's own stays as it is."""
+    if is_wanted and _is_one_of(features, (MlpFeatures, *_FOR_IMAGES)):
+        ours: Callable[..., network.Network] = features
+        return functools.partial(ours, layer_norm=True)
+    return features
+
+
 class _ImageFeatures(network.Network):
     """Puts the channels last, and applies `features`, or else a network that suits the size."""
 
     def __init__(
-        self, input_tensor_spec: types.TensorSpec, features: Features | None, is_normalized: bool
+        self,
+        input_tensor_spec: types.TensorSpec,
+        features: Features | None,
+        is_normalized: bool,
+        layer_norm: bool,
     ) -> None:
         super().__init__(tf.TensorSpec(input_tensor_spec.shape), name="ImageFeatures")
-        self._shape = shape = _image_shape(input_tensor_spec) or ()
+        self._shape = shape = image_shape(input_tensor_spec) or ()
         self._transposed = _has_channels_first(input_tensor_spec)
         self._scale = 1.0
         if features is None:
@@ -84,7 +96,7 @@ class _ImageFeatures(network.Network):
             features = NatureDqnFeatures if is_large else MinAtarFeatures
             brightest = 1.0 if is_normalized else _brightest(input_tensor_spec)
             self._scale = _expected_brightest(features) / brightest
-        self._network = features(tf.TensorSpec(shape))
+        self._network = _with_layer_norm(features, layer_norm)(tf.TensorSpec(shape))
 
     def call(self, images: tf.Tensor, **kwargs: Any) -> tuple[tf.Tensor, tuple[()]]:
         """Returns the features of a batch of images."""
@@ -131,7 +143,7 @@ class Encoder(network.Network):
         self._image_networks = {
             str(index): image_network(spec)
             for index, spec in enumerate(tf.nest.flatten(input_tensor_spec))
-            if image_network and _image_shape(spec)
+            if image_network and image_shape(spec)
         }
 
     def _encode(self, index: int, spec: types.TensorSpec, values: tf.Tensor) -> tf.Tensor:
@@ -142,7 +154,7 @@ class Encoder(network.Network):
             return tf.concat([tf.one_hot(entries[:, i], n) for i, n in enumerate(sizes)], 1)
         if self._normalizer is not None:
             values = self._normalizer.normalize(index, values)
-        if self._brightest != 1 and _image_shape(spec):
+        if self._brightest != 1 and image_shape(spec):
             values = tf.cast(values, tf.float32) * self._brightest
         if str(index) in self._image_networks:
             return self._image_networks[str(index)](tf.cast(values, tf.float32))[0]
@@ -172,6 +184,7 @@ class Observations:
         rescale: The factory's setting of that name.
         is_fixed: Whether the features must not change between a BDQN's refits, as they would under
             a running normalizer. `MlpFourierFeatures`, which scales itself, then takes its place.
+        layer_norm: Whether our own networks normalize their dense layers.
 
     Attributes:
         input_spec: The spec of the networks' input.
@@ -186,6 +199,7 @@ class Observations:
         normalize: bool | None,
         rescale: bool,
         is_fixed: bool,
+        layer_norm: bool,
     ) -> None:
         if not (features is None or callable(features)) or isinstance(features, network.Network):
             raise ValueError(
@@ -194,7 +208,7 @@ class Observations:
             )
         self.input_spec = splitter(spec)[0] if splitter else spec
         leaves = tf.nest.flatten(self.input_spec)
-        has_images = any(map(_image_shape, leaves))
+        has_images = any(map(image_shape, leaves))
         needs_scaling = features is None or _is_one_of(features, (MlpFeatures, *_FOR_IMAGES))
         if encode is None:  # A network of the user's own may embed discrete values itself.
             encode = needs_scaling or _is_one_of(features, (MlpFourierFeatures,))
@@ -215,7 +229,7 @@ class Observations:
         scales_images = self._normalizer is not None and rescale
         self._one_hot = encode and any(map(spaces.is_categorical, leaves))
         self._brightest = _expected_brightest(features) if scales_images else 1.0
-        self._features = features
+        self._features, self._layer_norm = features, layer_norm
         self._image_network: Features | None = None
         # Each image of a nest goes through the network for images, before the rest joins it.
         is_nest = tf.nest.is_nested(self.input_spec)
@@ -226,7 +240,10 @@ class Observations:
         ):
             self._features = None
             self._image_network = functools.partial(
-                _ImageFeatures, features=features, is_normalized=scales_images
+                _ImageFeatures,
+                features=features,
+                is_normalized=scales_images,
+                layer_norm=layer_norm,
             )
 
     def _is_encoded(self) -> bool:
@@ -239,10 +256,16 @@ class Observations:
 
     def feature_network(self, spec: types.NestedTensorSpec | None = None) -> network.Network:
         """Returns a new network from the input to features, which are `MlpFeatures` by default."""
-        features = self._features or MlpFeatures
+        features = _with_layer_norm(self._features or MlpFeatures, self._layer_norm)
         if not self._is_encoded():
             return features(self.input_spec)
         return Chain(self.input_spec, functools.partial(self._encoder, flatten=False), features)
+
+    def torso(self) -> network.Network:
+        """Does what `feature_network` does, but adds no layers to the network of a lone image."""
+        if self._image_network and not tf.nest.is_nested(self.input_spec):
+            return self._encoder(self.input_spec, flatten=True)
+        return self.feature_network()
 
     def before(self, head: Features, *, with_action: types.NestedTensorSpec = None) -> Any:
         """Returns a new network that feeds one vector to `head`, which has layers of its own.
@@ -275,7 +298,7 @@ def _normalizer(
         )
         if is_flag or spaces.is_categorical(leaf):
             continue
-        if not _image_shape(leaf):
+        if not image_shape(leaf):
             numbers.append(index)
         elif rescale:
             images[index] = None if leaf.shape.rank == 2 else 0 if _has_channels_first(leaf) else 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import gin
@@ -15,7 +15,7 @@ from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
 from per_tfagents._compat import gin_config
-from per_tfagents._util import checks, limits
+from per_tfagents._util import checks
 from per_tfagents.agents.factories.observations import Features, Observations
 from per_tfagents.prioritization.schedules import LinearSchedule
 
@@ -81,12 +81,16 @@ class Shared:
     rescale: bool = True
 
     def observations(
-        self, splitter: types.Splitter | None = None, is_fixed: bool = False
+        self,
+        splitter: types.Splitter | None = None,
+        is_fixed: bool = False,
+        layer_norm: bool = False,
     ) -> Observations:
         """Returns how the agent's networks read their observations. See there for the arguments."""
         choices = self.features, self.encode_observations, self.normalize_observations
         rescale = checks.boolean("rescale", self.rescale)
-        return Observations(self.time_step_spec.observation, splitter, *choices, rescale, is_fixed)
+        spec, layer_norm = self.time_step_spec.observation, checks.boolean("layer_norm", layer_norm)
+        return Observations(spec, splitter, *choices, rescale, is_fixed, layer_norm)
 
     def new_optimizer(self) -> types.Optimizer:
         """Returns an optimizer. One that is already made is copied, with its own learning rate."""
@@ -157,15 +161,6 @@ def factory(make: Callable[..., TFAgent]) -> Callable[..., TFAgent]:
     whole.__doc__ = re.sub("shared: .*", lambda _: described, str(make.__doc__))
     vars(whole)["__signature__"] = inspect.Signature([*shared.values(), *own])
     return gin.configurable(module=__package__, denylist=_FROM_EXPERIMENT)(whole)
-
-
-def layer_sizes(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
-    """Checks `fc_layer_params`."""
-    if sizes is None:
-        return None
-    if not isinstance(sizes, list | tuple):
-        raise ValueError(f"fc_layer_params must be a tuple, like (128,), got {sizes!r}.")
-    return tuple(checks.integer("fc_layer_params", n, 1, limits.LAYER_UNITS) for n in sizes)
 
 
 def bound_on(name: str, *classes: type[TFAgent]) -> Any:

@@ -202,14 +202,17 @@ def _read_file(name: str, parents: tuple[Path, ...], config: str = "") -> Config
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     if not text.strip():
         raise ValueError(f"{path} is empty.")
-    source, file, earlier = Source.FILE, str(real), Config()
+    source, file, earlier, anew = Source.FILE, str(real), Config(), set()
     is_in_study = (real.parent.parent / "study.json").exists()
     if real.parent == BUNDLED or (is_in_study and real.name == STUDY_DEFAULTS):
         source, file = Source.BUNDLED, config or real.stem
     elif folder.is_saved_config(real):
-        source = Source.RUN
-        earlier = statements(folder.read_stamp(real.parent)["defaults"], source)
-    return earlier + _parse(text, str(path), source, file, (*parents, path))
+        source, stamp = Source.RUN, folder.read_stamp(real.parent)
+        earlier = statements(stamp["defaults"], source)
+        anew = set(stamp.get("recipe", ()))
+    own = _parse(text, str(path), source, file, (*parents, path))
+    own = own.without(lambda b: b.value is None and b.key in earlier.in_force)
+    return earlier + own.without(lambda binding: binding.key.name in anew)
 
 
 def _parse(

@@ -15,7 +15,7 @@ from tf_agents.agents import TFAgent
 
 from per_tfagents._compat.gin_config import Key
 from per_tfagents._util import checks, limits
-from per_tfagents.agents import factories as _registers_with_gin  # noqa: F401
+from per_tfagents.agents import factories
 from per_tfagents.environments import suite_gymnasium
 from per_tfagents.experiments import folder
 from per_tfagents.experiments.config import bindings as binding_lists
@@ -49,6 +49,29 @@ _RANGES = {
 }
 
 
+class _OpenInt(int):
+    """A default that a recipe may replace, unlike the same number if the user sets it."""
+
+
+class _OpenFloat(float):
+    """Likewise."""
+
+
+_OPEN: dict[type, type] = {int: _OpenInt, float: _OpenFloat}
+_FOR_THE_RECIPE = {
+    *("n_step", "capacity", "num_envs", "steps_per_round", "updates_per_step", "batch_size"),
+    *("eval_every", "checkpoint_every"),
+}
+
+
+def has_recipe(experiment: Experiment) -> bool:
+    """Returns whether the default recipe is for the experiment's agent."""
+    factory: Any = experiment.agent
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    return factory in (None, factories.value_agent)
+
+
 def _filled_from_its_config(cls: _Class) -> _Class:
     """Makes the fields of `Experiment` a view of a list of bindings, which it keeps as `_origin`.
 
@@ -77,6 +100,10 @@ def _filled_from_its_config(cls: _Class) -> _Class:
         )
         with config.active():
             fill(self, **config.objects(), bindings=statements, _origin=None)
+        bound = {key.parameter for key in config.in_force if key.selector == selector}
+        for name in _FOR_THE_RECIPE - bound if has_recipe(self) else ():
+            if kind := _OPEN.get(type(value := getattr(self, name))):
+                setattr(self, name, kind(value))
         vars(self)["_origin"] = config, {name: getattr(self, name) for name in fields}
 
     cls.__init__ = construct  # type: ignore[misc]
@@ -84,7 +111,8 @@ def _filled_from_its_config(cls: _Class) -> _Class:
 
 
 def _is_same(value: Any, other: Any) -> bool:
-    return value is other or (isinstance(value, int | float | str | tuple) and value == other)
+    is_plain = isinstance(value, int | float | str | tuple) and type(other) not in _OPEN.values()
+    return value is other or (is_plain and value == other)
 
 
 @_filled_from_its_config
@@ -101,7 +129,9 @@ class Experiment:
         steps: The length of the run.
         seed: Seeds the environments, the networks and the in-graph buffer.
         name: Labels the run in reports. The default is the config's name, or the environment's.
-        agent: A factory, such as `functools.partial(dqn_agent, learning_rate=3e-4)`.
+        agent: A factory, such as `functools.partial(dqn_agent, learning_rate=3e-4)`. The default is
+            chosen from the spaces. With it, or with `value_agent`, a run also chooses the settings
+            of learning that you leave open, from the spaces and `steps`.
         gamma: The discount factor, for both the agent and the buffer.
         n_step: The length of the targets, likewise.
         buffer: "in_graph", "reverb", or "auto". That is the in-graph buffer, unless the run is on
@@ -143,7 +173,7 @@ class Experiment:
             batch. "prefill" writes it into the run's buffer first. "offline" does that and
             collects nothing, though steps pass and earn updates as usual.
         dataset_share: That share, or a `LinearSchedule` over train steps.
-        bindings: Gin statements for anything else, such as "DdqnAgent.gradient_clipping = 10".
+        bindings: Gin statements for anything else, such as "value_agent.dueling = True".
 
     Raises:
         ValueError: If a setting has the wrong type or is out of range. It names the setting.

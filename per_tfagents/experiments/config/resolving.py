@@ -11,7 +11,7 @@ from typing import Any
 from absl import logging
 
 from per_tfagents.experiments import folder
-from per_tfagents.experiments.config import bindings, objects, text
+from per_tfagents.experiments.config import bindings, objects, recipe, text
 from per_tfagents.experiments.config.bindings import Binding, Config, Source
 from per_tfagents.experiments.config.experiment import Experiment, config_of, from_config
 
@@ -47,8 +47,9 @@ def resolve(
 ) -> Resolved:
     """Combines an experiment with what its folder has saved. The experiment stays as it is.
 
-    From weakest to strongest, a run takes the defaults of the release that began it, the bundled
-    configs, what it saved without the user's having chosen it, and what the user chooses now.
+    From weakest to strongest, a run takes the default recipe, the defaults of the release that
+    began it, the bundled configs, what it saved without the user's having chosen it, and what the
+    user chooses now.
 
     Args:
         experiment: The settings as the user gave them.
@@ -70,12 +71,13 @@ def resolve(
         config, choices = _resumed(config, choices, root, stamp, experiment.name)
         defaults = stamp["defaults"]
     config = bindings.statements(defaults, Source.RUN) + config
+    config, filled = recipe.completed(config)
     if config.value("Experiment.buffer", "auto") == "auto":
         buffer = "reverb" if remote else _buffer(config, root, stamp)
         config += bindings.statements([f"Experiment.buffer = {buffer!r}"], Source.RUN)
     described = {f"Experiment.{n}": objects.describe(v) for n, v in config.objects().items()}
     facts = {"bundled": choices, "python_settings": described, "defaults": list(defaults)}
-    return Resolved(from_config(config), facts)
+    return Resolved(from_config(config), facts | {"recipe": filled})
 
 
 def _written_down(binding: Binding) -> Config:

@@ -22,7 +22,7 @@ OPERATIONAL_SETTINGS = (
     "Experiment.keep_checkpoints",
     "Experiment.server_checkpoint_seconds",
 )
-_OUR_MODULE = re.compile(r"(?<=[@/])per_tfagents\.(\w+\.)*")
+_OUR_MODULE = re.compile(r"(?<=[@/])(per_tfagents\.(\w+\.)*|(factories|discrete)\.(?=dqn_agent$))")
 # What a run uses when these are None.
 _FALLBACKS = {"Experiment.agent": "@dqn_agent", "Experiment.prioritization": "@Proportional()"}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 import inspect
 import io
 import itertools
@@ -141,6 +142,9 @@ def record_minari_dataset(
             raise ValueError("Minari needs a Gymnasium environment, without env_wrappers.")
         building.seed_globally(experiment)
         env, limit = batch.prototype.gym, experiment.eval_max_steps
+        if (space := spaces.without_text(env.observation_space)) != env.observation_space:
+            pick = functools.partial(spaces.map_leaves, lambda _, x: x, spaces.as_nest(space))
+            env = gymnasium.wrappers.TransformObservation(env, pick, space)
         played = [_play(env, policy, seed + index, limit) for index in range(episodes)]
         create = minari.create_dataset_from_buffers
         lossless = inspect.signature(create).parameters.keys() & {"jpeg_encoding"}

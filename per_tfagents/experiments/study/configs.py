@@ -65,7 +65,17 @@ def parse_list(text: str) -> tuple[str, list[Value]]:
     return name, [_value(value) for value in values]
 
 
-def resolve(files: Sequence[str], bindings: Sequence[str] = (), like: Path | None = None) -> Config:
+def _has_recipe(config: binding_lists.Config) -> bool:
+    agent = config.value("Experiment.agent")
+    return agent is None or repr(agent).endswith("value_agent")
+
+
+def resolve(
+    files: Sequence[str],
+    bindings: Sequence[str] = (),
+    like: Path | None = None,
+    is_other: bool = False,
+) -> Config:
     """Reads files and bindings. Only a target return that the user wrote ends a run early.
 
     Args:
@@ -73,6 +83,8 @@ def resolve(files: Sequence[str], bindings: Sequence[str] = (), like: Path | Non
         bindings: Gin statements, which win over the files.
         like: The config of an earlier run. Its settings take the place of the bundled ones and of
             the defaults, both of which a release may have retuned since.
+        is_other: Whether that run is of another combination. Then it counts only if neither of the
+            two has the default recipe, which chooses for each anew.
 
     Raises:
         ValueError: If a file is missing, or a statement is wrong.
@@ -85,7 +97,9 @@ def resolve(files: Sequence[str], bindings: Sequence[str] = (), like: Path | Non
         earlier = binding_lists.read([str(like)])
         is_other_task = _ENV in written and config.value(_ENV) != earlier.value(_ENV)
         names = (binding.key.name for binding in (config + earlier).bindings if is_other_task)
-        config = config.keeping(earlier, [n for n in names if n.startswith(ABOUT_THE_TASK)])
+        kept = config.keeping(earlier, [n for n in names if n.startswith(ABOUT_THE_TASK)])
+        if not (is_other and (_has_recipe(earlier) or _has_recipe(kept))):
+            config = kept
     values = {str(key): _value(binding.value) for key, binding in config.in_force.items()}
     own = [binding for binding in config.in_force.values() if binding.is_chosen]
     statements = [f"{binding.key} = {values[str(binding.key)].source}" for binding in own]

@@ -1,0 +1,1 @@
+"""`ValueAgent`: Q-learning from a torso, a head and a target rule."""

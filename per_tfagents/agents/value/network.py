@@ -1,0 +1,111 @@
+"""The network of a `ValueAgent`: a torso, and then linear layers that may be noisy or dueling."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.networks import network
+from tf_agents.typing import types
+
+from per_tfagents.agents.bdqn import networks
+
+_FIRST_NOISE = 0.5  # Fortunato et al. 2018.
+
+
+class Noise(NamedTuple):
+    """A stateless seed, int64 `[2]`, and whether each row of a batch gets a draw of its own."""
+
+    seed: tf.Tensor
+    for_each_row: bool = False
+
+
+class Linear(tf.Module):
+    """x W + b. If noisy, W and b get factorized Gaussian noise of a learned size.
+
+    That adds (x e_in) S e_out + s e_out, where each e is sign(z) sqrt|z| of a standard normal z.
+    """
+
+    def __init__(
+        self, inputs: int, units: int, noisy: bool, use_bias: bool, random: np.random.Generator
+    ) -> None:
+        super().__init__(name="linear")
+        bound, shapes = inputs**-0.5, [(inputs, units), *[(units,)] * use_bias]
+        self.means = [tf.Variable(np.float32(random.uniform(-bound, bound, x))) for x in shapes]
+        self.scales = [tf.Variable(tf.fill(x, _FIRST_NOISE * bound)) for x in shapes if noisy]
+        self._key = int(random.integers(2**31))
+
+    def __call__(self, inputs: tf.Tensor, noise: Noise | None) -> tf.Tensor:
+        """Maps `[B, inputs]` to `[B, units]`."""
+        outputs = _affine(inputs, *self.means)
+        if noise is None or not self.scales:
+            return outputs
+        sizes, rows = list(self.means[0].shape), tf.shape(inputs)[0] if noise.for_each_row else 1
+        seed = noise.seed + np.array([self._key, 0])
+        normal = tf.random.stateless_normal([rows, sum(sizes)], seed)
+        before, after = tf.split(tf.sign(normal) * tf.sqrt(tf.abs(normal)), sizes, 1)
+        return outputs + _affine(inputs * before, *self.scales) * after
+
+
+def _affine(rows: tf.Tensor, kernel: tf.Variable, *bias: tf.Variable) -> tf.Tensor:
+    return sum(bias, tf.matmul(rows, kernel))
+
+
+class QNetwork(tf.Module):
+    """Maps observations to `[B, actions, size]` outputs. `ValueAgent` describes the arguments.
+
+    Attributes:
+        torso: The feature network.
+    """
+
+    def __init__(
+        self,
+        torso: network.Network,
+        input_spec: types.NestedTensorSpec,
+        shape: tuple[int, int],
+        *,
+        fc_layer_params: Sequence[int],
+        dueling: bool,
+        noisy: bool,
+        layer_norm: bool,
+        use_bias: bool,
+        seed: int,
+    ) -> None:
+        super().__init__(name="q_network")
+        if tf.nest.flatten(torso.state_spec):
+            raise ValueError("ValueAgent needs a feature network without a state.")
+        self.torso, self._size, self._layer_norm = torso, shape[1], layer_norm
+        self._features = torso.create_variables(input_spec).shape.num_elements()
+        random = np.random.default_rng(seed)
+        self._streams = [
+            [
+                Linear(*sizes, noisy, use_bias, random)
+                for sizes in itertools.pairwise((self._features, *fc_layer_params, rows * shape[1]))
+            ]
+            for rows in (shape[0], *[1] * dueling)
+        ]
+
+    def weights(self) -> list[tf.Variable]:
+        """Returns all variables, in an order that is the same for equal networks."""
+        layers = itertools.chain(*self._streams)
+        return [*self.torso.variables, *(v for x in layers for v in (*x.means, *x.scales))]
+
+    def __call__(
+        self, observations: types.NestedTensor, noise: Noise | None = None, training: bool = False
+    ) -> tf.Tensor:
+        """Returns the outputs. With dueling they are V + A - mean_a A (Wang et al. 2016)."""
+        features = tf.reshape(self.torso(observations, training=training)[0], [-1, self._features])
+        advantages, *values = (self._stream(layers, features, noise) for layers in self._streams)
+        if not values:
+            return advantages
+        return values[0] + advantages - tf.reduce_mean(advantages, 1, keepdims=True)
+
+    def _stream(self, layers: Sequence[Linear], rows: tf.Tensor, noise: Noise | None) -> tf.Tensor:
+        *hidden, last = layers
+        for layer in hidden:
+            rows = layer(rows, noise)
+            rows = tf.nn.relu(networks.layer_norm(rows) if self._layer_norm else rows)
+        return tf.reshape(last(rows, noise), [-1, last.means[0].shape[1] // self._size, self._size])

@@ -1,0 +1,174 @@
+"""The default recipe: the agent, its network and its pace, from the spaces and the run's length.
+
+It is a list of bindings beneath all others, so whatever a user or a config sets wins.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+from tf_agents.specs import tensor_spec
+from tf_agents.typing import types
+
+from per_tfagents.agents import joint_actions
+from per_tfagents.agents.factories import observations
+from per_tfagents.environments import spaces, suite_gymnasium
+from per_tfagents.experiments.config import bindings, objects
+from per_tfagents.experiments.config.bindings import Config, Source
+from per_tfagents.experiments.config.experiment import Experiment, from_config, has_recipe
+
+Settings = dict[str, Any]
+
+_OF_DQN = ("dqn_agent.", "DdqnAgent.", "DqnAgent.")
+_TABLE = {"Experiment.n_step": 1, "MlpFeatures.fc_layer_params": (), "ValueAgent.use_bias": False}
+_EVALUATIONS = 20
+_MOST_BYTES = 4 << 30  # Of the observations in a buffer.
+
+
+def completed(config: Config) -> tuple[Config, list[str]]:
+    """Fills in the recipe, if the config names no agent or `value_agent`.
+
+    Setting something of the stock DQN's names that one.
+
+    Returns:
+        A config that names an agent, and the names of the settings that a resumed run is to get
+        from the recipe again: its choice of agent, and the lengths of its schedules.
+    """
+    given = from_config(config)
+    factory = given.agent
+    if factory is None and (named := [n for n in config.chosen() if n.startswith(_OF_DQN)]):
+        logging.warning("As %s is set, the agent is dqn_agent and not the default.", min(named))
+        return config + _bound({"Experiment.agent": "@dqn_agent"}), []
+    if not has_recipe(given):
+        return config, []
+    with config.active(), suite_gymnasium.load(given.env, seed=None, batch_size=1) as env:
+        observation, action = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
+    rates: Callable[[Experiment], Settings]
+    if factory is None and not joint_actions.are_discrete(action):
+        name, pace, rates = "sac_agent", _sac_pace(given, observation, action), _sac_rates
+    else:
+        is_table = _suits_a_table(given, observation, action) and not _shapes_network(config, given)
+        name, pace = "value_agent", _value_pace(given, observation) | (_TABLE if is_table else {})
+        rates = functools.partial(_value_rates, is_table, _is_motion(observation))
+    if given.hindsight is not None or given.dataset_use == "offline":
+        pace["Experiment.n_step"] = 1  # The later actions were for another goal, or another policy.
+    agent = _bound({"Experiment.agent": f"@{name}"} if factory is None else {})
+    own = _bound(_sizes(given, observation) | pace)
+    own += _bound(rates(from_config(own + config)))
+    whole = own + config + agent
+    anew = [b for b in own.bindings if b.key.name.endswith("/LinearSchedule.steps")]
+    return whole, [b.key.name for b in (*agent.bindings, *anew) if whole.in_force[b.key] is b]
+
+
+def _bound(settings: Settings) -> Config:
+    return bindings.statements([f"{k} = {value}" for k, value in settings.items()], Source.RUN)
+
+
+def _schedule(name: str, start: float, end: float, steps: float) -> Settings:
+    schedule = f"{name.rpartition('.')[2]}/LinearSchedule"
+    parts = {"start": start, "end": end, "steps": max(int(steps), 1)}
+    return {name: f"@{schedule}()", **{f"{schedule}.{k}": value for k, value in parts.items()}}
+
+
+def _updates(run: Experiment) -> float:
+    return (run.steps - run.initial_steps) * run.updates_per_step
+
+
+def _sizes(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
+    size = sum(x.shape.num_elements() * x.dtype.size for x in tf.nest.flatten(observation))
+    fitting = _MOST_BYTES * given.frame_stack // max(size, 1)
+    return {
+        "Experiment.capacity": max(min(given.capacity, fitting), 1),
+        "Experiment.eval_every": max(given.eval_every, given.steps // _EVALUATIONS),
+        "Experiment.checkpoint_every": max(given.checkpoint_every, given.steps // _EVALUATIONS),
+    }
+
+
+def _is_motion(observation: types.NestedTensorSpec) -> bool:
+    """Real numbers describe a motion, which one action hardly changes, unlike a grid's state.
+
+    So there random actions are held, which finds more and need not go on for as long. And a dueling
+    head learns the small differences between actions apart from the large ones between states.
+    """
+    leaves = tf.nest.flatten(observation)
+    return any(x.dtype.is_floating and not observations.image_shape(x) for x in leaves)
+
+
+def _pace(updates: int, given: Experiment, least: float, most: float) -> float:
+    """Returns the power of 2 that comes nearest to taking that many updates in the whole run.
+
+    A short run needs all that replay can give, and a long one gains more from new steps.
+    """
+    return min(max(2.0 ** round(math.log2(updates / given.steps)), least), most)
+
+
+def _value_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
+    for_motion = {"ValueAgent.longest_repeat": 16, "value_agent.dueling": True}
+    return {
+        "Experiment.n_step": 3,
+        "Experiment.updates_per_step": _pace(62_500, given, 1 / 16, 1 / 2),
+        **(for_motion if _is_motion(observation) else {}),
+    }
+
+
+def _value_rates(is_table: bool, is_motion: bool, run: Experiment) -> Settings:
+    exploring = min(run.steps / (10 if is_motion else 2), 100_000) * run.updates_per_step
+    return {
+        **_schedule("value_agent.learning_rate", 0.03 if is_table else 1e-3, 1e-5, _updates(run)),
+        **_schedule("value_agent.epsilon", 1.0, 0.02, exploring),
+        "value_agent.adam_epsilon": 1e-4,
+    }
+
+
+def _suits_a_table(given: Experiment, observation: Any, action: types.NestedTensorSpec) -> bool:
+    """Returns whether the state is one number, and the run could try each action in each state.
+
+    A network would then only blur the states. A table also keeps the value of an untried action at
+    about 0, which draws the policy to it wherever steps have a cost.
+    """
+    if tf.nest.is_nested(observation) or observation.shape.rank:
+        return False
+    if not spaces.is_categorical(observation):
+        return False
+    states = int(observation.maximum) - int(observation.minimum) + 1
+    return states * joint_actions.JointActions(action).count <= given.steps
+
+
+def _shapes_network(config: Config, given: Experiment) -> bool:
+    bound = {key.parameter for key, b in config.in_force.items() if b.source is not Source.RUN}
+    bound |= getattr(given.agent, "keywords", {}).keys()
+    return bool(bound & {"features", "fc_layer_params", "encode_observations"})
+
+
+def _sac_pace(given: Experiment, observation: Any, action: Any) -> Settings:
+    has_images = any(map(observations.image_shape, tf.nest.flatten(observation)))
+    entries = sum(x.shape.num_elements() for x in tf.nest.flatten(action))
+    return {
+        "Experiment.n_step": 2,
+        "Experiment.num_envs": 4,
+        "Experiment.steps_per_round": 16,
+        "Experiment.updates_per_step": _pace(200_000, given, 1 / 2, 1 / 2 if has_images else 2),
+        "Experiment.batch_size": 128,
+        "sac_agent.layer_norm": True,
+        "sac_agent.scale_rewards": True,
+        "SacAgent.target_update_tau": 0.01,
+        "SacAgent.target_entropy": -float(entries),
+    }
+
+
+def _sac_rates(run: Experiment) -> Settings:
+    return _schedule("sac_agent.learning_rate", 1e-3, 3e-4, _updates(run))
+
+
+def summary(experiment: Experiment) -> str:
+    """Returns a line that says what a run has chosen."""
+    return (
+        f"Chose {objects.short_name(experiment.agent)}, with {experiment.n_step}-step targets and "
+        f"{experiment.updates_per_step:g} updates of {experiment.batch_size} items for each step. "
+        "config.gin has all the settings, and a binding changes one."
+    )
