@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar
+import inspect
+from typing import Any, ClassVar
 
 import gin
 import tensorflow as tf
@@ -30,17 +31,24 @@ class Scheme:
         rerank_period: If set, `priorities` is given each error's rank in place of the error, with
             1 for the largest. An updated item takes the rank that its error has in the last sort,
             and all items are sorted again after this many updates.
+        needs: The signals that `priorities` takes by keyword. Each is float64 `[B]`, but for
+            "experience", which is the batch. The buffer gives "priority", "age", "times_sampled"
+            and "episode_step", and "signed_error" comes with the errors. Any other name, such as
+            "target_error" or "uncertainty", comes from the agent's adapter.
     """
 
     alpha: Scheduled
     weighted: ClassVar[bool] = True
     rerank_period: int | None = None
+    needs: ClassVar[tuple[str, ...]] = ()
 
-    def priorities(self, errors: tf.Tensor) -> tf.Tensor:
+    def priorities(self, errors: tf.Tensor, *args: Any, **signals: Any) -> tf.Tensor:
         """Returns a priority for each error. It is traced, and usually compiled with XLA.
 
         Args:
             errors: `[B]` float64 absolute errors, all finite.
+            *args: Never given. They let a type checker accept a subclass's own arguments.
+            **signals: Those that `needs` names.
 
         Returns:
             `[B]` priorities, before alpha is applied. They are clipped like any priority, and one
@@ -161,6 +169,14 @@ def checked(scheme: Scheme) -> Scheme:
         checks.integer(f"{name}.rerank_period", scheme.rerank_period)
     if type(scheme).priorities is Scheme.priorities:
         raise TypeError(f"{name} must define priorities(self, errors).")
+    if isinstance(scheme.needs, str) or not all(isinstance(x, str) for x in scheme.needs):
+        raise TypeError(f"{name}.needs must be a tuple of names, got {scheme.needs!r}.")
+    try:
+        inspect.signature(scheme.priorities).bind("errors", **dict.fromkeys(scheme.needs))
+    except TypeError as error:
+        raise TypeError(f"{name}.priorities must take what {name}.needs names: {error}.") from None
+    if scheme.needs and scheme.rerank_period is not None:
+        raise ValueError(f"{name} cannot have both needs and ranks, since a sort has no signals.")
     return scheme
 
 
@@ -179,6 +195,8 @@ def variables_of(scheme: Scheme) -> dict[str, tf.Variable]:
 
 def is_pure(scheme: Scheme) -> bool:
     """Returns whether a scheme's priorities follow from the errors alone, whenever it is asked."""
+    if scheme.needs:
+        return False
     traced = tf.function(scheme.priorities, autograph=False).get_concrete_function(
         tf.TensorSpec([None], tf.float64)
     )

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes, weights
 from per_tfagents.prioritization.diagnostics import Diagnostics
+
+Signals = Mapping[str, Any]
 
 
 class PriorityState(tf.Module):
@@ -78,34 +83,48 @@ class PriorityState(tf.Module):
         self.skipped_updates.assign_add(tf.reduce_sum(tf.cast(mask & ~usable, tf.int64)))
         return mask & usable
 
-    def apply_scheme(self, scores: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Turns the errors or ranks under `mask` into priorities.
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The signals that the scheme takes."""
+        return tuple(self.scheme.needs)
+
+    def apply_scheme(
+        self, scores: tf.Tensor, mask: tf.Tensor, signals: Signals | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Turns the errors or ranks under `mask` into priorities, with those signals that it needs.
 
         Returns:
             The priorities, not yet clipped, and the mask of those that can be used.
         """
+        inputs = scores, {name: (signals or {})[name] for name in self.needs}
         if self.scheme_variables:
-            priorities = self._of_masked_only(scores, mask)
+            priorities = self._of_masked_only(inputs, mask)
         else:
             # This is cheaper than leaving the others out, and keeps the mean and the maximum.
             share = tf.cast(mask, tf.float64)
             share /= tf.maximum(tf.reduce_sum(share), 1)
-            mean = tf.reduce_sum(share * tf.where(mask, scores, tf.zeros_like(scores)))
-            priorities = self._checked_call(tf.where(mask, scores, mean))
+
+            def filled(values: tf.Tensor) -> tf.Tensor:
+                mean = tf.reduce_sum(share * tf.where(mask, values, tf.zeros_like(values)))
+                return tf.where(mask, values, mean)
+
+            numbers = {k: x if k == "experience" else filled(x) for k, x in inputs[1].items()}
+            priorities = self._checked_call(filled(scores), numbers)
         return priorities, self.usable_mask(priorities, mask)
 
-    def _of_masked_only(self, scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    def _of_masked_only(self, inputs: tuple[tf.Tensor, Signals], mask: tf.Tensor) -> tf.Tensor:
         """Shows a scheme with state the real scores alone, since it may count or sum them."""
+        zeros = tf.zeros_like(inputs[0])
 
         def compute() -> tf.Tensor:
             chosen = tf.where(mask)
-            priorities = self._checked_call(tf.gather_nd(scores, chosen))
-            return tf.tensor_scatter_nd_update(tf.zeros_like(scores), chosen, priorities)
+            real = tf.nest.map_structure(lambda x: tf.gather_nd(x, chosen), inputs)
+            return tf.tensor_scatter_nd_update(zeros, chosen, self._checked_call(*real))
 
-        return tf.cond(tf.reduce_any(mask), compute, lambda: tf.zeros_like(scores))
+        return tf.cond(tf.reduce_any(mask), compute, lambda: zeros)
 
-    def _checked_call(self, scores: tf.Tensor) -> tf.Tensor:
-        priorities = tf.cast(self.scheme.priorities(scores), tf.float64)
+    def _checked_call(self, scores: tf.Tensor, signals: Signals) -> tf.Tensor:
+        priorities = tf.cast(self.scheme.priorities(scores, **signals), tf.float64)
         name = type(self.scheme).__name__
         if not priorities.shape.is_compatible_with(scores.shape):
             raise ValueError(

@@ -20,7 +20,7 @@ from typing_extensions import Self
 from per_tfagents._compat import forks
 from per_tfagents._util import archive, checks, formats, memory
 from per_tfagents.prioritization.schemes import Scheme
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
@@ -50,6 +50,8 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             self, item_format.fields.spec, store.capacity, stateful_dataset=True
         )
         memory.require_mappings()
+        if item_format.fields.has_strings and "experience" in store.priority_state.needs:
+            raise ValueError("A scheme is compiled, so it cannot take an experience with strings.")
         self.item_format = item_format
         self.store = store
         self._writers = Writers(item_format, store)
@@ -226,9 +228,9 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
 
     # Priorities.
 
-    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+    def _update(self, tensors: list[tf.Tensor], raw: bool, signals: Signals) -> None:
         forks.refuse_forked_child()
-        self.store.update(tensors, raw)
+        self.store.update(tensors, raw, signals)
         if tf.executing_eagerly():
             self.check_health()
 

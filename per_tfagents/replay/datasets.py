@@ -6,12 +6,14 @@ A dataset draws only when it is asked, so that its priorities are as fresh as th
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tf_agents.typing import types
 
 from per_tfagents._compat.datasets import WithEagerIterator
 from per_tfagents._util import checks, limits, memory
+from per_tfagents.prioritization.state import Signals
 from per_tfagents.replay import updates
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -45,9 +47,10 @@ def _shaper(axes: Axes, preprocess: Preprocess | None) -> Callable[..., Sample]:
 
 
 class Sampled:
-    """What buffers and mixtures have in common. A subclass gives `item_format` and four methods."""
+    """What buffers and mixtures have in common. A subclass gives the rest."""
 
     item_format: ItemFormat
+    priority_state: Any  # It has `needs`.
 
     def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
         """Does what `Store.draws` does."""
@@ -60,7 +63,7 @@ class Sampled:
     def _read(self, size: int, max_items: int | None, min_coverage: float) -> tf.data.Dataset:
         raise NotImplementedError
 
-    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+    def _update(self, tensors: list[tf.Tensor], raw: bool, signals: Signals) -> None:
         raise NotImplementedError
 
     @property
@@ -120,7 +123,13 @@ class Sampled:
 
     @as_written
     def update_from_td_errors(
-        self, keys: types.Tensor, td_errors: types.Tensor, mask: types.Tensor | None = None
+        self,
+        keys: types.Tensor,
+        td_errors: types.Tensor,
+        mask: types.Tensor | None = None,
+        *,
+        info: SampleInfo | None = None,
+        signals: Signals | None = None,
     ) -> None:
         """Turns signed errors into priorities. Non-finite ones are skipped and counted.
 
@@ -129,12 +138,17 @@ class Sampled:
                 repeated keys the last wins.
             td_errors: `[B]`, or `[B, steps]` for sequences.
             mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
+            info: That of the draw, for a scheme that `needs` its signals.
+            signals: Any others that it needs, by name: `[B]` numbers, or the "experience".
 
         Raises:
             TypeError: If the keys are not uint64.
-            ValueError: If the shapes do not match.
+            ValueError: If the shapes do not match, or the scheme lacks a signal.
         """
-        self._update(updates.as_tensors(keys, "td_errors", td_errors, mask), raw=False)
+        tensors = updates.as_tensors(keys, "td_errors", td_errors, mask)
+        needs = self.priority_state.needs
+        needed = updates.signals_for(needs, tensors[1], mask, info, signals or {}) if needs else {}
+        self._update(tensors, False, needed)
 
     @as_written
     def update_priorities(self, keys: types.Tensor, priorities: types.Tensor) -> None:
@@ -149,7 +163,7 @@ class Sampled:
             ValueError: If a priority is NaN, infinite or negative. None is then applied.
         """
         keys, priorities = updates.as_tensors(keys, "priorities", priorities)
-        self._update([keys, updates.raw_priorities(keys, priorities)], raw=True)
+        self._update([keys, updates.raw_priorities(keys, priorities)], True, {})
 
     def checked_batch_size(self, name: str, batch_size: int) -> int:
         """Returns the number of items to draw, which must fit into memory."""

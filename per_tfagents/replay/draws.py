@@ -13,10 +13,12 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
+from per_tfagents.prioritization.state import Signals
 from per_tfagents.replay.sample_info import Sample, SampleInfo
 
 _Result = TypeVar("_Result")
-Learned = tuple[LossInfo, tf.Tensor, tf.Tensor]  # With each item's error, and whether it has one.
+# With each item's error, whether it has one, and the signals that the scheme needs.
+Learned = tuple[LossInfo, tf.Tensor, tf.Tensor, Signals]
 
 
 class Axes(NamedTuple):
@@ -73,7 +75,9 @@ class Draws(abc.ABC):
         """Traces a draw."""
 
     @abc.abstractmethod
-    def update(self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor) -> None:
+    def update(
+        self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor, signals: Signals
+    ) -> None:
         """Traces an update from `[B]` absolute errors."""
 
     @abc.abstractmethod
@@ -104,11 +108,11 @@ class Draws(abc.ABC):
         """Traces a draw, a gradient step and an update. Uniform replay keeps no priorities."""
         sample = self.draw()
         with contextlib.nullcontext() if self.device else after(sample):
-            loss_info, errors, has_error = learn(sample)
+            loss_info, *update = learn(sample)
             if self.uniform:
                 self.count_batch()
             else:
-                self.update(sample[1].key, errors, has_error)
+                self.update(sample[1].key, *update)
         return loss_info
 
     def count_batch(self) -> None:

@@ -255,6 +255,9 @@ def priorities_from(
     if state.scheme.rerank_period is not None:
         name = type(state.scheme).__name__
         raise ValueError(f"{name} cannot rank an item before it is stored: drop td_error_fn.")
+    if state.needs:
+        name = type(state.scheme).__name__
+        raise ValueError(f"{name} needs signals, which new items lack for actor_priorities.")
 
     def priorities(rows: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         experience, mask = item_format.unpack(rows, tf.sequence_mask(lengths, item_format.length))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import collections
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tf_agents.typing import types
@@ -42,6 +45,29 @@ class SampleInfo(NamedTuple):
         return tf.cast(self.probability, tf.float32)
 
 
+PLACE = ("age", "episode_step")
+
+
+class PlacedInfo(collections.namedtuple("PlacedInfo", (*SampleInfo._fields, *PLACE))):  # type: ignore[misc]
+    """A `SampleInfo` for a scheme that needs either of two more fields, float64 or else NaN.
+
+    Attributes:
+        age: The number of items inserted since this one.
+        episode_step: The index in its episode of the item's first action.
+    """
+
+    __slots__ = ()
+    ids, probabilities = vars(SampleInfo)["ids"], vars(SampleInfo)["probabilities"]
+
+
+def placed(info: SampleInfo, needs: Collection[str], **known: tf.Tensor) -> Any:
+    """Returns `info`, as a `PlacedInfo` if `needs` asks for one."""
+    if isinstance(info, PlacedInfo) or not {*PLACE} & {*needs}:
+        return info
+    unknown = info.probability * math.nan
+    return PlacedInfo._make([*info, *(tf.cast(known.get(x, unknown), tf.float64) for x in PLACE)])
+
+
 Sample = tuple[types.NestedTensor, SampleInfo]  # The experience and its info.
 
 
@@ -64,6 +90,7 @@ def weighted(
     draw: Draw,
     mask: tf.Tensor,
     age: tf.Tensor,
+    episode_step: Callable[[], tf.Tensor],
     state: PriorityState,
     least_probability: tf.Tensor | None = None,
 ) -> SampleInfo:
@@ -73,10 +100,13 @@ def weighted(
         draw: What the sampler reported.
         mask: `[B, T]`, false on padding.
         age: `[B]`, the number of items inserted after each one, or NaN if that is unknown.
+        episode_step: Gives `[B]` places in the episodes. It is called only if they are needed.
         state: Gives the weights, and keeps the diagnostics.
         least_probability: The smallest chance in the buffer, if weights are normalized by that.
     """
     weight = state.importance_weights(draw.probability, draw.table_size, least_probability)
     relative_chance = draw.probability * tf.cast(draw.table_size, tf.float64)
     state.diagnostics.record(draw.priority, relative_chance, weight, age, draw.times_sampled)
-    return SampleInfo(*draw, weight, mask)
+    steps = {"episode_step": episode_step()} if "episode_step" in state.needs else {}
+    info: SampleInfo = placed(SampleInfo(*draw, weight, mask), state.needs, age=age, **steps)
+    return info

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.windows import Window
 
@@ -113,12 +113,13 @@ class Store(abc.ABC):
         """Returns batches of one size. Those for `training` are drawn only inside `Draws.run`."""
 
     @abc.abstractmethod
-    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool, signals: Signals) -> None:
         """Applies a user's update before anything can see the priorities, or traces it.
 
         Args:
             tensors: The arguments of `updates.by_item`.
             raw: Whether the values are priorities, and not errors.
+            signals: What the scheme needs besides the errors.
         """
 
     @abc.abstractmethod

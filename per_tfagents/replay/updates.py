@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +12,42 @@ from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import schemes
+from per_tfagents.prioritization.state import Signals
+from per_tfagents.replay.sample_info import SampleInfo
+
+# The signals that a draw gives, and those that need no agent.
+FROM_THE_DRAW = ("priority", "times_sampled", "age", "episode_step")
+BUILT_IN = (*FROM_THE_DRAW, "signed_error", "experience")
+
+
+def signals_for(
+    needs: Iterable[str],
+    td_errors: types.Tensor,
+    mask: types.Tensor | None,
+    info: SampleInfo | None,
+    given: Signals,
+) -> dict[str, Any]:
+    """Collects the signals that a scheme needs. Those that are `given` win over the others.
+
+    Raises:
+        ValueError: If one is missing, or is not one number for each item.
+    """
+    found: dict[str, Any] = {}
+    for name in needs:
+        value = given.get(name, getattr(info, name, ()) if name in FROM_THE_DRAW else ())
+        if name == "signed_error" and name not in given:
+            value, real = _with_mask(as_float64(td_errors), mask)
+            if value.shape.rank == 2:
+                count = tf.maximum(tf.reduce_sum(tf.cast(real, tf.float64), 1), 1)
+                value = tf.reduce_sum(tf.where(real, value, tf.zeros_like(value)), 1) / count
+        if not tf.nest.flatten(value):
+            how = "info=, from a draw by priority" if name in FROM_THE_DRAW else "signals="
+            raise ValueError(f"The scheme needs {name!r}. Give update_from_td_errors {how}.")
+        if name == "experience":
+            found[name] = tf.nest.map_structure(_as_tensor, value)
+        else:
+            found[name] = _one_for_each_key(name, value, _as_tensor(td_errors), (1,))
+    return found
 
 
 def as_tensors(
@@ -86,8 +124,15 @@ def item_errors(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns an absolute error for each key, and whether the key has one."""
     errors = _one_for_each_key("td_errors", td_errors, keys, (1, 2))
-    everything = tf.ones_like(errors, tf.bool)
-    mask = everything if mask is None else tf.cast(mask, tf.bool)
+    errors, mask = _with_mask(errors, mask)
+    if errors.shape.rank == 1:
+        return tf.abs(errors), mask
+    return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
+
+
+def _with_mask(errors: tf.Tensor, mask: types.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the errors, and a mask of their shape."""
+    mask = tf.ones_like(errors, tf.bool) if mask is None else tf.cast(mask, tf.bool)
     if errors.shape.rank == 1 and mask.shape.rank == 2:
         mask = tf.reduce_any(mask, 1)
     elif mask.shape.rank == 2 and errors.shape[1] == (mask.shape[1] or 0) - 1:
@@ -97,9 +142,7 @@ def item_errors(
             f"For each item, mask has shape {mask.shape[1:]}, but td_errors has shape "
             f"{errors.shape[1:]}."
         )
-    if errors.shape.rank == 1:
-        return tf.abs(errors), mask
-    return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
+    return errors, mask
 
 
 def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tf.Tensor:

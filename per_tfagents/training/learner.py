@@ -68,16 +68,16 @@ class _ReplicatedRound(TrainRound):
         def step(experience: Trajectory, info: SampleInfo) -> Learned:
             with after(info.weight):  # A replica's thread does not inherit control dependencies.
                 experience, info = self._select(experience, info)
-                loss_info, errors, has_error = self._gradient_step(experience, info)
-                self._after_step((experience, info), loss_info)
-            return loss_info, errors, has_error
+                learned = self._gradient_step(experience, info)
+                self._after_step((experience, info), learned[0])
+            return learned
 
         shares = strategy.experimental_distribute_values_from_function(share)
         loss_info, *per_replica = strategy.run(step, shares, options=self._run_options)
-        errors, has_error = (
-            tf.concat(strategy.experimental_local_results(x), 0) for x in per_replica
+        errors, has_error, signals = tf.nest.map_structure(
+            lambda x: tf.concat(strategy.experimental_local_results(x), 0), per_replica
         )
-        return loss_info, errors, has_error
+        return loss_info, errors, has_error, signals
 
 
 @gin.configurable

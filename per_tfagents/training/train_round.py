@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import tensorflow as tf
 from tf_agents.agents import TFAgent
+from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import Trajectory
 
+from per_tfagents._compat import graphs
 from per_tfagents._util import checks, limits
 from per_tfagents.agents import registry
 from per_tfagents.replay import updates
@@ -45,7 +48,22 @@ class TrainRound:
         self._large_batch = large_batch
         size = replay.checked_batch_size("batch_size", batch_size * (large_batch or 1))
         self._eta = replay.priority_state.eta
+        self._needs = () if large_batch else replay.priority_state.needs
+        self._asks_agent = bool({*self._needs} - {*updates.FROM_THE_DRAW, "experience"})
+        if self._asks_agent:
+            self._require_signals()
         self.draws = replay.draws(size, uniform=bool(large_batch), training=True)
+
+    def _require_signals(self) -> None:
+        shape = [1, self._replay.sequence_length]
+        windows = tensor_spec.add_outer_dims_nest(self._replay.data_spec, shape)
+        signals = functools.partial(self._adapter.signals, self._agent)
+        offered = [*updates.BUILT_IN, *graphs.traced(signals, windows).structured_outputs]
+        for name in sorted({*self._needs} - {*offered}):
+            raise ValueError(
+                f"The scheme needs the signal {name!r}, which this {type(self._agent).__name__} "
+                f"does not give. {checks.suggestion(name, offered)} AgentAdapter.signals adds more."
+            )
 
     def learn(self, sample: Sample) -> Learned:
         """Traces a gradient step on a drawn batch."""
@@ -77,5 +95,8 @@ class TrainRound:
         return laber.select((experience, info), errors, size, step)
 
     def _gradient_step(self, experience: Trajectory, info: SampleInfo) -> Learned:
+        given = self._adapter.signals(self._agent, experience) if self._asks_agent else {}
         loss_info, td_errors = self._adapter.train(self._agent, experience, info.weight)
-        return loss_info, *updates.item_errors(info.key, td_errors, info.mask, self._eta)
+        given = {"experience": experience, **given}
+        signals = updates.signals_for(self._needs, td_errors, info.mask, info, given)
+        return loss_info, *updates.item_errors(info.key, td_errors, info.mask, self._eta), signals

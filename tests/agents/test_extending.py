@@ -12,7 +12,7 @@ import per_tfagents as per
 from tests.episodes import priorities
 
 PAGE = Path(__file__).parents[2] / "docs/extending.md"
-SCHEME, AGENT, RULE = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+SCHEME, SIGNALS, AGENT, RULE = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
 def run(block):
@@ -32,6 +32,10 @@ def test_the_scheme_sets_priorities_and_its_state_is_saved_and_reset(tmp_path):
     assert largest == 1
     replay.restore(tmp_path)
     assert largest == 40
+
+
+def test_the_scheme_with_a_signal_fades():
+    np.testing.assert_allclose(priorities(run(SIGNALS)["replay"]), [0.7])
 
 
 def test_the_agent_learns_the_unskewed_mean_and_gives_errors_without_training():

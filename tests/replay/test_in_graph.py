@@ -204,7 +204,14 @@ def test_under_xla_bad_priorities_are_skipped_and_counted(in_graph_buffer):
     assert replay.stats()["skipped_updates"] == 2
 
 
-@pytest.mark.parametrize("scheme", [per.Proportional(), per.Uniform(), per.RankBased()])
+class Late(per.Scheme):
+    alpha, needs = 1.0, ("episode_step", "age")
+
+    def priorities(self, errors, episode_step, age):
+        return errors + episode_step / (age + 1)
+
+
+@pytest.mark.parametrize("scheme", [per.Proportional(), per.Uniform(), per.RankBased(), Late()])
 def test_xla_copies_no_storage(in_graph_buffer, scheme):
     replay = in_graph_buffer(capacity=100_000, prioritization=scheme)
     step, draws = stack(episode(1)[:1]), replay.draws(8, uniform=False, training=True)
@@ -215,7 +222,7 @@ def test_xla_copies_no_storage(in_graph_buffer, scheme):
         for _ in tf.range(3):
             experience, info = draws.draw()
             errors = tf.cast(experience.reward[:, 0], tf.float64)
-            draws.update(info.key, errors, tf.ones(8, tf.bool))
+            draws.update(info.key, errors, tf.ones(8, tf.bool), info._asdict())
             total += tf.reduce_sum(info.weight)
         return total
 

@@ -128,7 +128,8 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         with tf.init_scope(), tf.device(device):
             state = PriorityState(scheme, beta, normalize, insert_priority_decay, eta)
             sampler = Sampler(seed, stratified, draws_per_stratum)
-            storage = Storage(item_format, capacity, ring, scheme.alpha, normalize == "buffer")
+            tracked = normalize == "buffer", "episode_step" in state.needs
+            storage = Storage(item_format, capacity, ring, scheme.alpha, *tracked)
             self._in_graph = InGraphStore(item_format, storage, sampler, state, num_envs, may_grow)
         super().__init__(item_format, self._in_graph)
         stamp = _Stamp(self._in_graph, self.settings(), self._on_restore)

@@ -299,7 +299,7 @@ class Chunk:
             serials.append(least := serial)
         if serials[0] < self.oldest:
             self.oldest = serials[0]
-        self._items.append((self._format.padded(serials), priority))
+        self._items.append(([window.start, *self._format.padded(serials)], priority))
         return len(data) <= self._limit and len(self._items) <= self._limit
 
     def tensors(self) -> list[tf.Tensor]:
@@ -309,9 +309,9 @@ class Chunk:
         if self._data:
             np.concatenate(self._data, out=rows[: len(self._data)].reshape(-1))
         numbers = [self.head, len(self._data)]
-        for serials, _ in self._items:
-            numbers += serials
-        numbers += [-1] * (size - len(self)) * self._format.rows
+        for item, _ in self._items:
+            numbers += item
+        numbers += [-1] * (size - len(self)) * (self._format.rows + 1)
         priorities = [priority for _, priority in self._items] + [0.0] * (size - len(self))
         return [*map(graphs.tensor, (rows, np.array(numbers, np.int64), np.array(priorities)))]
 

@@ -5,12 +5,14 @@ XLA locks a program's variables while it runs, so a prefetching dataset never se
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import ranks
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import sample_info, saving, updates
 from per_tfagents.replay.draws import Axes
 from per_tfagents.replay.in_graph.sampler import Sampler
@@ -114,6 +116,7 @@ class Programs:
             values = tf.where(tf.math.is_nan(priorities), values, priorities)
         slots = self.storage.write_items(
             windows.rows,
+            windows.starts,
             self.storage.item_head + order,
             self._key_tag,
             values,
@@ -128,19 +131,18 @@ class Programs:
         Args:
             rows: `[M, width]`, the real ones first.
             numbers: The serial that was expected for the first of `rows`, how many are real, and
-                then the serials of the rows of M items. Unused items come last, and are all -1.
+                then for each of M items its place in its episode and the serials of its rows.
+                Unused items come last, and are all -1.
             priorities: `[M]`.
         """
-        expected, count, items = (
-            numbers[0],
-            numbers[1],
-            tf.reshape(numbers[2:], [rows.shape[0], -1]),
-        )
+        expected, count = numbers[0], numbers[1]
+        listed = tf.reshape(numbers[2:], [rows.shape[0], -1])
+        starts, items = listed[:, 0], listed[:, 1:]
         head = self.storage.row_head.read_value()
         order = tf.range(rows.shape[0], dtype=tf.int64)
         evicted = self.storage.write_rows(rows, head + order, order < count)
         row_serials = tf.where(items < expected, items, items - expected + head)
-        windows = Windows(row_serials, items[:, 0] >= 0)
+        windows = Windows(row_serials, starts, items[:, 0] >= 0)
         self._insert(windows, order, priorities, evicted)
         return head
 
@@ -158,7 +160,7 @@ class Programs:
         if self.item_format.may_have_padding:  # Padding repeats an item's last real row.
             lasts = row_serials[:, 0] + self.item_format.real_lengths(rows) - 1
             row_serials = tf.minimum(row_serials, lasts[:, None])
-        self._insert(Windows(row_serials, write_mask), order, priorities, evicted)
+        self._insert(Windows(row_serials, 0 * order, write_mask), order, priorities, evicted)
 
     def stacks_follow(self, *leaves: tf.Tensor) -> tf.Tensor:
         """Returns whether every environment's frame stack follows from its last one."""
@@ -218,7 +220,8 @@ class Programs:
         experience, mask = storage.read(slots)
         age = storage.item_head - 1 - serial_of(tf.bitcast(draw.key, tf.int64))
         least = None if storage.min_tree is None else storage.min_tree.root() / total
-        return experience, sample_info.weighted(draw, mask, age, self.state, least)
+        steps = functools.partial(tf.gather, storage.episode_steps, slots)
+        return experience, sample_info.weighted(draw, mask, age, steps, self.state, least)
 
     def read(self, keys: tf.Tensor) -> tuple[Sample, tf.Tensor]:
         """Returns the items with these keys, and whether each is still held."""
@@ -237,27 +240,38 @@ class Programs:
 
     # Priorities.
 
-    def _apply_scheme(self, slots: tf.Tensor, scores: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _apply_scheme(
+        self, slots: tf.Tensor, scores: tf.Tensor, signals: Signals
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the slots for which the scheme gives a usable priority, and the priorities."""
-        priorities, usable = self.state.apply_scheme(scores, slots < self.storage.capacity)
+        priorities, usable = self.state.apply_scheme(scores, slots < self.storage.capacity, signals)
         return tf.where(usable, slots, self.storage.capacity), priorities
 
     def update(self, *arguments: tf.Tensor, raw: bool) -> None:
         """Does what `update_items` does, with the arguments as a user gives them."""
         self.update_items(*updates.by_item(*arguments, raw=raw, eta=self.state.eta), raw=raw)
 
-    def update_items(self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor, raw: bool) -> None:
+    def flat_signals(self, signals: Signals) -> list[tf.Tensor]:
+        """Returns those that the scheme needs, as `update_items` takes them."""
+        return list(tf.nest.flatten({name: signals[name] for name in self.state.needs}))
+
+    def update_items(
+        self, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor, *signals: tf.Tensor, raw: bool
+    ) -> None:
         """Gives items `raw` priorities, or else the scheme's priorities for absolute errors."""
         usable = self.state.usable_mask(values, mask)
         slots = self.storage.slots_of_keys(tf.bitcast(keys, tf.int64), usable)
         if not raw:
-            slots, values = self._apply_scheme(slots, self.scores.scores(slots, values))
+            spec = self.item_format.fields.spec
+            layout = {name: spec if name == "experience" else 0 for name in self.state.needs}
+            named = tf.nest.pack_sequence_as(layout, signals)
+            slots, values = self._apply_scheme(slots, self.scores.scores(slots, values), named)
         priorities = self.state.clip_and_track_max(values, slots < self.storage.capacity)
         self.storage.set_priorities(slots, priorities)
 
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""
-        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.slots_by_age()))
+        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.slots_by_age()), {})
         self.storage.set_all_priorities(
             tf.tensor_scatter_nd_update(
                 self.storage.priorities, slots[:, None], self.state.clip(priorities)

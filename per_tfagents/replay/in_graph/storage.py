@@ -76,10 +76,17 @@ class Storage(tf.Module):
         row_head: The serial of the next row.
         item_head: The serial of the next item.
         cleared_at: What `item_head` was at the last `clear`.
+        episode_steps: Each item's place in its episode, or None without `track_steps`.
     """
 
     def __init__(
-        self, item_format: ItemFormat, capacity: int, ring: int, alpha: Scheduled, track_min: bool
+        self,
+        item_format: ItemFormat,
+        capacity: int,
+        ring: int,
+        alpha: Scheduled,
+        track_min: bool,
+        track_steps: bool,
     ) -> None:
         super().__init__(name="storage")
         self.capacity = capacity
@@ -97,6 +104,7 @@ class Storage(tf.Module):
         self.keys = _array([capacity + 1], tf.int64, "keys")
         self.priorities = _array([capacity + 1], tf.float64, "priorities")
         self.times_sampled = _array([capacity + 1], tf.int32, "times_sampled")
+        self.episode_steps = _array([capacity + 1], tf.int32, "steps") if track_steps else None
         self.row_head = graphs.variable(0, tf.int64, "row_head")
         self.item_head = graphs.variable(0, tf.int64, "item_head")
         self.cleared_at = graphs.variable(0, tf.int64, "cleared_at")
@@ -160,6 +168,7 @@ class Storage(tf.Module):
     def write_items(
         self,
         rows: tf.Tensor,
+        starts: tf.Tensor,
         serials: tf.Tensor,
         tag: tf.Tensor,
         priorities: tf.Tensor,
@@ -181,6 +190,8 @@ class Storage(tf.Module):
         scatter(self.priorities, slots, tf.where(held, priorities, tf.zeros_like(priorities)))
         scatter(self.times_sampled, slots, tf.zeros_like(slots))
         scatter(self._item_rows, slots, places)
+        if self.episode_steps is not None:
+            scatter(self.episode_steps, slots, tf.cast(starts, tf.int32))
         scatter(self._row_owners, self._places(rows[:, 0] + zero, held), serials)
         self.size.assign_add(_count(held) - _count(replaced))
         self.item_head.assign(head)
@@ -286,6 +297,8 @@ class Storage(tf.Module):
         is_item = slots < old.capacity
         self.keys.assign(tf.where(is_item, tf.gather(old.keys, slots), _NONE))
         self.times_sampled.assign(tf.gather(old.times_sampled, slots))
+        if self.episode_steps is not None:
+            self.episode_steps.assign(tf.gather(old.episode_steps, slots))
         self.set_all_priorities(tf.where(is_item, tf.gather(old.priorities, slots), 0))
         self.size.assign(_count(held))
         # A uniform draw tries all serials from here on, so the evicted ones have to be left out.

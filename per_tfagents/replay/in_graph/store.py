@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import ranks, schemes
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.in_graph.gate import Gate
@@ -58,9 +58,12 @@ class InGraphDraws(Draws):
 
         return draw() if self._training else self._gate.run_unannounced(draw)
 
-    def update(self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor) -> None:
+    def update(
+        self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor, signals: Signals
+    ) -> None:
         """Leaves a sort that falls due to `run`, since it would be slow inside a compiled loop."""
-        self._run(Programs.update_items, keys, errors, has_error, raw=False)
+        needed = self._programs.flat_signals(signals)
+        self._run(Programs.update_items, keys, errors, has_error, *needed, raw=False)
 
     def run(self, call: Callable[[], _Result]) -> _Result:
         """Makes the call, during which no other thread can clear or restore the buffer."""
@@ -148,10 +151,10 @@ class InGraphStore(Store):
 
     # Priorities.
 
-    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool, signals: Signals) -> None:
         """Lets an update wait, unless it could then fail later, or give other priorities."""
-        if not tf.executing_eagerly():
-            self.gate.run(lambda: self._trace_update(tensors, raw))
+        if signals or not tf.executing_eagerly():
+            self.gate.run(lambda: self._update_at_once(tensors, raw, signals))
             return
         signature = graphs.signature(tensors)
         tensors, kind = _padded(tensors, signature[0][1][0]), (raw, signature)
@@ -159,9 +162,10 @@ class InGraphStore(Store):
         self.gate.update(tensors, raw, may_wait)
         self._kinds_of_update.add(kind)
 
-    def _trace_update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+    def _update_at_once(self, tensors: Sequence[tf.Tensor], raw: bool, signals: Signals) -> None:
         items = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
-        self.run(Programs.update_items, *pad_first_axis([*items], _SMALLEST_UPDATE), raw=raw)
+        inputs = [*items, *(() if raw else self.programs.flat_signals(signals))]
+        self.run(Programs.update_items, *pad_first_axis(inputs, _SMALLEST_UPDATE), raw=raw)
         if not raw and (is_due := self.programs.scores.is_due()) is not False:
             tf.cond(is_due, lambda: self.run(Programs.rerank), lambda: None)
 
@@ -198,7 +202,7 @@ class InGraphStore(Store):
             "batch_size": self._num_envs,
             "step_capacity": self.programs.storage.first_ring,
             "normalize by buffer": self.priority_state.normalize == "buffer",
-        }
+        } | ({"episode_step": True} if "episode_step" in self.priority_state.needs else {})
 
     def save(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint."""
@@ -235,7 +239,7 @@ class InGraphStore(Store):
         programs, state, capacity = self.programs, self.priority_state, saved["capacity"]
         options = saved["step_capacity"], state.scheme.alpha, state.normalize == "buffer"
         with tf.device(self.device):
-            old = Storage(self._format, capacity, *options)
+            old = Storage(self._format, capacity, *options, "episode_step" in state.needs)
             old_scores = ranks.scores_for(state.scheme, capacity)
             old.free()
             saving.read(folder, version, in_graph=programs.variables(old, old_scores))

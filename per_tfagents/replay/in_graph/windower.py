@@ -16,6 +16,7 @@ class Windows(NamedTuple):
     """A fixed number of candidate windows, of which those under `write_mask` are real."""
 
     rows: tf.Tensor  # `[N, R]` row serials, padded by repeating the last.
+    starts: tf.Tensor  # `[N]` places in their episodes.
     write_mask: tf.Tensor  # `[N]`
 
 
@@ -46,7 +47,9 @@ class BatchedWindower(tf.Module):
         starts = self._steps[:, None] - lengths
         due &= (starts >= 0) & tf.equal(starts % self._format.stride, 0)
         windows = tf.gather(self._recent.read_value(), picks, axis=1)
-        return Windows(tf.reshape(windows, [-1, rows]), tf.reshape(due, [-1]))
+        return Windows(
+            tf.reshape(windows, [-1, rows]), tf.reshape(starts, [-1]), tf.reshape(due, [-1])
+        )
 
     def end_episodes(self, ending: tf.Tensor) -> tuple[Windows, tf.Tensor]:
         """Ends the episodes where `ending`. Returns their windows, and the actions dropped."""

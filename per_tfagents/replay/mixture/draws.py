@@ -14,11 +14,11 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import weights
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.mixture.shares import Shares
-from per_tfagents.replay.sample_info import Sample, SampleInfo
+from per_tfagents.replay.sample_info import Sample, SampleInfo, placed
 
 MOST_BUFFERS = 255
 _SHIFT = np.uint64(56)
@@ -89,6 +89,11 @@ class MixtureState(tf.Module):
         with tf.device(self.members[0].batches.device):
             self.batches = graphs.variable(0, tf.int64, "batches")
 
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The signals that any of the schemes takes."""
+        return tuple(dict.fromkeys(name for member in self.members for name in member.needs))
+
 
 def _raw_weights(state: PriorityState, info: SampleInfo) -> tf.Tensor:
     """Returns the weights of the batch that was just drawn, before they were normalized."""
@@ -119,7 +124,7 @@ class MixtureDraws(Draws):
         devices = {part.device for part in self._parts}
         super().__init__(uniform, counters, devices.pop() if len(devices) == 1 else None)
         self._shares = shares
-        self._batches = state.batches
+        self._batches, self._needs = state.batches, state.needs
         self._batch_size = batch_size
         self._normalize = normalize
         self._merge_now: dict[Axes, graphs.Direct] = {}
@@ -130,13 +135,14 @@ class MixtureDraws(Draws):
         for (state, tag), (experience, info) in zip(self._members, samples, strict=True):
             weight = info.weight if self.uniform else _raw_weights(state, info)
             key = tag.add(info.key, remember=not self.uniform)
-            parts.append(tf.nest.flatten((experience, info._replace(key=key, weight=weight))))
-        leaves = [tf.concat(column, 0) for column in zip(*parts, strict=True)]
+            info = info._replace(key=key, weight=weight)
+            parts.append((experience, placed(info, () if self.uniform else self._needs)))
+        leaves = [tf.concat(column, 0) for column in zip(*map(tf.nest.flatten, parts), strict=True)]
         step = self._batches.read_value() if self.uniform else self._batches.assign_add(1) - 1
         if not self._shares.are_fixed:
             rows = self._shares.rows(self._batch_size, step)
             leaves = [tf.gather(leaf, rows) for leaf in leaves]
-        experience, info = tf.nest.pack_sequence_as(samples[0], leaves)
+        experience, info = tf.nest.pack_sequence_as(parts[0], leaves)
         if self._normalize and not self.uniform:
             info = info._replace(weight=info.weight / tf.reduce_max(info.weight))
         return axes.shape(experience, info)
@@ -152,11 +158,13 @@ class MixtureDraws(Draws):
         """Traces the same."""
         return self._merge(Axes(), [part.draw() for part in self._parts])
 
-    def update(self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor) -> None:
+    def update(
+        self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor, signals: Signals
+    ) -> None:
         """Gives each buffer the errors of its own items."""
         for part, (_, tag) in zip(self._parts, self._members, strict=True):
             own_keys, is_own = tag.remove(keys)
-            part.update(own_keys, errors, has_error & is_own)
+            part.update(own_keys, errors, has_error & is_own, signals)
 
     def run(self, call: Callable[[], _Result]) -> _Result:
         """Makes the call inside each part's `run`."""

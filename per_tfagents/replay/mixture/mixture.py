@@ -11,6 +11,7 @@ from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
 from per_tfagents._util import archive, checks
+from per_tfagents.prioritization.state import Signals
 from per_tfagents.replay import datasets, updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.draws import Draws
@@ -153,11 +154,11 @@ class ReplayMixture(datasets.Sampled):
 
     # Priorities.
 
-    def _update(self, tensors: list[tf.Tensor], raw: bool) -> None:
+    def _update(self, tensors: list[tf.Tensor], raw: bool, signals: Signals) -> None:
         """Sends each value to the buffer that its key came from."""
         if not raw:
             for buffer, part in zip(self.buffers, self._split_errors(*tensors), strict=True):
-                buffer.update_from_td_errors(*part)
+                buffer.update_from_td_errors(*part, signals=signals)
             return
         for buffer, tag in zip(self.buffers, self._tags, strict=True):
             own_keys, is_own = tag.remove(updates.flat_keys(tensors[0]))

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import datasets, sample_info
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -82,7 +82,8 @@ class ReverbDraws(Draws):
         experience, mask = layout.decode(batch.data)
         age = insert_count - 1 - layout.insert_indices(batch.data)
         age = tf.where(age < 0, tf.zeros_like(age), age)  # An unknown age stays NaN.
-        return experience, sample_info.weighted(draw, mask, age, self._state)
+        steps = functools.partial(layout.episode_steps, batch.data)
+        return experience, sample_info.weighted(draw, mask, age, steps, self._state)
 
     def _read(self) -> readers.Columns:
         columns = self._reader.read(ahead=True)
@@ -98,9 +99,11 @@ class ReverbDraws(Draws):
         """Traces the same."""
         return self._decoder(*readers.from_python(self._table.connection, self._read, self._spec))
 
-    def update(self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor) -> None:
+    def update(
+        self, keys: tf.Tensor, errors: tf.Tensor, has_error: tf.Tensor, signals: Signals
+    ) -> None:
         """Sends the priorities to the servers."""
-        self._priorities.set_errors(keys, errors, has_error, self._reader.is_abandoned)
+        self._priorities.set_errors(keys, errors, has_error, signals, self._reader.is_abandoned)
 
     def run(self, call: Callable[[], _Result]) -> _Result:
         """Makes the call on a worker thread, so that this one hears signals."""

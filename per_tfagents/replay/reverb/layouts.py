@@ -20,17 +20,25 @@ from per_tfagents.replay.reverb import stock
 _PACKED_PREFIX = "per_tfagents:"
 _VERSION_KEY = "layout version"
 _INDEX_BYTES = 8
+_INDEX_BITS = 40
 _REAL = bytes(1 + _INDEX_BYTES)  # The trailers of a packed row, before the insert index is set.
 _PADDING = b"\x01" + bytes(_INDEX_BYTES)
 # Reverb spends several hundred bytes on each chunk, so a small item is cheapest as one chunk.
 _MAX_INLINE_BYTES = 1024
 
 
+def label_of(window: Window, insert_index: int) -> int:
+    """Returns the number that ends an item in the packed layout."""
+    place = window.start + 1
+    return (place if place >> 63 - _INDEX_BITS == 0 else 0) << _INDEX_BITS | insert_index
+
+
 class PackedLayout:
     """Stores an item in one uint8 column, `[rows, width + 9]`.
 
     After its fields, a row has a byte that is 1 on padding, and an int64. In an item's last row,
-    that is the item's insert index: the number of items inserted before it.
+    its low 40 bits are the item's insert index: the number of items inserted before it. The
+    others are 1 more than the item's place in its episode, or 0 if that is unknown.
 
     Attributes:
         specs: The spec of each column, for one item.
@@ -56,21 +64,21 @@ class PackedLayout:
         description = formats.PACKED_TABLE.migrate_settings(description, version, where)
         archive.require_same(description, self._format.describe(), where)
 
-    def whole(self, window: Window, insert_index: int) -> list[np.ndarray]:
+    def whole(self, window: Window, label: int) -> list[np.ndarray]:
         """Returns an item as one cell."""
         parts: list[Any] = []
         for position, row in enumerate(self._format.padded(window.rows)):
             parts += row.data, _REAL if position < len(window.rows) else _PADDING
-        parts[-1] = parts[-1][:1] + insert_index.to_bytes(_INDEX_BYTES, "little")
+        parts[-1] = parts[-1][:1] + label.to_bytes(_INDEX_BYTES, "little")
         return [np.frombuffer(b"".join(parts), np.uint8).reshape(self._format.rows, -1)]
 
     def shared_rows(self, window: Window) -> int:
         """Returns how many leading rows are the same in every item that has them."""
         return len(window.rows)
 
-    def cell(self, row: np.ndarray, is_padding: bool, insert_index: int) -> list[np.ndarray]:
+    def cell(self, row: np.ndarray, is_padding: bool, label: int) -> list[np.ndarray]:
         """Returns one row as a cell."""
-        trailer = bytes([is_padding]) + insert_index.to_bytes(_INDEX_BYTES, "little")
+        trailer = bytes([is_padding]) + label.to_bytes(_INDEX_BYTES, "little")
         return [np.frombuffer(row.tobytes() + trailer, np.uint8)]
 
     def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[types.NestedTensor, tf.Tensor]:
@@ -80,13 +88,20 @@ class PackedLayout:
 
     def insert_indices(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
         """Returns each item's insert index, as float64."""
-        indices = packing.from_bytes(data[0][:, -1, -_INDEX_BYTES:], tf.int64)
-        return tf.cast(indices[:, 0], tf.float64)
+        return tf.cast(self._labels(data) % 2**_INDEX_BITS, tf.float64)
+
+    def episode_steps(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        """Returns each item's place in its episode, as float64, or NaN if it was not stored."""
+        places = tf.cast(self._labels(data) // 2**_INDEX_BITS, tf.float64)
+        return tf.where(places > 0, places - 1, tf.constant(np.nan, tf.float64))
+
+    def _labels(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        return packing.from_bytes(data[0][:, -1, -_INDEX_BYTES:], tf.int64)[:, 0]
 
     def insert_indices_of_arrays(self, data: Sequence[np.ndarray]) -> np.ndarray:
         """Does what `insert_indices` does, with no graph."""
         indices = np.asarray(data[0])[:, -1, -_INDEX_BYTES:].copy().view("<i8")
-        return indices[:, 0].astype(np.float64)
+        return (indices[:, 0] % 2**_INDEX_BITS).astype(np.float64)
 
 
 class ColumnLayout:
@@ -138,7 +153,7 @@ class ColumnLayout:
         terminal = last[self._format.step_type] != LAST and not last[self._format.discount].any()
         return count if terminal else count - 1
 
-    def cell(self, row: np.ndarray, is_padding: bool, insert_index: int) -> list[np.ndarray]:
+    def cell(self, row: np.ndarray, is_padding: bool, label: int) -> list[np.ndarray]:
         """Returns one row as a cell for each field."""
         values = [view.copy() for view in self._format.packer.views(row)]
         if is_padding:
@@ -171,6 +186,8 @@ class ColumnLayout:
     def insert_indices(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
         """Returns NaN for each item, since this layout has no place for an insert index."""
         return tf.fill(tf.shape(data[0])[:1], tf.constant(np.nan, tf.float64))
+
+    episode_steps = insert_indices
 
     def insert_indices_of_arrays(self, data: Sequence[np.ndarray]) -> np.ndarray:
         """Does what `insert_indices` does, with no graph."""

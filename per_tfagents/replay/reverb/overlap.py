@@ -103,12 +103,12 @@ class OverlappingDraws(ReverbDraws):
 
     def _learn(self, step: GradientStep, batch: RawBatch) -> _Block:
         """The middle of a round. It talks to no server, so XLA can compile it."""
-        loss_info, errors, has_error = step.learn(self._decode(*batch))
+        loss_info, errors, has_error, signals = step.learn(self._decode(*batch))
         if self.uniform:
             self.count_batch()
             return loss_info, None, tf.constant(1)
         indices = self._table.layout.insert_indices(batch[0].data)
-        update = self._priorities.prepare(batch[0].draw.key, errors, has_error, indices)
+        update = self._priorities.prepare(batch[0].draw.key, errors, has_error, signals, indices)
         return loss_info, update, tf.constant(1)
 
     def _rounds(

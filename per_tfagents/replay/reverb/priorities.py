@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from per_tfagents._util import memory
 from per_tfagents.prioritization.ranks import KeyRanks
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.reverb.table_client import TableClient
 
 _KEYS_PER_CALL = 5000
@@ -51,17 +51,24 @@ class PriorityWriter:
         keys: tf.Tensor,
         errors: tf.Tensor,
         mask: tf.Tensor,
+        signals: Signals,
         abandoned: Callable[[], bool] = bool,
     ) -> None:
         """Traces an update from absolute errors, for items whose draw `note_draw` has seen."""
         unknown = tf.fill(tf.shape(keys), tf.constant(np.nan, tf.float64))
-        self.write(self.prepare(keys, errors, mask, unknown), abandoned)
+        self.write(self.prepare(keys, errors, mask, signals, unknown), abandoned)
 
     def prepare(
-        self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor, insert_indices: tf.Tensor
+        self,
+        keys: tf.Tensor,
+        errors: tf.Tensor,
+        mask: tf.Tensor,
+        signals: Signals,
+        insert_indices: tf.Tensor,
     ) -> Update:
         """Traces the part of an update from absolute errors that compiles under XLA."""
-        priorities, usable = self._state.apply_scheme(errors, self._state.usable_mask(errors, mask))
+        usable = self._state.usable_mask(errors, mask)
+        priorities, usable = self._state.apply_scheme(errors, usable, signals)
         return Update(*self._clipped(keys, priorities, usable), usable, insert_indices)
 
     def write(self, update: Update, abandoned: Callable[[], bool] = bool) -> None:
@@ -92,7 +99,12 @@ class RankedPriorityWriter(PriorityWriter):
         self.ranks = ranks
 
     def prepare(
-        self, keys: tf.Tensor, errors: tf.Tensor, mask: tf.Tensor, insert_indices: tf.Tensor
+        self,
+        keys: tf.Tensor,
+        errors: tf.Tensor,
+        mask: tf.Tensor,
+        signals: Signals,
+        insert_indices: tf.Tensor,
     ) -> Update:
         """Screens the errors. Python has to rank them before the scheme can be applied."""
         return Update(keys, errors, self._state.usable_mask(errors, mask), insert_indices)

@@ -11,11 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization.state import PriorityState
+from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb import priorities, saves, tables
+from per_tfagents.replay.reverb import layouts, priorities, saves, tables
 from per_tfagents.replay.reverb.draws import Snapshots
 from per_tfagents.replay.reverb.overlap import OverlappingDraws
 from per_tfagents.replay.reverb.table_client import TableClient
@@ -29,6 +29,11 @@ class ReverbStore(Store):
     def __init__(
         self, item_format: ItemFormat, table: TableClient, state: PriorityState, capacity: int
     ) -> None:
+        lacking = {"age", "episode_step"} & {*state.needs}
+        if lacking and not isinstance(table.layout, layouts.PackedLayout):
+            raise ValueError(
+                f"The scheme needs {min(lacking)!r}, which only the packed layout has."
+            )
         self.capacity = capacity
         self.priority_state = state
         self.priorities = priorities.writer_for(table, state, capacity)
@@ -80,26 +85,29 @@ class ReverbStore(Store):
 
     # Priorities.
 
-    def update(self, tensors: Sequence[tf.Tensor], raw: bool) -> None:
+    def update(self, tensors: Sequence[tf.Tensor], raw: bool, signals: Signals) -> None:
         """Runs the update once, within the time-out. A traced one outlives a restart by itself."""
         if not tf.executing_eagerly():
-            self._trace_update(raw, *tensors)
+            self._trace_update(raw, tensors, signals)
             return
-        kind = raw, *((dtype, shape[1:]) for dtype, shape in graphs.signature(tensors))
+        inputs = [*tensors, *(tf.nest.flatten(signals) if signals else ())]
+        kind = raw, *((dtype, shape[1:]) for dtype, shape in graphs.signature(inputs))
         if kind not in self._updates:
-            specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tensors]
+            specs = tf.nest.map_structure(
+                lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), (tensors, dict(signals))
+            )
             self._updates[kind] = graphs.direct(functools.partial(self._trace_update, raw), *specs)
         self.flush(wait=False)
-        run = functools.partial(self._updates[kind].flat, *tensors)
+        run = functools.partial(self._updates[kind].flat, *inputs)
         # A progress that stands still allows a long sort, but not an endless one.
         self._connection.run(run, "updating priorities in", progress=lambda: 0)
 
-    def _trace_update(self, raw: bool, *tensors: tf.Tensor) -> None:
+    def _trace_update(self, raw: bool, tensors: Sequence[tf.Tensor], signals: Signals) -> None:
         keys, values, mask = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
         if raw:
             self.priorities.set_priorities(keys, values, mask)
         else:
-            self.priorities.set_errors(keys, values, mask)
+            self.priorities.set_errors(keys, values, mask, signals)
 
     def rerank(self) -> None:
         """Sorts the ranks, once the servers have every item."""

@@ -172,25 +172,23 @@ class ReverbItemWriter:
                     return False
             window, priority = self._backlog[0]
             priority = insert_priority if math.isnan(priority) else priority
-            self._create(stream, window, priority, table.inserts)
+            self._create(stream, window, priority, layouts.label_of(window, table.inserts))
             self._backlog.popleft()
             self._written += 1
             table.inserts += 1
         return True
 
-    def _create(self, stream: _Stream, window: Window, priority: float, insert_index: int) -> None:
+    def _create(self, stream: _Stream, window: Window, priority: float, label: int) -> None:
         layout = self._layout
         if isinstance(layout, layouts.PackedLayout) and layout.inline:
-            columns = [stream.writer.Append(layout.whole(window, insert_index))]
+            columns = [stream.writer.Append(layout.whole(window, label))]
         else:
-            columns = [
-                list(c) for c in zip(*self._cells(stream, window, insert_index), strict=True)
-            ]
+            columns = [list(c) for c in zip(*self._cells(stream, window, label), strict=True)]
         for table in self._table.names:
             stream.writer.CreateItem(table, priority, columns, [layout.inline] * len(columns))
         stream.unconfirmed.append((window, priority))
 
-    def _cells(self, stream: _Stream, window: Window, insert_index: int) -> list[list[Any]]:
+    def _cells(self, stream: _Stream, window: Window, label: int) -> list[list[Any]]:
         """Returns references to the window's rows. A row is sent when an item first needs it."""
         while len(stream.cells) > self._keep_alive - self._rows:  # This item may push them out.
             stream.cells.popitem(last=False)
@@ -200,7 +198,7 @@ class ReverbItemWriter:
         rows = window.rows[:shared] + padding
         for position, row in enumerate(rows):
             if row not in stream.cells:
-                cell = self._layout.cell(row.data, position >= shared, insert_index)
+                cell = self._layout.cell(row.data, position >= shared, label)
                 stream.cells[row] = stream.writer.Append(cell)
         return [stream.cells[row] for row in rows]
 
