@@ -60,12 +60,14 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "episodes": {"type": _count, "help": "The number of episodes."},
     "video": {"type": folder.path_of, "help": "An .mp4 or .gif to film the first episode into."},
     "vary": {**_REPEATED, "help": "A setting's values, such as 'Experiment.n_step=[1, 3]'."},
+    "arms": {"type": flags.ListParser().parse, "default": [], "help": "Configs, with commas."},
     "seeds": {"type": _count, "default": 5, "help": "How many seeds each combination gets (5)."},
     "jobs": {"type": _count, "default": 1, "help": "How many runs train at a time (1)."},
     "output": {"type": folder.path_of, "help": "The .png, .svg or .pdf to write."},
     "table": {"type": folder.path_of, "help": "The .csv or .md to write."},
     "panel": {"help": "The one metric to draw and score, such as eval_return."},
     "statistic": {"choices": ["mean", "iqm"], "default": "mean", "help": "What the curves show."},
+    "aggregate": {"action": "store_true", "help": "Combine each arm's scores on all tasks."},
     "port": {"type": _count, "default": 8008, "help": "The port to listen on (8008)."},
     "interface": {"help": "The network interface to listen on, or all. The default is loopback."},
     "server_address": {
@@ -114,7 +116,8 @@ def _record(args: Namespace) -> None:
 def _study(args: Namespace) -> int:
     shared = _given(args, *_SETTINGS)
     seeds = args.seeds, shared.pop("seed", 0)
-    study = plan.Study(args.root_dir, args.gin_file, args.gin_bindings, args.vary, *seeds, shared)
+    config = args.gin_file, args.gin_bindings
+    study = plan.Study(args.root_dir, *config, args.vary, *seeds, shared, args.arms)
     outcome = runner.run(study, args.jobs)
     console.say(outcome.summary())
     return outcome.exit_code
@@ -123,7 +126,8 @@ def _study(args: Namespace) -> int:
 def _report(args: Namespace) -> None:
     from per_tfagents.experiments import report  # The other commands do without its imports.
 
-    print(report.make(args.folders, args.output, args.table, args.panel, args.statistic))
+    shown = args.panel, args.statistic, args.aggregate
+    print(report.make(args.folders, args.output, args.table, *shown))
 
 
 def _serve(args: Namespace) -> int:
@@ -162,7 +166,8 @@ def parse(argv: list[str]) -> Namespace:
         return command
 
     played, remote = ("root_dir!", "episodes", "seed"), ("server_address!", *_CONFIG)
-    varied, shown = ("vary", "seeds", "jobs"), ("output", "table", "panel", "statistic")
+    varied = "vary", "arms", "seeds", "jobs"
+    shown = "output", "table", "panel", "statistic", "aggregate"
     add("train", _train, "Train, or resume a run.", "root_dir", *_CONFIG)
     add("eval", _eval, "Play a run's best policy.", *played, "video", *_CONFIG[:2], "env")
     add("record", _record, "Save that policy's episodes as a dataset.", *played, "dataset!")

@@ -1,6 +1,7 @@
 """`report`, on run folders that the tests write."""
 
 import csv
+import itertools
 import json
 import math
 import shutil
@@ -13,7 +14,7 @@ from scipy import stats
 
 from per_tfagents._util import checks
 from per_tfagents.experiments import report
-from per_tfagents.experiments.report import statistics
+from per_tfagents.experiments.report import aggregate, statistics
 
 RELEASED = Path(__file__).parents[1] / "fixtures/version_1"
 SCORES = [3.0, 41.0, 12.0, 97.0, 25.0, 18.0, 33.0, 8.0]
@@ -274,3 +275,49 @@ def test_released_folders_give_an_overview(cli):
     assert code == 0
     assert "pendulum_sac_per, env='Pendulum-v1'" in output
     assert Path("all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_arms_are_combined_over_tasks_whatever_their_units(cli, write_run, caplog):
+    scores = {"'A-v0'": ([4, 6, 8, 10], [2, 3, 4, 5]), "'B-v0'": ([-600, 0], [-700, -300])}
+    for (env, arms), worst in zip(scores.items(), (0, -1000), strict=True):
+        for name, finals in zip(("mine", "theirs"), arms, strict=True):
+            for final in finals:  # The default recipe differs between tasks too.
+                bindings = f"Experiment.env = {env}", f"Experiment.n_step = {len(finals)}"
+                write_run(*bindings, returns=[worst, final], name=name)
+    write_run("Experiment.env = 'C-v0'", name="mine")
+    code, output = cli("report", "runs", "--aggregate", "--table=t.csv", "--output=arms.svg")
+    assert code == 0, output
+    assert "'C-v0' is left out, as it has no run of theirs" in caplog.text
+    with Path("t.csv").open(newline="") as file:
+        mine, theirs, better = csv.DictReader(file)
+    expected = [0.4, 0.6, 0.8, 1, 0.4, 0.4, 1, 1], [0.2, 0.3, 0.4, 0.5, 0.3, 0.3, 0.7, 0.7]
+    for row, doubled in zip((mine, theirs), expected, strict=True):
+        assert float(row["value"]) == pytest.approx(stats.trim_mean(doubled, 0.25))
+        assert float(row["ci_low"]) < float(row["value"]) < float(row["ci_high"])
+    chances = [stats.mannwhitneyu(x, y).statistic / len(x) / len(y) for x, y in scores.values()]
+    assert (better["arm"], better["than"]) == ("mine", "theirs")
+    assert float(better["value"]) == pytest.approx(np.mean(chances))
+    assert "on 2 tasks" in output
+    ElementTree.parse("arms.svg")
+    np.testing.assert_allclose(
+        aggregate.profile([np.array([0.4, 0.6, 0.8, 1]), np.array([0.4, 1])], np.array([0.5])),
+        0.625,
+    )
+
+
+def test_varied_values_serve_as_arms_also_where_a_task_lacks_one(write_run, tmp_path):
+    for env, n_step in [*itertools.product("AB", (1, 3)), ("C", 1)]:
+        write_run(f"Experiment.env = '{env}'", f"Experiment.n_step = {n_step}", returns=[0, n_step])
+    scores = aggregate.normalized(report.load([tmp_path / "runs"]), "eval_return")
+    assert scores.ranges == {"'A'": (0, 3), "'B'": (0, 3)}
+    assert {arm: np.ravel(x).tolist() for arm, x in scores.arms.items()} == {
+        "n_step=1": [1 / 3, 1 / 3],
+        "n_step=3": [1, 1],
+    }
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (2, 3), (8, 3)])
+def test_the_aggregate_interval_holds_the_truth_with_few_seeds(shape):
+    studies = np.random.default_rng(0).normal(0.5, 0.01, (400, *shape))
+    ends = [aggregate.with_interval(aggregate.interquartile_mean, [*x])[1:] for x in studies]
+    assert 0.91 < np.mean([low < 0.5 < high for low, high in ends]) < 0.99

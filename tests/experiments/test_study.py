@@ -318,3 +318,26 @@ for seconds in (1, 60):
 """)
     code, output = cli(*STUDY, "--seeds=1")
     assert (code, "0 of 1 runs" in output, "failed" in output) == (130, True, False)
+
+
+def test_each_arm_gets_every_combination_and_more_can_be_added(cli, stand_in):
+    Path("base.gin").write_text("Experiment.gamma = 0.5\nExperiment.n_step = 2")
+    for name, n_step in (("a", 4), ("b", 5)):
+        Path(f"{name}.gin").write_text(f"Experiment.n_step = {n_step}")
+    flags = "study", "--gin_file=base.gin", "--vary=Experiment.batch_size=[8, 16]", "--seeds=1"
+    assert cli(*flags, "--arms=a.gin", "--root_dir=runs")[0] == 0
+    assert "4 runs in runs" in cli(*flags, "--arms=a.gin,b.gin", "--root_dir=runs")[1]
+    found = [planned(f"{arm}/batch_size={size}/seed_0") for arm, size in (("a", 8), ("b", 16))]
+    settings = [(x.name, x.gamma, x.n_step, x.batch_size) for x in found]
+    assert settings == [("a", 0.5, 4, 8), ("b", 0.5, 5, 16)]
+
+    Path("b.gin").write_text("Experiment.n_step = 6")
+    for arms, root, message in (
+        ("a.gin,b.gin", "runs", "n_step was 5 and is now 6"),
+        ("a.gin,other/A.gin", "new", "a file name of its own"),
+        ("a.gin,missing.gin", "new", "Unknown config 'missing.gin'"),
+        ("b.gin", "runs/a", "a study without arms"),
+    ):
+        code, output = cli(*flags, f"--arms={arms}", f"--root_dir={root}")
+        assert (code, message in output) == (1, True), output
+    assert not Path("new").exists()

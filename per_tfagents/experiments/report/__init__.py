@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from per_tfagents._util import checks
-from per_tfagents.experiments.report.figure import FORMATS, draw
+from per_tfagents.experiments.report import aggregate
+from per_tfagents.experiments.report.figure import FORMATS, draw, draw_arms
 from per_tfagents.experiments.report.results import Results, load
 from per_tfagents.experiments.report.runs import RETURN
-from per_tfagents.experiments.report.summary import WRITERS, summarize, table
+from per_tfagents.experiments.report.summary import WRITERS, as_csv, as_markdown, summarize, table
 
 __all__ = ["Results", "draw", "load", "make", "summarize", "table"]
 
@@ -20,6 +21,7 @@ def make(
     table_file: Path | None = None,
     panel: str | None = None,
     statistic: str = "mean",
+    over_tasks: bool = False,
 ) -> str:
     """Writes a figure and a table of the runs in `roots`, and returns the table for a terminal.
 
@@ -30,6 +32,7 @@ def make(
         panel: The one metric to draw, and to score the runs by. By default the figure has many,
             and the score is `eval_return`.
         statistic: What the curves show, "mean" or "iqm".
+        over_tasks: Whether the table and the figure combine each arm's scores on all tasks.
 
     Raises:
         ValueError: If a file has another suffix, a folder has no runs, or no run has the metric.
@@ -41,10 +44,17 @@ def make(
     results, metric = load(roots), panel or RETURN
     if metric not in (known := {RETURN, *results.values.metric}):
         raise ValueError(f"No run has a number for {metric!r}. {checks.suggestion(metric, known)}")
+    scores = aggregate.normalized(results, metric) if over_tasks else None
     if table_file:
-        text = WRITERS[table_file.suffix.lower()](results, metric)
+        if scores is None:
+            text = WRITERS[table_file.suffix.lower()](results, metric)
+        elif table_file.suffix.lower() == ".csv":
+            text = as_csv(aggregate.summarize(scores.arms).replace(float("nan"), None))
+        else:
+            rows = aggregate.rounded(aggregate.summarize(scores.arms))
+            text = as_markdown(rows, scores.caption)
         table_file.parent.mkdir(parents=True, exist_ok=True)
         table_file.write_bytes(text.encode(errors="backslashreplace"))
     if output:
-        draw(results, output, panel, statistic)
-    return table(results, metric)
+        draw(results, output, panel, statistic) if scores is None else draw_arms(scores, output)
+    return table(results, metric) if scores is None else aggregate.table(scores)

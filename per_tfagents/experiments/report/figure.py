@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 import textwrap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from per_tfagents._util import extras
-from per_tfagents.experiments.report import statistics
+from per_tfagents.experiments.report import aggregate, statistics
 from per_tfagents.experiments.report.results import Results, printable
 from per_tfagents.experiments.report.runs import RETURN
 
@@ -66,6 +69,7 @@ _STYLE = {
 # Okabe and Ito's colours, which readers with a colour vision deficiency can tell apart.
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.", ":")
+_BAR = {"linewidth": 6, "solid_capstyle": "butt"}
 _CHARACTERS_PER_INCH = 14
 _INCHES_PER_LINE = 0.17
 
@@ -81,20 +85,12 @@ def draw(
         panel: The one metric to draw. By default the figure is an overview of many.
         statistic: What the curves show, "mean" or "iqm".
     """
-    matplotlib = extras.require("matplotlib", "plot", "report")
-    from matplotlib import figure as figures
-    from matplotlib import lines, ticker
-
-    looks = itertools.cycle(itertools.product(_DASHES, _COLORS))
-    styles: dict[str, Style] = {
-        label: {"linestyle": dashes, "color": color}
-        for label, (dashes, color) in zip(results.groups, looks, strict=False)
-    }
+    styles = _styles(results.groups)
     name = statistics.NAMES[statistic]
     notes = [f"Lines: {name} over seeds. Bands: its {statistics.INTERVAL}, unless all are equal."]
-    with matplotlib.rc_context(_STYLE):
-        inches, dpi = ((5.5, 3), 300) if panel else ((14, 10), 100)
-        figure = figures.Figure(inches, dpi, layout="constrained")
+    with _saved(output, *((5.5, 3), 300) if panel else ((14, 10), 100)) as figure:
+        from matplotlib import ticker
+
         panels = {panel: figure.subplots()} if panel else _overview(figure, results, styles)
         for metric, axes in panels.items():
             for label, style in styles.items():
@@ -102,13 +98,57 @@ def draw(
             title = (_OVERVIEW | _BDQN).get(metric, printable(metric))
             axes.set(xlabel="Environment steps", ylabel=title, xlim=(0, None))
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-        handles = [lines.Line2D([], [], **style) for style in styles.values()]
         counts = {label: results.of(label, panel or RETURN).run.nunique() for label in styles}
         labels = [f"{label} ({n} seed{'s' * (n != 1)})" for label, n in counts.items()]
-        _add_legend(figure, handles, labels, " ".join(dict.fromkeys(notes)))
+        _add_legend(figure, styles.values(), labels, " ".join(dict.fromkeys(notes)))
+    return figure
+
+
+def draw_arms(normalized: aggregate.Normalized, output: Path) -> Figure:
+    """Draws each arm's IQM, its chance of beating the last arm, and its performance profile."""
+    scores = normalized.arms
+    styles, levels = _styles(scores), np.linspace(0, 1, 101)
+    *_, (last, baseline) = scores.items()
+    with _saved(output, (9, 2.8), 200) as figure:
+        means, chances, profiles = figure.subplots(1, 3)
+        for row, (own, style) in enumerate(zip(scores.values(), styles.values(), strict=True)):
+            marks = [(means, aggregate.with_interval(aggregate.interquartile_mean, own))]
+            if own is not baseline:
+                chance = aggregate.with_interval(aggregate.chance_of_improvement, own, baseline)
+                marks.append((chances, chance))
+            for axes, (value, low, high) in marks:
+                axes.plot([low, high], [-row, -row], color=style["color"], alpha=0.4, **_BAR)
+                axes.plot(value, -row, "o", color=style["color"], clip_on=False)
+            above = functools.partial(aggregate.profile, levels=levels)
+            value, low, high = aggregate.with_interval(above, own)
+            profiles.plot(levels, value, **style)
+            profiles.fill_between(levels, low, high, color=style["color"], alpha=0.18, lw=0)
+        rows, span = -np.arange(len(scores)), (0.5 - len(scores), 0.5)
+        means.set(xlabel="Interquartile mean of the score", ylim=span)
+        means.set_yticks(rows, [textwrap.fill(arm, 24) for arm in scores])
+        beating = textwrap.fill(f"Probability of beating {last}", 40)
+        chances.set(xlabel=beating, xlim=(0, 1), ylim=span, yticks=[])
+        chances.axvline(0.5, color="grey", lw=0.8)
+        profiles.set(xlabel="Score", ylabel="Share of runs above it")
+        _add_legend(figure, styles.values(), [*scores], normalized.caption)
+    return figure
+
+
+def _styles(labels: Iterable[str]) -> dict[str, Style]:
+    looks = zip(labels, itertools.cycle(itertools.product(_DASHES, _COLORS)))
+    return {label: {"linestyle": dashes, "color": color} for label, (dashes, color) in looks}
+
+
+@contextlib.contextmanager
+def _saved(output: Path, inches: tuple[float, float], dpi: int) -> Iterator[Figure]:
+    """Yields a new figure, and then saves it."""
+    matplotlib = extras.require("matplotlib", "plot", "report")
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE):
+        yield (figure := Figure(inches, dpi, layout="constrained"))
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi="figure", metadata=FORMATS[output.suffix.lower()])
-    return figure
 
 
 def _overview(figure: Figure, results: Results, styles: dict[str, Style]) -> dict[str, Axes]:
@@ -153,8 +193,11 @@ def _draw_curve(axes: Axes, rows: pd.DataFrame, statistic: str, style: Style) ->
     return notes
 
 
-def _add_legend(figure: Figure, handles: list[Any], labels: list[str], note: str) -> None:
+def _add_legend(figure: Figure, styles: Iterable[Style], labels: list[str], note: str) -> None:
     """Puts a legend below the panels. The figure grows by about its height, and keeps its width."""
+    from matplotlib.lines import Line2D
+
+    handles = [Line2D([], [], **style) for style in styles]
     width = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
     labels, note = [textwrap.fill(each, width - 6) for each in labels], textwrap.fill(note, width)
     columns = max(width // (max(map(len, labels)) + 6), 1)

@@ -46,7 +46,7 @@ def load(roots: Sequence[Path]) -> Results:
         alike[runs.distinctive(run.settings)].append(run)
     members = [_one_for_each_seed(group) for group in alike.values()]
     names = [group[0].settings[NAME] for group in members]
-    labelled = zip(names, _labels(members), members, strict=True)
+    labelled = zip(names, labels(members), members, strict=True)
     ordered = sorted(labelled, key=lambda each: (names.index(each[0]), _by_value(each[1])))
     groups = {label: group for _, label, group in ordered}
     rows = [
@@ -79,7 +79,7 @@ def _one_for_each_seed(group: list[Run]) -> list[Run]:
     return [run for run in group if run in kept.values()]
 
 
-def _labels(groups: list[list[Run]]) -> list[str]:
+def labels(groups: list[list[Run]]) -> list[str]:
     """Labels each group with its name, and with the settings in which it differs from namesakes."""
     written = [{k: v for run in group for k, v in run.settings.items()} for group in groups]
     known = sorted(set().union(*written), key=lambda s: (not s.startswith("Experiment."), s))
@@ -97,9 +97,9 @@ def _labels(groups: list[list[Run]]) -> list[str]:
 
     # Where that leaves groups alike, the settings that only some of them have are shown too.
     is_shown |= table.fillna("").groupby(table.index.map(label)).transform("nunique") > 1
-    labels = pd.Series(table.index.map(label))
-    repeats = labels.groupby(labels).cumcount()  # A name may happen to read like a setting.
-    return [f"{text} #{n + 1}" if n else text for text, n in zip(labels, repeats, strict=True)]
+    texts = pd.Series(table.index.map(label))
+    repeats = texts.groupby(texts).cumcount()  # A name may happen to read like a setting.
+    return [f"{text} #{n + 1}" if n else text for text, n in zip(texts, repeats, strict=True)]
 
 
 def _with_defaults(settings: dict[str, str], known: list[str]) -> dict[str, str | None]:

@@ -107,21 +107,33 @@ def table(results: Results, metric: str = RETURN) -> str:
     return "\n".join([text, "", caption, *notes])
 
 
-def _csv(results: Results, metric: str) -> str:
-    rows = summarize(results, metric)
-    for column in ("group", "metric"):  # A spreadsheet would run "=x", and convert "1-2".
-        rows[column] = [text if text[0].isalpha() else f"'{text}" for text in rows[column]]
-    cells = [["" if cell is None else str(cell) for cell in row] for row in rows.to_numpy()]
-    return pd.DataFrame(cells, columns=_COLUMNS).to_csv(index=False)
+def as_csv(rows: pd.DataFrame) -> str:
+    """Returns every digit. A spreadsheet would run a text such as "=x", and convert "1-2"."""
+
+    def cell(value: Any) -> str:
+        is_risky = isinstance(value, str) and value and not value[0].isalpha()
+        return "" if value is None else f"'{value}" if is_risky else str(value)
+
+    cells = [
+        [str(x) if name == "note" else cell(x) for name, x in zip(rows.columns, row, strict=True)]
+        for row in rows.to_numpy()
+    ]
+    return pd.DataFrame(cells, columns=rows.columns).to_csv(index=False)
 
 
-def _markdown(results: Results, metric: str) -> str:
+def as_markdown(texts: pd.DataFrame, caption: str) -> str:
+    """Returns a table of texts, and then its caption."""
+
     def escape(text: str) -> str:  # An underscore inside a word starts no markup.
         return re.sub(r"[\\|*`<\[$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
-    rows = _rounded(results, metric).drop(columns="metric").map(escape)
-    text = rows.to_markdown(index=False, disable_numparse=True)
-    return f"{text}\n\n{escape(_caption(metric))}\n"
+    table = texts.map(escape).to_markdown(index=False, disable_numparse=True)
+    return f"{table}\n\n{escape(caption)}\n"
 
 
-WRITERS = {".csv": _csv, ".md": _markdown}
+WRITERS = {
+    ".csv": lambda results, metric: as_csv(summarize(results, metric)),
+    ".md": lambda results, metric: as_markdown(
+        _rounded(results, metric).drop(columns="metric"), _caption(metric)
+    ),
+}

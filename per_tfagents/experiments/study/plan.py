@@ -38,6 +38,7 @@ class Study:
         seeds: How many seeds each combination gets.
         first_seed: The first of those seeds.
         overrides: What flags such as `--steps` say, by the name of the field of `Experiment`.
+        arms: Configs to compare. Each is read after `gin_files`, and is a study in its own folder.
     """
 
     root_dir: str | os.PathLike[str]
@@ -47,6 +48,7 @@ class Study:
     seeds: int = 5
     first_seed: int = 0
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    arms: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +59,18 @@ class PlannedRun:
         root: Its folder.
         config: The settings of its combination.
         seed: Its seed.
+        arm: The name of its arm, if the study has arms.
     """
 
     root: Path
     config: Config
     seed: int
+    arm: str = ""
 
     @property
     def name(self) -> str:
         """Its folder's path within the study's, such as "n_step=3/seed_0"."""
-        return "/".join(self.root.parts[-2:])
+        return "/".join(self.root.parts[-3 if self.arm else -2 :])
 
     @property
     def log(self) -> Path:
@@ -77,7 +81,7 @@ class PlannedRun:
         """Writes its config, and returns the flags with which `train` runs it."""
         path, lines = self.root.with_suffix(".gin"), self.config.statements
         lines = [f"include '{STUDY_DEFAULTS}'", *lines, f"{_SEED} = {self.seed}", ""]
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         archive.write_atomically(path.with_name(STUDY_DEFAULTS), self.config.defaults)
         archive.write_atomically(path, "\n".join(lines))
         places = f"--seed={self.seed}", f"--root_dir={self.root}"
@@ -111,6 +115,25 @@ def make(study: Study) -> list[PlannedRun]:
         ValueError: If a setting cannot be varied as asked, or the folder holds another study.
         NewerFormatError: If a later release wrote the folder.
     """
+    return _of_arms(study) if study.arms else _of_one_config(study)
+
+
+def _of_arms(study: Study) -> list[PlannedRun]:
+    root, names = folder.path_of(study.root_dir), [Path(arm).stem for arm in study.arms]
+    if len({name.casefold() for name in names}) < len(names):
+        raise ValueError(f"Each arm needs a file name of its own, but they are {names}.")
+    if root.is_file() or (root / _STAMP).exists() or (root / folder.METRICS).exists():
+        raise ValueError(f"{root} is a file, a run or a study without arms. Start in a new folder.")
+    configs.resolve(study.arms)  # No arm is claimed if one cannot be read.
+    runs = []
+    for arm, name in zip(study.arms, names, strict=True):
+        files, bindings = [*study.gin_files, arm], [*study.bindings, f"{_NAME} = {name!r}"]
+        own = dataclasses.replace(study, root_dir=root / name, gin_files=files, bindings=bindings)
+        runs += [dataclasses.replace(run, arm=name) for run in _of_one_config(own)]
+    return sorted(runs, key=lambda run: run.seed)
+
+
+def _of_one_config(study: Study) -> list[PlannedRun]:
     root, files = folder.path_of(study.root_dir), study.gin_files
     flagged = {f"Experiment.{name}": value for name, value in study.overrides.items()}
     bindings = [*study.bindings, *(f"{name} = {value!r}" for name, value in flagged.items())]
@@ -120,7 +143,7 @@ def make(study: Study) -> list[PlannedRun]:
     varied = variations.parse(study.vary, shared.values, flagged)
     first_seed = checks.integer("first_seed", study.first_seed, 0)
     seeds = range(first_seed, first_seed + checks.integer("seeds", study.seeds))
-    count = study.seeds * math.prod(map(len, varied.values()))
+    count = study.seeds * (len(study.arms) or 1) * math.prod(map(len, varied.values()))
     checks.integer("The number of a study's runs", count, 1, limits.STUDY_RUNS)
 
     begun = sorted(root.glob(f"*/seed_*/{folder.CONFIG}"))
@@ -130,7 +153,8 @@ def make(study: Study) -> list[PlannedRun]:
         parent = root / variations.folder_name(combination)
         own = [f"{name} = {value.source}" for name, value in combination.items()]
         like = min(begun, key=lambda config: config.parents[1] != parent, default=None)
-        combinations[parent] = configs.resolve(files, [*bindings, *own], like)
+        is_other = like is not None and like.parents[1] != parent
+        combinations[parent] = configs.resolve(files, [*bindings, *own], like, is_other)
     _claim(root, shared, list(varied), begun)
     return [
         PlannedRun(parent / f"seed_{seed}", config, seed)
