@@ -195,8 +195,6 @@ def variables_of(scheme: Scheme) -> dict[str, tf.Variable]:
 
 def is_pure(scheme: Scheme) -> bool:
     """Returns whether a scheme's priorities follow from the errors alone, whenever it is asked."""
-    if scheme.needs:
-        return False
     traced = tf.function(scheme.priorities, autograph=False).get_concrete_function(
         tf.TensorSpec([None], tf.float64)
     )
