@@ -45,9 +45,8 @@ class BdqnAdapter(AgentAdapter):
         }
 
     def error_variables(self, agent: BdqnAgent) -> list[tf.Variable]:
-        """With `value_scale`, adds the whole trained network, which the policy does not hold."""
-        fixed = [] if agent.value_scale is None else agent.feature_network.non_trainable_variables
-        return [*agent.trainable_variables, *fixed]
+        """Returns the agent's own choice."""
+        return agent.error_variables()
 
     def metrics(self, agent: BdqnAgent) -> dict[str, float | None]:
         """Returns the agent's `refit_metrics`."""
@@ -63,4 +62,4 @@ class BdqnAdapter(AgentAdapter):
         if self.has_work_between_steps(agent, steps_taken):
             chunk = min(max(_CHUNK_BYTES // replay.item_bytes, _MIN_CHUNK_ITEMS), _MAX_CHUNK_ITEMS)
             items = replay.snapshot(agent.refit_items, chunk, min_coverage=agent.refit_coverage)
-            agent.fit_posterior(items)
+            agent.fit_posterior(items, int(replay.num_frames()))

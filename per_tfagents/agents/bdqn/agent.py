@@ -10,9 +10,10 @@ from tf_agents.typing import types
 from tf_agents.utils import common, eager_utils, nest_utils
 
 from per_tfagents._util import checks
-from per_tfagents.agents import weighting
+from per_tfagents.agents import gauges, rewards, weighting
 from per_tfagents.agents.bdqn import diagnostics, policies, q_function, settings
 from per_tfagents.agents.bdqn import exploration as rules
+from per_tfagents.agents.bdqn.auto import AutoRefit
 from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
 from per_tfagents.agents.bdqn.published import PublishedRefit
 from per_tfagents.agents.bdqn.refit import Refit
@@ -26,13 +27,13 @@ gin.external_configurable(common.element_wise_squared_loss)
 class BdqnAgent(tf_agent.TFAgent):
     """Double DQN whose last layer is a Bayesian linear regression for each action.
 
-    `train` fits the features by gradient descent, under the posterior mean. `fit_posterior` fits
-    the heads to the features, and must be called every `refit_period` train steps, as
-    `make_train_step` does. `policy` is greedy on the mean, and `collect_policy` explores.
+    `train` fits the features by gradient descent. `fit_posterior` fits the heads to the features,
+    and must be called every `refit_period` train steps, as `make_train_step` does. `policy` is
+    greedy on the posterior mean, and `collect_policy` explores.
 
-    On a new task, give it `value_scale`. Without that, and with `thompson_targets=True`, it has the
-    targets of the BDQN authors' code. The arguments that are not listed mean what they do in
-    `DqnAgent`.
+    On a new task, give it `value_scale="auto"`. Without a scale, and with `thompson_targets=True`,
+    it has the targets of the BDQN authors' code. The arguments that are not listed mean what they
+    do in `DqnAgent`.
 
     Args:
         time_step_spec: The environment's time step spec.
@@ -40,9 +41,11 @@ class BdqnAgent(tf_agent.TFAgent):
         feature_network: Any network without state that maps observations to [B, D].
         optimizer: Trains the feature network.
         exploration: The collect policy's rule, such as `ThompsonSampling()`.
-        value_scale: The rough size of the best discounted return, in scaled reward units. It is the
-            prior's standard deviation of every value, and the most that optimism promises. Losses
-            and TD errors are then in units of it, and a refit is the only target update.
+        value_scale: The prior's standard deviation of every value, and the most that optimism
+            promises. "auto" finds it from the rewards, and trains the network as `ValueAgent` does,
+            with errors in `reward_unit`. A number is the rough size of the best discounted return,
+            in scaled reward units; errors are then in units of it, and a refit is the only target
+            update.
         prior_variance: The variance of each head weight before any evidence. With `value_scale`,
             that of each value, in units of its square.
         noise_variance: The variance of a target around the regression, in scaled reward units, or
@@ -53,13 +56,14 @@ class BdqnAgent(tf_agent.TFAgent):
             `value_scale` it multiplies a bonus that only the collect policy sees, and is 1.
         advantage_learning: With `value_scale`, a refit lowers each action's target by this share of
             its gap to the best action. That steadies the greedy policy, and understates the values
-            of the other actions.
+            of the other actions. The default is 0.9 with "auto", else 0.
         thompson_targets: Whether a target's next action is the best under a draw from the
             posterior, rather than under its mean.
-        refit_period: The number of train steps between refits.
-        max_refit_period: With `value_scale`, the period doubles, up to this, whenever the number of
-            distinct states in a refit doubles beyond 1,000. So refits take a steady share of time.
-        refit_items: The largest number of replay items to refit on.
+        refit_period: The train steps between refits. The default is 24 with "auto", else 1,000.
+        max_refit_period: With `value_scale`, the period doubles, up to this, whenever a refit's
+            work does. So refits take a steady share of time. With "auto" there need be no limit.
+        refit_items: The most replay items to refit on. The default is 20,000. With "auto" it is a
+            million, but a refit takes no more than hold about 32,000 distinct states.
         refit_coverage: On Reverb, a refit stops searching once it has found this share of the
             buffer's items. Reverb can only draw at random, so finding all N items takes about
             N ln N draws, and finding 80% takes 1.6 N. An in-graph buffer always gives all.
@@ -89,16 +93,16 @@ class BdqnAgent(tf_agent.TFAgent):
         optimizer: types.Optimizer,
         *,
         exploration: rules.Exploration,
-        value_scale: float | None = None,
+        value_scale: float | str | None = None,
         prior_variance: float = 1.0,
         noise_variance: float | str | None = None,
         use_bias: bool = True,
         optimism: float | None = None,
-        advantage_learning: float = 0.0,
+        advantage_learning: float | None = None,
         thompson_targets: bool = False,
-        refit_period: int = 1000,
+        refit_period: int | None = None,
         max_refit_period: int | None = None,
-        refit_items: int = 20_000,
+        refit_items: int | None = None,
         refit_coverage: float = 1.0,
         refit_sweeps: int | None = None,
         forgetting_factor: float = 0.0,
@@ -108,7 +112,7 @@ class BdqnAgent(tf_agent.TFAgent):
         n_step_update: int = 1,
         target_feature_network: network.Network | None = None,
         target_update_tau: float = 1.0,
-        target_update_period: int = 1,
+        target_update_period: int | None = None,
         td_errors_loss_fn: types.LossFn | None = None,
         gamma: float = 1.0,
         reward_scale_factor: float = 1.0,
@@ -127,16 +131,12 @@ class BdqnAgent(tf_agent.TFAgent):
             )
         self._optimizer = optimizer
         self._gamma = checks.fraction("gamma", gamma)
-        self._refit_items = checks.integer("refit_items", refit_items)
         self._refit_coverage = checks.number("refit_coverage", refit_coverage, 0, 1, above=True)
-        self._td_errors_loss_fn = td_errors_loss_fn or common.element_wise_huber_loss
         self._gradient_clipping = gradient_clipping
         if gradient_clipping is not None:
             checks.positive("gradient_clipping", gradient_clipping)
-        checks.fraction("target_update_tau", target_update_tau)
-        target_update_period = checks.integer("target_update_period", target_update_period)
         model = settings.Model(
-            value_scale=value_scale,
+            value_scale,
             prior_variance=prior_variance,
             noise_variance=noise_variance,
             optimism=optimism,
@@ -145,9 +145,15 @@ class BdqnAgent(tf_agent.TFAgent):
             refit_period=refit_period,
             max_refit_period=max_refit_period,
             refit_sweeps=refit_sweeps,
+            refit_items=refit_items,
             forgetting_factor=forgetting_factor,
+            target_update_period=target_update_period,
+            target_update_tau=target_update_tau,
         )
-        self._value_scale = model.value_scale
+        self._has_scale = value_scale is not None
+        self._td_errors_loss_fn = td_errors_loss_fn or (
+            common.element_wise_squared_loss if model.is_auto else common.element_wise_huber_loss
+        )
         layout = settings.Layout(
             time_step_spec,
             action_spec,
@@ -161,18 +167,20 @@ class BdqnAgent(tf_agent.TFAgent):
         )
         # Checkpoints are keyed by the names of the attributes that follow.
         self._refit: Refit
-        if model.value_scale is None:
+        if model.is_auto:
+            self._refit = AutoRefit(layout, model)
+        elif model.value_scale is None:
             self._refit = PublishedRefit(layout, model, seed, lambda: self.train_step_counter)
 
             def update_target() -> tf.Operation:
                 self._target.update_towards(self._online, target_update_tau, model.optimism > 0)
                 return tf.no_op()
 
-            self._update_target = common.Periodically(update_target, target_update_period)
+            self._update_target = common.Periodically(update_target, model.target_update_period)
         else:
             self._refit = OptimisticRefit(layout, model, model.value_scale)
         self._online, self._target = self._refit.online, self._refit.target
-        self._health = diagnostics.Health(self._value_scale)
+        self._health = diagnostics.Health(value_scale)
 
         if include_noise:
             self._refit.acting.added_variance = self._refit.noise_variance
@@ -201,12 +209,21 @@ class BdqnAgent(tf_agent.TFAgent):
     @property
     def noise_variance(self) -> float:
         """The variance of a target, in scaled reward units: as given, or as last estimated."""
-        return self._refit.noise() * self._refit.acting.scale**2
+        return self._refit.noise() * self._refit.scale**2
 
     @property
     def value_scale(self) -> float | None:
-        """The size of the values, if the agent was given one."""
-        return self._value_scale
+        """The size of the values: as given, or as last found."""
+        return self._refit.scale if self._has_scale else None
+
+    @property
+    def reward_unit(self) -> rewards.RewardUnit | None:
+        """With "auto", gives what `train` divides rewards by when it is called."""
+        return self._refit.reward_unit
+
+    def error_variables(self) -> list[tf.Variable]:
+        """Returns what the TD errors depend on, besides the collect policy's variables."""
+        return [*self.trainable_variables, *self._refit.error_variables()]
 
     @property
     def feature_network(self) -> network.Network:
@@ -220,21 +237,23 @@ class BdqnAgent(tf_agent.TFAgent):
 
     @property
     def refit_items(self) -> int:
-        """The largest number of replay items to pass to `fit_posterior`."""
-        return self._refit_items
+        """The largest number of replay items to pass to `fit_posterior`, at present."""
+        return self._refit.items
 
     @property
     def refit_coverage(self) -> float:
         """The `min_coverage` of the snapshot to pass to `fit_posterior`."""
         return self._refit_coverage
 
-    def fit_posterior(self, dataset: tf.data.Dataset) -> None:
+    def fit_posterior(self, dataset: tf.data.Dataset, total: int = 0) -> None:
         """Refits the heads to the present features, and writes the statistics' histograms.
 
         Args:
             dataset: A finite dataset such as `replay.snapshot(n)`. It yields `Trajectory` or
                 `(Trajectory, info)`, as windows [T, ...] or chunks [b, T, ...]. Items should be
                 distinct and uniformly chosen: each counts as new evidence.
+            total: The number of items that they were chosen from. With "auto", the posterior is
+                as sure as all those would make it.
 
         Raises:
             ValueError: If the dataset is empty or endless, or the evidence is not finite. The
@@ -244,8 +263,8 @@ class BdqnAgent(tf_agent.TFAgent):
         """
         if not tf.executing_eagerly():
             raise RuntimeError("Call fit_posterior eagerly, outside tf.function.")
-        fit, sample = self._refit(dataset)
-        self._health.update(fit)
+        fit, sample = self._refit(dataset, checks.integer("total", total, 0))
+        self._health.update(fit, self._refit.scale)
         if self.summaries_enabled and tf.summary.should_record_summaries():
             self._histograms.write(sample, self.train_step_counter)
 
@@ -275,6 +294,7 @@ class BdqnAgent(tf_agent.TFAgent):
     def _train(
         self, experience: types.NestedTensor, weights: types.Tensor | None
     ) -> tf_agent.LossInfo:
+        self._refit.before_step(experience, self.train_step_counter)
         variables = self._online.network.trainable_weights
         if variables and self._online.mean.trainable:
             variables = [*variables, self._online.mean]
@@ -294,7 +314,7 @@ class BdqnAgent(tf_agent.TFAgent):
                 eager_utils.add_gradients_summaries(grads_and_vars, self.train_step_counter)
             self._optimizer.apply_gradients(grads_and_vars)
         self.train_step_counter.assign_add(1)
-        if self._value_scale is None:
+        if not self._has_scale:
             self._update_target()
         return loss_info
 
@@ -318,6 +338,8 @@ class BdqnAgent(tf_agent.TFAgent):
         # Stock buffers also hold windows that start on the boundary between two episodes.
         valid = tf.cast(~batch.start.is_last(), tf.float32)
         td_error = valid * (td_targets - q_values)
+        if self.reward_unit is not None:
+            gauges.note(mean_value=q_values, td_error=td_error)
         td_loss = valid * weighting.per_sample(self._td_errors_loss_fn, td_targets, q_values)
         losses = common.aggregate_losses(
             per_example_loss=td_loss,

@@ -42,29 +42,28 @@ class Health:
     """Keeps the metrics of the last refit, and warns once of each thing that has gone wrong.
 
     Args:
-        value_scale: The unit of the values in a `Fit`, or None if the agent has none.
+        value_scale: The agent's argument.
     """
 
-    def __init__(self, value_scale: float | None) -> None:
-        self._value_scale = value_scale
+    def __init__(self, value_scale: float | str | None) -> None:
+        self._has_scale, self._is_auto = value_scale is not None, value_scale == "auto"
         self.metrics: dict[str, float | None] = dict.fromkeys(NAMES)
         self._streaks: dict[str, int] = {}
 
-    def update(self, fit: Fit) -> None:
-        """Takes in a refit."""
+    def update(self, fit: Fit, unit: float) -> None:
+        """Takes in a refit, whose values are in `unit`."""
         replayed, new, prior = fit.deviations.mean(1).tolist()
         size, bonus = float(np.abs(fit.values).mean()), float(fit.bonuses.mean())
-        unit = self._value_scale or 1.0
         sizes = [unit * x for x in (replayed, new, fit.noise_variance**0.5, size)]
         self.metrics = dict(zip(NAMES, [*sizes, bonus / (size + bonus or 1)], strict=True))
 
-        negligible = _NEGLIGIBLE * (1.0 if self._value_scale else min(prior, 1.0))
+        negligible = _NEGLIGIBLE * (1.0 if self._has_scale else min(prior, 1.0))
         found = max(fit.reward_range, np.ptp(fit.values), fit.values.max())
         has_died = max(found, new, bonus) < negligible
         advice = (
-            "Raise value_scale if a better return is possible, or else optimism or refit_items."
-            if self._value_scale
-            else "Give the agent a value_scale, as the config bdqn does."
+            "If a better return is possible, raise optimism, or a value_scale that you gave."
+            if self._has_scale
+            else "Set value_scale='auto', as the config bdqn does."
         )
         self._warn_once(
             "died",
@@ -75,10 +74,9 @@ class Health:
         large = float(np.quantile(np.abs(fit.values), 0.75))
         self._warn_once(
             "outgrown",
-            self._value_scale is not None and large > _OUTGROWN,
+            self._has_scale and not self._is_auto and large > _OUTGROWN,
             f"BDQN's values have outgrown value_scale={unit:g}: a quarter are beyond "
-            f"{large * unit:.3g}. That ends optimism, and clips them. Set value_scale to about the "
-            "size of the best discounted return.",
+            f"{large * unit:.3g}. That ends optimism, and clips them. Set value_scale='auto'.",
         )
 
     def _warn_once(self, name: str, holds: bool, message: str) -> None:

@@ -26,6 +26,7 @@ _LEAST_NOISE_SHARE = 0.003**2
 _NOISE_ROUNDS = 8
 _NOISE_TOLERANCE = 1.1  # A smaller ratio of two estimates is not worth another factorization.
 _BLOCK_ROWS = 256
+_TINY = 1e-20
 
 
 class Evidence(NamedTuple):
@@ -56,6 +57,7 @@ class Regression:
         num_actions: A.
         prior_variance: The variance of a weight before any evidence.
         noise_variance: The variance of a target.
+        weight: How many rows of the buffer each of these stands for.
 
     Attributes:
         whitening: [A, D, D].
@@ -71,11 +73,13 @@ class Regression:
         num_actions: int,
         prior_variance: float,
         noise_variance: float,
+        weight: float = 1.0,
     ) -> None:
         self._features, self._states, self._actions = features, states, actions
         self._shape = len(features), num_actions
         self._cells = np.ravel_multi_index((states, actions), self._shape)
-        self._prior_variance = prior_variance
+        self._prior_variance, self._weight = prior_variance, weight
+        self._shrunk: list[np.ndarray] = []
         self._gram = np.empty((num_actions, features.shape[1], features.shape[1]))
         for gram, counts in zip(self._gram, self._sum_by_cell(np.ones(len(states))).T, strict=True):
             rows = features[counts > 0] * np.sqrt(counts[counts > 0, None])
@@ -105,14 +109,24 @@ class Regression:
             value_square: The square of a typical value. The noise is at least 0.3% of that value.
         """
         for _ in range(_NOISE_ROUNDS):
-            squares = np.sum((self._targets[0] - self.values[0].ravel()[self._cells]) ** 2)
-            fitted = self.weights[0].size - np.sum(self.whitening**2) / self._prior_variance
-            estimate = float(squares / max(len(self._cells) - fitted, 1))
-            estimate = max(estimate, _LEAST_NOISE_SHARE * value_square)
+            estimate = max(float(self._unexplained()[0]), _LEAST_NOISE_SHARE * value_square)
             if 1 / _NOISE_TOLERANCE <= estimate / self.noise_variance <= _NOISE_TOLERANCE:
                 return
             self._factorize(estimate)
             self._solve()
+
+    def shrink(self) -> None:
+        """Refits the means, now and in later fits, under priors as wide as the last fit bears out.
+
+        Each set of targets gets the prior variance that it has beyond its noise. One that is all
+        noise thus keeps a mean of 0, however many weights there are. The covariance stays.
+        """
+        for targets, noise in zip(self._targets, self._unexplained() + _TINY, strict=True):
+            explained = max(targets.var() - noise, noise / len(targets))
+            explained = min(explained, self._prior_variance * noise / self.noise_variance)
+            roots = [whitening(gram, explained, noise) for gram in self._gram]
+            self._shrunk.append(np.stack(roots) / noise**0.5)
+        self._solve()
 
     def add(self, earlier: Evidence) -> None:
         """Refits with the evidence of other rows, which then counts in each later `fit` too."""
@@ -142,21 +156,30 @@ class Regression:
             took = self._actions[rows] == action
             variance[took] = np.sum((features[took] @ matrix.T) ** 2, 1)
         prior = self._prior_variance * np.sum(features**2, 1)
-        left_out = variance / np.maximum(1 - variance / self.noise_variance, 1e-15)
+        left_out = variance / np.maximum(1 - variance * self._weight / self.noise_variance, 1e-15)
         return np.sqrt([variance, np.minimum(left_out, prior), prior])
 
     def _sum_by_cell(self, values: np.ndarray) -> np.ndarray:
         """Adds up the rows' values by state and action: [N] to [S, A]."""
         return np.bincount(self._cells, values, np.prod(self._shape)).reshape(self._shape)
 
+    def _unexplained(self) -> np.ndarray:
+        """Returns each set's squared residuals, over the rows less the fitted weights: [K]."""
+        residuals = self._targets - self.values.reshape(len(self.values), -1)[:, self._cells]
+        fitted = self.weights[0].size - np.sum(self.whitening**2) / self._prior_variance
+        return np.sum(residuals**2, 1) / max(len(self._cells) - fitted, 1)
+
     def _factorize(self, noise_variance: float) -> None:
         self.noise_variance = noise_variance
-        self.whitening = np.stack(
-            [whitening(gram, self._prior_variance, noise_variance) for gram in self._gram]
-        )
+        variances = self._prior_variance, noise_variance / self._weight
+        self.whitening = np.stack([whitening(gram, *variances) for gram in self._gram])
 
     def _solve(self) -> None:
-        moments = (self._moments + self._added_moment)[..., None] / self.noise_variance
-        self.weights = (self.whitening.swapaxes(1, 2) @ (self.whitening @ moments))[..., 0]
+        moments, roots = (self._moments + self._added_moment)[..., None], self._shrunk
+        if not roots:
+            moments *= self._weight / self.noise_variance
+            roots = [self.whitening] * len(moments)
+        pairs = zip(roots, moments, strict=True)
+        self.weights = np.stack([root.swapaxes(1, 2) @ (root @ x) for root, x in pairs])[..., 0]
         values = self._features @ np.concatenate(self.weights).T.astype(np.float32)
         self.values = values.reshape(len(values), len(self.weights), -1).swapaxes(0, 1)

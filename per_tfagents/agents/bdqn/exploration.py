@@ -25,12 +25,14 @@ class Belief(NamedTuple):
         whitened: The features in coordinates where the posterior is standard normal, [B, A, D].
             Its product with such noise is each value's deviation under one draw of the weights.
         mask: True for the allowed actions, [B, A], or None if all are.
+        noise_std: With `value_scale="auto"`, the estimated deviation of a target. Otherwise 1.
     """
 
     mean: tf.Tensor
     variance: tf.Tensor
     whitened: tf.Tensor
     mask: tf.Tensor | None
+    noise_std: types.Float = 1.0
 
 
 class ActionStatistics(NamedTuple):
@@ -168,7 +170,8 @@ class InformationDirected(Exploration):
 
     Args:
         n_stds: The half-width of the confidence intervals, in standard deviations.
-        rho: The standard deviation of the noise in an observed return.
+        rho: The standard deviation of the noise in an observed return. With `value_scale="auto"` it
+            is a multiple of the estimated one.
     """
 
     def __init__(self, n_stds: float = 1.0, rho: float = 1.0) -> None:
@@ -184,7 +187,7 @@ class InformationDirected(Exploration):
             lowest = tf.reduce_min(upper, axis=-1, keepdims=True)
             upper = tf.where(belief.mask, upper, lowest)
         regret = tf.reduce_max(upper, axis=-1, keepdims=True) - (belief.mean - self._n_stds * std)
-        gain = tf.math.log1p(belief.variance / self._rho**2) + _MIN_INFORMATION_GAIN
+        gain = tf.math.log1p(tf.square(std / (self._rho * belief.noise_std))) + _MIN_INFORMATION_GAIN
         return ActionStatistics(belief.mean, std, regret, gain, tf.square(regret) / gain)
 
     def scores(

@@ -1,9 +1,11 @@
-"""A feature network that joins learned features with fixed random ones."""
+"""Feature networks that join learned features with fixed random ones."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from typing import Any
 
 import gin
 import numpy as np
@@ -21,6 +23,9 @@ _SHORTEST_SCALE, _LONGEST_SCALE = 0.2, 2.0  # Length scales, in units of each in
 _LEAST_RANDOM_FEATURES = 128
 _MOST_FOR_INPUTS = 1024
 _STDS_IN_RANGE = 4.0
+_MOST_FOR_A_TABLE = 1408
+_FOR_IMAGES = 384
+_MOST_PIXELS = 2048
 
 
 class _RangeScaling(tf.keras.layers.Layer):
@@ -89,19 +94,9 @@ class MlpFourierFeatures(network.Network):
             random_features = _LEAST_RANDOM_FEATURES + min(inputs, _MOST_FOR_INPUTS)
         count = checks.integer("random_features", random_features, 1, limits.LAYER_UNITS)
         seed = randomness.resolve_seed(seed)
-        random = np.random.default_rng(seed)
-        scales = np.exp(random.uniform(math.log(_SHORTEST_SCALE), math.log(_LONGEST_SCALE), count))
         self._scaling = _RangeScaling()
         self._learned = MlpFeatures(tf.TensorSpec([inputs]), fc_layer_params, "relu", seed)
-        self._fourier = tf.keras.layers.Dense(
-            count,
-            activation=tf.cos,
-            kernel_initializer=tf.constant_initializer(
-                random.normal(size=(inputs, count)) / scales
-            ),
-            bias_initializer=tf.constant_initializer(random.uniform(0, 2 * np.pi, count)),
-            trainable=False,
-        )
+        self._fourier = _random_layer(inputs, count, seed)
 
     def call(
         self,
@@ -113,11 +108,106 @@ class MlpFourierFeatures(network.Network):
         """Returns features of length 1, with the observation's outer axes, and the empty state."""
         outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
         squash = network_utils.BatchSquash(outer_rank)
-        leaves = [
-            tf.cast(squash.flatten(leaf), tf.float32) for leaf in tf.nest.flatten(observation)
-        ]
-        rows = [tf.reshape(leaf, [-1, math.prod(leaf.shape[1:])]) for leaf in leaves]
-        inputs = self._scaling(tf.concat(rows, 1), training=training)
+        rows = _rows([squash.flatten(leaf) for leaf in tf.nest.flatten(observation)])
+        inputs = self._scaling(rows, training=training)
         parts = self._learned(inputs * _STDS_IN_RANGE)[0], self._fourier(inputs)
-        features = tf.concat([tf.math.l2_normalize(part, 1, 1e-6) for part in parts], 1)
-        return squash.unflatten(features * 0.5**0.5), network_state
+        return squash.unflatten(_joined(parts)), network_state
+
+
+@gin.configurable(allowlist=["count"])
+class RandomFeatures(network.Network):
+    """Features that are never trained, and so keep new states apart from known ones.
+
+    Those of a vector are Fourier features. Those of an image are linear as far as its pixels go, so
+    that noise in some pixels takes up as many directions, and leaves the others to tell what is new.
+
+    Args:
+        input_tensor_spec: The observation spec, with discrete values already one-hot.
+        images: For each leaf that is an image, a function that puts its channels last. A large
+            image is averaged over squares.
+        count: Their number. The default is 384 with an image, and otherwise 128 and one more for
+            each of up to 1,408 inputs, which tells that many one-hot states apart.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        images: Sequence[Callable[[tf.Tensor], tf.Tensor] | None],
+        count: int | None = None,
+    ) -> None:
+        super().__init__(input_tensor_spec, name="RandomFeatures")
+        self._images = tuple(images)
+        zeros = [tf.zeros([1, *spec.shape]) for spec in tf.nest.flatten(input_tensor_spec)]
+        inputs = self._inputs(zeros).shape[1]
+        if count is None:
+            for_vectors = _LEAST_RANDOM_FEATURES + min(inputs, _MOST_FOR_A_TABLE)
+            count = _FOR_IMAGES if any(images) else for_vectors
+        count = checks.integer("RandomFeatures.count", count, 1, limits.LAYER_UNITS)
+        floors = np.where(np.arange(count) < inputs, -np.inf, 0).astype(np.float32)
+        activation = (lambda x: tf.maximum(x, floors)) if any(images) else None
+        self._scaling = _RangeScaling()
+        self._random = _random_layer(inputs, count, randomness.resolve_seed(None), activation)
+
+    def _inputs(self, leaves: list[tf.Tensor]) -> tf.Tensor:
+        pairs = zip(self._images, leaves, strict=True)
+        return _rows([_pooled(f(tf.cast(x, tf.float32))) if f else x for f, x in pairs])
+
+    def call(
+        self, observation: types.NestedTensor, training: bool = False, **kwargs: Any
+    ) -> tuple[tf.Tensor, tuple[()]]:
+        """Returns the features of a batch, and the empty state."""
+        inputs = self._inputs(tf.nest.flatten(observation))
+        return self._random(self._scaling(inputs, training=training)), ()
+
+
+class Beside(network.Network):
+    """Joins the features of a `learned` and a `fixed` network, with equal weight."""
+
+    def __init__(
+        self,
+        input_tensor_spec: types.NestedTensorSpec,
+        make_learned: Callable[[], network.Network],
+        make_fixed: Callable[[], network.Network],
+        name: str = "Beside",
+    ) -> None:
+        learned = make_learned()
+        super().__init__(input_tensor_spec, learned.state_spec, name=name)
+        self.learned, self.fixed = learned, make_fixed()
+
+    def call(
+        self, observation: types.NestedTensor, training: bool = False, **kwargs: Any
+    ) -> tuple[tf.Tensor, tuple[()]]:
+        """Returns features of length 1 for a batch, and the empty state."""
+        parts = [each(observation, training=training)[0] for each in (self.learned, self.fixed)]
+        return _joined([_rows([part]) for part in parts]), ()
+
+
+def _random_layer(
+    inputs: int, count: int, seed: int, activation: Callable[[tf.Tensor], tf.Tensor] | None = None
+) -> tf.keras.layers.Layer:
+    """Returns Fourier features, or with an `activation`, a projection followed by that."""
+    random = np.random.default_rng(seed)
+    scales = np.exp(random.uniform(math.log(_SHORTEST_SCALE), math.log(_LONGEST_SCALE), count))
+    kernel = random.normal(size=(inputs, count)) / (1 if activation else scales)
+    phases = random.uniform(0, 2 * np.pi, count) * (not activation)
+    return tf.keras.layers.Dense(
+        count,
+        activation=activation or tf.cos,
+        kernel_initializer=tf.constant_initializer(kernel),
+        bias_initializer=tf.constant_initializer(phases),
+        trainable=False,
+    )
+
+
+def _pooled(images: tf.Tensor) -> tf.Tensor:
+    side = math.ceil(math.sqrt(math.prod(images.shape[1:]) / _MOST_PIXELS))
+    return tf.nn.avg_pool2d(images, side, side, "SAME") if side > 1 else images
+
+
+def _rows(leaves: Sequence[tf.Tensor]) -> tf.Tensor:
+    rows = [tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:])]) for x in leaves]
+    return tf.concat(rows, 1)
+
+
+def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([tf.math.l2_normalize(part, 1, 1e-6) for part in parts], 1) * 0.5**0.5

@@ -19,6 +19,7 @@ the best action. That action keeps its value, and errors of the fit displace it 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +30,7 @@ from tf_agents.utils import common
 from per_tfagents._compat import graphs
 from per_tfagents.agents.bdqn import settings
 from per_tfagents.agents.bdqn.evidence import Regression
-from per_tfagents.agents.bdqn.q_function import LARGEST_VALUE, FittedQFunction, UnitQFunction
+from per_tfagents.agents.bdqn.q_function import LARGEST_VALUE, FittedQFunction, QFunction, UnitQFunction
 from per_tfagents.agents.bdqn.refit import Refit
 from per_tfagents.agents.bdqn.table import States, Windows
 from per_tfagents.agents.bdqn.targets import BellmanTargets
@@ -87,7 +88,7 @@ class OptimisticRefit(Refit):
         # A regression with little noise has large weights that cancel, under which gradient steps
         # go astray. So the features are trained under a head of their own.
         head = tf.zeros(layout.shape)
-        self.online = UnitQFunction(layout.features, *shared, head, prior, trainable=True)
+        self.online = UnitQFunction(layout.features, *shared, head, None if model.is_auto else prior, True)
         self.target = self.acting = FittedQFunction(
             layout.target_features, *shared, layout.shape, prior, value_scale
         )
@@ -99,20 +100,31 @@ class OptimisticRefit(Refit):
 
     @property
     def period(self) -> int:
-        """The period, which doubles with the distinct states as far as it may."""
+        """The period, which doubles with a refit's work as far as it may."""
         first, longest = self._model.refit_period, self._model.max_refit_period
-        states = int(graphs.read(self.distinct_states)) if longest > first else 0
-        return min(first * 2 ** int(math.log2(max(states / _STATES_AT_FIRST_PERIOD, 1))), longest)
+        work = self._work() if longest > first else 0
+        return min(first * 2 ** int(math.log2(max(work, 1))), longest)
+
+    def _work(self) -> float:
+        return int(graphs.read(self.distinct_states)) / _STATES_AT_FIRST_PERIOD
+
+    def error_variables(self) -> list[tf.Variable]:
+        """Returns the rest of the trained network, which the policy does not hold."""
+        return list(self.online.network.non_trainable_variables)
 
     def update_target(self) -> None:
         """Copies the features, and leaves the heads."""
-        common.soft_variables_update(self.online.network.variables, self.target.network.variables)
+        common.soft_variables_update(self._fresh().network.variables, self.target.network.variables)
+
+    def _fresh(self) -> QFunction:
+        """Returns a function with the features that training has reached."""
+        return self.online
 
     def _inputs(self, chunk: Trajectory) -> types.NestedTensor:
         return chunk.observation
 
     def _encode(self, inputs: types.NestedTensor) -> States:
-        features, mask = self.online.encode(inputs)
+        features, mask = self._fresh().encode(inputs)
         before, _ = self.target.encode(inputs)
         values = [self.target.values(before), self.target.exploring_values(before)]
         return States(features, mask, tf.stack(values, 1))
@@ -123,7 +135,10 @@ class OptimisticRefit(Refit):
         rewards = chunk.reward[:, :-1] * (self._layout.reward_scale / self.target.scale)
         return Windows(states, actions, rewards, chunk.discount[:, :-1] * self._layout.gamma, acts)
 
-    def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
+    def _backup(
+        self, regression: Regression, states: States, windows: Windows, widest_gaps: np.ndarray
+    ) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """Returns a function from the greedy and the optimistic values to their targets, [2, N]."""
         std, noise_std = regression.std(), regression.noise_variance**0.5
         penalty = _UNTRIED_STDS * np.maximum(std - noise_std, 0)
         bonus = self._model.optimism * (penalty + _NOISE_STDS * std)
@@ -133,18 +148,20 @@ class OptimisticRefit(Refit):
 
         def backup(mean: np.ndarray, optimistic_mean: np.ndarray) -> np.ndarray:
             trusted, hoped = mean - penalty, optimistic_mean + bonus
-            best = states.best(trusted)
-            greedy = np.clip(best, low, high)
-            optimistic = np.clip(states.best(hoped), low, np.maximum(greedy, 1))
-            gaps = np.clip(best[starts] - trusted[starts, actions], 0, _WIDEST_GAP)
-            lowered = self._model.advantage_learning * gaps
-            return np.stack(
-                [
-                    window_returns(windows, mean, greedy, tolerance) - lowered,
-                    window_returns(windows, hoped, optimistic, tolerance),
-                ]
-            )
+            best = np.stack([states.best(trusted), states.best(hoped)])
+            greedy = np.clip(best[0], low, high)
+            optimistic = np.clip(best[1], low, np.maximum(greedy, 1))
+            gaps = best[:, starts] - [trusted[starts, actions], hoped[starts, actions]]
+            returns = [
+                window_returns(windows, mean, greedy, tolerance),
+                window_returns(windows, hoped, optimistic, tolerance),
+            ]
+            return returns - self._model.advantage_learning * np.clip(gaps, 0, widest_gaps[:, None])
 
+        return backup
+
+    def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
+        backup = self._backup(regression, states, windows, np.array([_WIDEST_GAP, 0]))
         values = states.values.swapaxes(0, 1)
         for _ in range(self._model.refit_sweeps):
             regression.fit(backup(*values))

@@ -85,8 +85,9 @@ class ExploringPolicy(tf_policy.TFPolicy):
         scale = self._q.scale
         whitened = self._q.whiten(features) * scale
         added = tf.cast(self._q.added_variance, tf.float32)
-        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added * scale**2
-        return rules.Belief(self._q.values(features) * scale, variance, whitened, mask)
+        variance = tf.reduce_sum(tf.square(whitened), axis=-1) + added * tf.square(scale)
+        mean = self._q.values(features) * scale
+        return rules.Belief(mean, variance, whitened, mask, self._q.noise_std)
 
     def statistics(self, belief: rules.Belief) -> rules.ActionStatistics:
         """Returns the terms of the policy's `InformationDirected` rule, or of the default one."""

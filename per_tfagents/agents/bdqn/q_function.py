@@ -32,11 +32,13 @@ class QFunction(tf.Module):
 
     Attributes:
         scale: The unit of its values, in scaled rewards.
+        noise_std: The unit of `InformationDirected`'s `rho`.
         added_variance: What exploration rules and the statistics see beside the posterior's
             variance. Both policies hold it, so that either can be exported with the statistics.
     """
 
-    scale = 1.0
+    scale: types.Float = 1.0
+    noise_std: types.Float = 1.0
     added_variance: float | tf.Variable = 0.0
 
     def __init__(
@@ -45,7 +47,7 @@ class QFunction(tf.Module):
         splitter: types.Splitter | None,
         use_bias: bool,
         initial_mean: tf.Tensor,
-        prior_variance: float,
+        prior_variance: float | None,
         trainable: bool = False,
     ) -> None:
         super().__init__(name="q_function")
@@ -53,9 +55,10 @@ class QFunction(tf.Module):
         self.splitter = splitter
         self._use_bias = use_bias
         self.num_actions, self.num_weights = initial_mean.shape
-        prior = tf.eye(self.num_weights, batch_shape=[self.num_actions]) * prior_variance**0.5
         self.mean = tf.Variable(initial_mean, trainable=trainable, name="posterior_mean")
-        self.whitening = tf.Variable(prior, trainable=False, name="posterior_whitening")
+        if prior_variance is not None:
+            prior = tf.eye(self.num_weights, batch_shape=[self.num_actions]) * prior_variance**0.5
+            self.whitening = tf.Variable(prior, trainable=False, name="posterior_whitening")
 
     def encode(
         self,

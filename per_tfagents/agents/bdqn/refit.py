@@ -15,7 +15,9 @@ from per_tfagents.agents.bdqn import diagnostics, settings, table
 from per_tfagents.agents.bdqn.evidence import Regression
 from per_tfagents.agents.bdqn.q_function import QFunction
 from per_tfagents.agents.bdqn.targets import BellmanTargets
+from per_tfagents.agents.rewards import RewardUnit
 
+_LEAST_NOISE = 1e-10  # Of the squared value scale. Below it, rounding would swamp the prior.
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
@@ -33,6 +35,7 @@ class Refit(tf.Module, abc.ABC):
         bellman: Makes those targets.
         noise_variance: The variance of a target, in the units of the values. An estimate of it is a
             variable.
+        reward_unit: The unit of `online`'s values, if that is not the unit of `acting`'s.
     """
 
     online: QFunction
@@ -40,6 +43,7 @@ class Refit(tf.Module, abc.ABC):
     acting: QFunction
     bellman: BellmanTargets
     noise_variance: float | tf.Variable
+    reward_unit: RewardUnit | None = None
 
     def __init__(self, layout: settings.Layout, model: settings.Model) -> None:
         super().__init__(name="refit")
@@ -51,11 +55,29 @@ class Refit(tf.Module, abc.ABC):
         """The number of train steps between refits, at present."""
         return self._model.refit_period
 
+    @property
+    def items(self) -> int:
+        """The most items for the next refit."""
+        return self._model.refit_items
+
+    @property
+    def scale(self) -> float:
+        """The present unit of `acting`'s values."""
+        scale = self.acting.scale
+        return scale if isinstance(scale, float) else float(tf.convert_to_tensor(scale))
+
+    def before_step(self, experience: Trajectory, step: tf.Variable) -> None:
+        """Does what the backup needs before a gradient step."""
+
+    def error_variables(self) -> list[tf.Variable]:
+        """Returns what the TD errors depend on, besides the policy and the trainable variables."""
+        return []
+
     def noise(self) -> float:
         """Returns the present `noise_variance`, also of a mirrored variable."""
         return float(tf.convert_to_tensor(self.noise_variance, tf.float64))
 
-    def __call__(self, dataset: tf.data.Dataset) -> tuple[diagnostics.Fit, Trajectory]:
+    def __call__(self, dataset: tf.data.Dataset, total: int) -> tuple[diagnostics.Fit, Trajectory]:
         """Refits, and returns the outcome with a chunk of the data. An error changes nothing."""
         states, windows, chunk = self._read(dataset)
         if not ((windows.actions >= 0) & (windows.actions < self.online.num_actions)).all():
@@ -65,7 +87,10 @@ class Refit(tf.Module, abc.ABC):
                 "The evidence is not finite, so the posterior was left unchanged: an observation "
                 "or reward is NaN or inf, or the feature network has diverged."
             )
-        given = self._model.noise_variance
+        states, windows, unit = self._in_units(states, windows)
+        noise = self._model.noise_variance
+        if noise and isinstance(self.noise_variance, tf.Variable):
+            noise = max(noise / unit**2, _LEAST_NOISE)
         # NumPy and SciPy each have threads that spin while they wait, and so starve each other.
         with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
             regression = Regression(
@@ -74,7 +99,8 @@ class Refit(tf.Module, abc.ABC):
                 windows.actions[:, 0],
                 self.online.num_actions,
                 self._model.prior_variance,
-                given / self.acting.scale**2 if given else self.noise(),
+                noise or self.noise(),
+                max(total / len(windows.states), 1) if self._model.is_auto else 1,
             )
             self._sweep(regression, states, windows)
             if not np.isfinite(regression.values).all():
@@ -89,6 +115,12 @@ class Refit(tf.Module, abc.ABC):
             self.noise_variance.assign(regression.noise_variance)
         self._finish(regression, states, windows)
         return fit, chunk
+
+    def _in_units(
+        self, states: table.States, windows: table.Windows
+    ) -> tuple[table.States, table.Windows, float]:
+        """Returns the table in the unit that the values will have after this refit, and that."""
+        return states, windows, self.scale
 
     def _describe(self, regression: Regression, windows: table.Windows) -> diagnostics.Fit:
         rows = np.s_[:: max(len(windows.states) // diagnostics.SAMPLE_SIZE, 1)]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 from tf_agents.networks import network
 from tf_agents.specs import tensor_spec
@@ -11,7 +14,22 @@ from tf_agents.utils import common
 
 from per_tfagents._util import checks, limits
 
-_LEAST_NOISE = 1e-10  # Of the squared value scale. Below it, rounding would swamp the prior.
+_PUBLISHED: dict[str, Any] = {
+    "noise_variance": 1.0,
+    "optimism": 0.0,
+    "advantage_learning": 0.0,
+    "refit_period": 1000,
+    "refit_items": 20_000,
+    "refit_sweeps": 1,
+    "target_update_period": 1,
+}
+_SCALED = {"noise_variance": "auto", "optimism": 1.0, "refit_sweeps": 4}
+_AUTO = {
+    "advantage_learning": 0.9,
+    "refit_period": 24,
+    "refit_items": 1_000_000,
+    "target_update_period": 100,
+}
 
 
 class Model:
@@ -23,46 +41,39 @@ class Model:
         ValueError: If a number is out of range, or two settings do not go together.
     """
 
-    def __init__(
-        self,
-        *,
-        value_scale: float | None,
-        prior_variance: float,
-        noise_variance: float | str | None,
-        optimism: float | None,
-        advantage_learning: float,
-        thompson_targets: bool,
-        refit_period: int,
-        max_refit_period: int | None,
-        refit_sweeps: int | None,
-        forgetting_factor: float,
-    ) -> None:
-        is_scaled = value_scale is not None
-        noise, bonus, sweeps = ("auto", 1.0, 4) if is_scaled else (1.0, 0.0, 1)
-        noise = noise if noise_variance is None else noise_variance
-        if isinstance(noise, str) and noise != "auto":
-            raise ValueError(f"noise_variance must be a number or 'auto', got {noise!r}.")
-        sweeps = sweeps if refit_sweeps is None else refit_sweeps
-        longest = refit_period if max_refit_period is None else max_refit_period
+    def __init__(self, value_scale: float | str | None, **given: Any) -> None:
+        if isinstance(value_scale, str) and value_scale != "auto":
+            raise ValueError(f"value_scale must be a number, 'auto' or None, got {value_scale!r}.")
+        self.is_auto, is_scaled = value_scale == "auto", value_scale is not None
+        defaults = _PUBLISHED | (_SCALED if is_scaled else {}) | (_AUTO if self.is_auto else {})
+        own = given | {name: value for name, value in defaults.items() if given[name] is None}
 
-        self.value_scale = checks.positive("value_scale", value_scale) if is_scaled else None
-        self.prior_variance = checks.positive("prior_variance", prior_variance)
+        def checked(check: Callable[..., Any], name: str, *limits: float) -> Any:
+            return check(name, own[name], *limits)
+
+        if isinstance(noise := own["noise_variance"], str) and noise != "auto":
+            raise ValueError(f"noise_variance must be a number or 'auto', got {noise!r}.")
+        is_given = is_scaled and not self.is_auto
+        self.value_scale = checks.positive("value_scale", value_scale) if is_given else None
         self.noise_variance = None if noise == "auto" else checks.positive("noise_variance", noise)
-        self.optimism = checks.number("optimism", bonus if optimism is None else optimism)
-        self.advantage_learning = checks.fraction("advantage_learning", advantage_learning)
-        self.thompson_targets = checks.boolean("thompson_targets", thompson_targets)
-        self.refit_period = checks.integer("refit_period", refit_period)
-        self.max_refit_period = checks.integer("max_refit_period", longest, self.refit_period)
-        self.refit_sweeps = checks.integer("refit_sweeps", sweeps, 1, limits.REFIT_SWEEPS)
-        self.forgetting_factor = checks.fraction("forgetting_factor", forgetting_factor)
-        if self.value_scale and self.noise_variance:
-            self.noise_variance = max(self.noise_variance, _LEAST_NOISE * self.value_scale**2)
-        if is_scaled and (thompson_targets or forgetting_factor):
+        self.prior_variance = checked(checks.positive, "prior_variance")
+        self.optimism = checked(checks.number, "optimism")
+        self.advantage_learning = checked(checks.fraction, "advantage_learning")
+        self.thompson_targets = checked(checks.boolean, "thompson_targets")
+        self.forgetting_factor = checked(checks.fraction, "forgetting_factor")
+        self.target_update_tau = checked(checks.fraction, "target_update_tau")
+        self.target_update_period = checked(checks.integer, "target_update_period")
+        self.refit_items = checked(checks.integer, "refit_items")
+        self.refit_sweeps = checked(checks.integer, "refit_sweeps", 1, limits.REFIT_SWEEPS)
+        self.refit_period = checked(checks.integer, "refit_period")
+        self.max_refit_period = 2**31 if self.is_auto else self.refit_period
+        if own["max_refit_period"] is not None:
+            self.max_refit_period = checked(checks.integer, "max_refit_period", self.refit_period)
+        if is_scaled and (self.thompson_targets or self.forgetting_factor):
             raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
-        if not is_scaled and advantage_learning:
-            raise ValueError("advantage_learning needs value_scale.")
-        if not is_scaled and max_refit_period is not None:
-            raise ValueError("max_refit_period needs value_scale.")
+        for name in ("advantage_learning", "max_refit_period"):
+            if own[name] and not is_scaled:
+                raise ValueError(f"{name} needs value_scale.")
 
 
 class Layout:
@@ -98,9 +109,22 @@ class Layout:
                 raise ValueError(
                     f"The action mask must have shape [{actions}], but has {mask.shape}."
                 )
-        self.shape = actions, _num_features(features, input_spec) + bool(use_bias)
-        self.target_features = common.maybe_copy_target_network_with_checks(
-            features, target_features, "TargetFeatures", input_spec
+        self._input_spec = input_spec
+        self.shape = actions, self.size_of(features)
+        self.target_features = self.copy_of(features, target_features)
+
+    def size_of(self, features: network.Network) -> int:
+        """Returns the number of a head's weights on that network."""
+        return _num_features(features, self._input_spec) + bool(self.use_bias)
+
+    def copy_of(
+        self, features: network.Network, given: network.Network | None = None
+    ) -> network.Network:
+        """Returns a network like `features`, with other weights: the `given` one, or a new one."""
+        if given is not None:
+            given.create_variables(self._input_spec)
+        return common.maybe_copy_target_network_with_checks(
+            features, given, "TargetFeatures", self._input_spec
         )
 
 

@@ -182,7 +182,7 @@ def bdqn_agent(
     shared: Shared,
     *,
     exploration: rules.Exploration | None = None,
-    value_scale: float | None = None,
+    value_scale: float | str | None = None,
     observation_and_action_constraint_splitter: types.Splitter | None = None,
 ) -> TFAgent:
     """Makes a `BdqnAgent` on a feature network.
@@ -191,7 +191,8 @@ def bdqn_agent(
         shared: The arguments of every factory.
         exploration: The rule for collecting. The default is Thompson sampling, which with
             `value_scale` draws again in loops.
-        value_scale: The rough size of the best discounted return. See `BdqnAgent`.
+        value_scale: "auto" for a new task, which also gives the network of `value_agent`, beside
+            random features. `BdqnAgent` describes the other choices.
         observation_and_action_constraint_splitter: As for `dqn_agent`.
 
     Raises:
@@ -199,14 +200,22 @@ def bdqn_agent(
     """
     _count_actions("BDQN", shared.action_spec)
     splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, BdqnAgent)
-    has_scale = value_scale is not None or gin.get_bindings(BdqnAgent, False).get("value_scale")
     scale = {} if value_scale is None else {"value_scale": value_scale}
+    value_scale = options.bound_on("value_scale", BdqnAgent) if value_scale is None else value_scale
     in_loops = {"resample_in_loops": True} if scale else {}
     rule = rules.ThompsonSampling(**in_loops) if exploration is None else exploration
     if isinstance(rule, rules.Exploration):  # Other runs of the experiment must not share it.
         rule = copy.deepcopy(rule) if rule.variables else copy.copy(rule)
+    if value_scale == "auto":  # Each gets a normalizer, since the policies' must stand still.
+        features = {
+            name: shared.observations(splitter, layer_norm=True).torso_beside_random_features()
+            for name in ("feature_network", "target_feature_network")
+        }
+    else:
+        observations = shared.observations(splitter, is_fixed=value_scale is not None)
+        features = {"feature_network": observations.feature_network()}
     return BdqnAgent(
-        feature_network=shared.observations(splitter, bool(has_scale)).feature_network(),
+        **features,
         n_step_update=shared.n_step,
         optimizer=shared.new_optimizer(),
         exploration=rule,

@@ -12,6 +12,7 @@ from tf_agents.utils.tensor_normalizer import StreamingTensorNormalizer
 from typing_extensions import Self
 
 from per_tfagents._compat import graphs
+from per_tfagents.agents.bdqn.agent import BdqnAgent
 
 _CLIP = 10.0
 _UNVARIED = 2e-8  # The moments start from a count of 1e-8 at 0, which a constant differs from.
@@ -124,5 +125,6 @@ class Normalizer(tf.Module):
 
 
 def find(agent: TFAgent) -> Normalizer | None:
-    """Returns the normalizer in an agent's networks, if there is one."""
-    return next((module for module in agent.submodules if isinstance(module, Normalizer)), None)
+    """Returns the normalizer in an agent's networks. A BDQN's policies hold a copy of it."""
+    modules = (agent.feature_network if isinstance(agent, BdqnAgent) else agent).submodules
+    return next((module for module in modules if isinstance(module, Normalizer)), None)

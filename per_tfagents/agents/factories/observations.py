@@ -17,7 +17,7 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
-from per_tfagents.agents.bdqn.fourier import MlpFourierFeatures
+from per_tfagents.agents.bdqn.fourier import Beside, MlpFourierFeatures, RandomFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
 from per_tfagents.agents.factories.networks import Chain
 from per_tfagents.agents.factories.normalizer import Normalizer
@@ -63,6 +63,11 @@ def _has_channels_first(spec: types.TensorSpec) -> bool:
     return spec.shape.rank == 3 and spec.shape[0] <= _MOST_LEADING_CHANNELS < spec.shape[2]
 
 
+def _channels_last(spec: types.TensorSpec, images: tf.Tensor) -> tf.Tensor:
+    images = tf.transpose(images, [0, 2, 3, 1]) if _has_channels_first(spec) else images
+    return tf.reshape(images, [-1, *(image_shape(spec) or ())])
+
+
 def _is_one_of(features: Features | None, classes: tuple[type, ...]) -> bool:
     while isinstance(features, functools.partial):
         features = features.func
@@ -88,8 +93,8 @@ class _ImageFeatures(network.Network):
         layer_norm: bool,
     ) -> None:
         super().__init__(tf.TensorSpec(input_tensor_spec.shape), name="ImageFeatures")
-        self._shape = shape = image_shape(input_tensor_spec) or ()
-        self._transposed = _has_channels_first(input_tensor_spec)
+        shape = image_shape(input_tensor_spec) or ()
+        self._arrange = functools.partial(_channels_last, input_tensor_spec)
         self._scale = 1.0
         if features is None:
             is_large = min(shape[:2]) >= _LEAST_NATURE_SIDE
@@ -100,9 +105,7 @@ class _ImageFeatures(network.Network):
 
     def call(self, images: tf.Tensor, **kwargs: Any) -> tuple[tf.Tensor, tuple[()]]:
         """Returns the features of a batch of images."""
-        images *= self._scale
-        images = tf.transpose(images, [0, 2, 3, 1]) if self._transposed else images
-        return self._network(tf.reshape(images, [-1, *self._shape]))[0], ()
+        return self._network(self._arrange(images * self._scale))[0], ()
 
 
 def _expected_brightest(features: Features | None) -> float:
@@ -124,6 +127,7 @@ class Encoder(network.Network):
         normalizer: Scales the leaves that it is for, or is None.
         brightest: What a normalized image is multiplied by.
         flatten: Whether all leaves are joined into one vector. Otherwise the nest stays.
+        name: The network's name.
     """
 
     def __init__(
@@ -134,8 +138,9 @@ class Encoder(network.Network):
         normalizer: Normalizer | None,
         brightest: float,
         flatten: bool,
+        name: str = "Encoder",
     ) -> None:
-        super().__init__(input_tensor_spec, name="Encoder")
+        super().__init__(input_tensor_spec, name=name)
         self._one_hot = one_hot
         self._normalizer = normalizer
         self._brightest = brightest
@@ -216,7 +221,7 @@ class Observations:
         normalize = _normalizing.get() if normalize is None else normalize
         if is_fixed and normalize:
             raise ValueError(
-                "With value_scale, the features must not change between refits, as they would "
+                "With a number as value_scale, the features must not change between refits, as they would "
                 "under normalize_observations. MlpFourierFeatures scales its own inputs."
             )
         if is_fixed and rescale and features is None and not has_images:
@@ -266,6 +271,18 @@ class Observations:
         if self._image_network and not tf.nest.is_nested(self.input_spec):
             return self._encoder(self.input_spec, flatten=True)
         return self.feature_network()
+
+    def torso_beside_random_features(self) -> network.Network:
+        """Returns a BDQN's features. `MlpFourierFeatures` has random ones already."""
+        if _is_one_of(self._features, (MlpFourierFeatures,)):
+            return self.torso()
+        leaves = tf.nest.flatten(self.input_spec)
+        images = [image_shape(x) and functools.partial(_channels_last, x) for x in leaves]
+        encoder = functools.partial(
+            Encoder, one_hot=True, image_network=None, normalizer=None, brightest=1, flatten=False
+        )
+        random = functools.partial(RandomFeatures, images=images)
+        return Beside(self.input_spec, self.torso, lambda: Chain(self.input_spec, encoder, random))
 
     def before(self, head: Features, *, with_action: types.NestedTensorSpec = None) -> Any:
         """Returns a new network that feeds one vector to `head`, which has layers of its own.

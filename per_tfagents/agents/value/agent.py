@@ -196,15 +196,7 @@ class ValueAgent(TFAgent):
         self._update_target(1.0)
 
     def _update_target(self, share: types.Float) -> None:
-        for source, target in zip(self._network.weights(), self._target.weights(), strict=True):
-            if source is not target:  # The two share a normalizer.
-                mixed = source.dtype.is_floating and self._tau < 1
-                share = tf.cast(share, source.dtype if mixed else tf.float32)
-                target.assign(
-                    share * source + (1 - share) * target
-                    if mixed
-                    else tf.where(share > 0, source, target)
-                )
+        targets.follow(self._network.weights(), self._target.weights(), share, self._tau < 1)
 
     def _noise(self, use: int) -> Noise:
         """Returns the noise of this gradient step, for one of its three passes."""

@@ -25,6 +25,20 @@ def temperature(actions: int, discount: float) -> float:
     return max(min(_TEMPERATURE, most), _COLDEST)
 
 
+def follow(
+    sources: list[tf.Variable], lagged: list[tf.Variable], share: tf.Tensor, is_soft: bool
+) -> None:
+    """Moves a target network's variables by `share`, which is 0 or 1 unless `is_soft`."""
+    for source, target in zip(sources, lagged, strict=True):
+        if source is target:  # The two share a normalizer.
+            continue
+        if is_soft and source.dtype.is_floating:
+            weight = tf.cast(share, source.dtype)
+            target.assign(weight * source + (1 - weight) * target)
+        else:
+            target.assign(tf.where(share > 0, source, target))
+
+
 def legal(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """Returns the values, with those of illegal actions below all others."""
     return values if mask is None else tf.where(mask, values, _ILLEGAL)

@@ -64,12 +64,17 @@ _FOR_THE_RECIPE = {
 }
 
 
-def has_recipe(experiment: Experiment) -> bool:
-    """Returns whether the default recipe is for the experiment's agent."""
+def factory_of(experiment: Experiment) -> Any:
+    """Returns the experiment's agent factory, without any arguments that it was given."""
     factory: Any = experiment.agent
     while isinstance(factory, functools.partial):
         factory = factory.func
-    return factory in (None, factories.value_agent)
+    return factory
+
+
+def may_have_recipe(experiment: Experiment) -> bool:
+    """Returns whether the default recipe is for the experiment's agent, or for a mode of it."""
+    return factory_of(experiment) in (None, factories.value_agent, factories.bdqn_agent)
 
 
 def _filled_from_its_config(cls: _Class) -> _Class:
@@ -101,7 +106,7 @@ def _filled_from_its_config(cls: _Class) -> _Class:
         with config.active():
             fill(self, **config.objects(), bindings=statements, _origin=None)
         bound = {key.parameter for key in config.in_force if key.selector == selector}
-        for name in _FOR_THE_RECIPE - bound if has_recipe(self) else ():
+        for name in _FOR_THE_RECIPE - bound if may_have_recipe(self) else ():
             if kind := _OPEN.get(type(value := getattr(self, name))):
                 setattr(self, name, kind(value))
         vars(self)["_origin"] = config, {name: getattr(self, name) for name in fields}
@@ -130,8 +135,8 @@ class Experiment:
         seed: Seeds the environments, the networks and the in-graph buffer.
         name: Labels the run in reports. The default is the config's name, or the environment's.
         agent: A factory, such as `functools.partial(dqn_agent, learning_rate=3e-4)`. The default is
-            chosen from the spaces. With it, or with `value_agent`, a run also chooses the settings
-            of learning that you leave open, from the spaces and `steps`.
+            chosen from the spaces. With it, with `value_agent`, or with a BDQN that finds its own
+            scale, a run also chooses the settings that you leave open, from the spaces and `steps`.
         gamma: The discount factor, for both the agent and the buffer.
         n_step: The length of the targets, likewise.
         buffer: "in_graph", "reverb", or "auto". That is the in-graph buffer, unless the run is on

@@ -15,12 +15,17 @@ from absl import logging
 from tf_agents.specs import tensor_spec
 from tf_agents.typing import types
 
-from per_tfagents.agents import joint_actions
+from per_tfagents.agents import factories, joint_actions
 from per_tfagents.agents.factories import observations
 from per_tfagents.environments import spaces, suite_gymnasium
 from per_tfagents.experiments.config import bindings, objects
 from per_tfagents.experiments.config.bindings import Config, Source
-from per_tfagents.experiments.config.experiment import Experiment, from_config, has_recipe
+from per_tfagents.experiments.config.experiment import (
+    Experiment,
+    factory_of,
+    from_config,
+    may_have_recipe,
+)
 
 Settings = dict[str, Any]
 
@@ -31,7 +36,7 @@ _MOST_BYTES = 4 << 30  # Of the observations in a buffer.
 
 
 def completed(config: Config) -> tuple[Config, list[str]]:
-    """Fills in the recipe, if the config names no agent or `value_agent`.
+    """Fills in the recipe, if the config names no agent, `value_agent`, or a BDQN with "auto".
 
     Setting something of the stock DQN's names that one.
 
@@ -44,12 +49,15 @@ def completed(config: Config) -> tuple[Config, list[str]]:
     if factory is None and (named := [n for n in config.chosen() if n.startswith(_OF_DQN)]):
         logging.warning("As %s is set, the agent is dqn_agent and not the default.", min(named))
         return config + _bound({"Experiment.agent": "@dqn_agent"}), []
-    if not has_recipe(given):
+    is_bdqn = factory_of(given) is factories.bdqn_agent
+    if not may_have_recipe(given) or (is_bdqn and _value_scale(config, given) != "auto"):
         return config, []
     with config.active(), suite_gymnasium.load(given.env, seed=None, batch_size=1) as env:
         observation, action = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
     rates: Callable[[Experiment], Settings]
-    if factory is None and not joint_actions.are_discrete(action):
+    if is_bdqn:
+        name, pace, rates = "bdqn_agent", _bdqn_pace(given, observation), _bdqn_rates
+    elif factory is None and not joint_actions.are_discrete(action):
         name, pace, rates = "sac_agent", _sac_pace(given, observation, action), _sac_rates
     else:
         is_table = _suits_a_table(given, observation, action) and not _shapes_network(config, given)
@@ -123,6 +131,20 @@ def _value_rates(is_table: bool, is_motion: bool, run: Experiment) -> Settings:
         **_schedule("value_agent.epsilon", 1.0, 0.02, exploring),
         "value_agent.adam_epsilon": 1e-4,
     }
+
+
+def _value_scale(config: Config, given: Experiment) -> object:
+    bound = config.value("bdqn_agent.value_scale") or config.value("BdqnAgent.value_scale")
+    return getattr(given.agent, "keywords", {}).get("value_scale", bound)
+
+
+def _bdqn_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
+    return {k: v for k, v in _value_pace(given, observation).items() if k.startswith("Experiment.")}
+
+
+def _bdqn_rates(run: Experiment) -> Settings:
+    rate = _schedule("bdqn_agent.learning_rate", 1e-3, 1e-5, _updates(run))
+    return rate | {"bdqn_agent.adam_epsilon": 1e-4}
 
 
 def _suits_a_table(given: Experiment, observation: Any, action: types.NestedTensorSpec) -> bool:

@@ -67,7 +67,8 @@ def parse_list(text: str) -> tuple[str, list[Value]]:
 
 def _has_recipe(config: binding_lists.Config) -> bool:
     agent = config.value("Experiment.agent")
-    return agent is None or repr(agent).endswith("value_agent")
+    is_auto = "auto" in map(config.value, ("bdqn_agent.value_scale", "BdqnAgent.value_scale"))
+    return agent is None or repr(agent).endswith("value_agent") or is_auto
 
 
 def resolve(

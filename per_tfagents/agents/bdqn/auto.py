@@ -1,0 +1,173 @@
+"""The refit of a BDQN with `value_scale="auto"`, and the network that it starts from.
+
+Gradient steps train the network as they do a `ValueAgent`'s: in the rewards' unit, towards
+Munchausen targets from a lagged copy. Its values are the prior mean of the optimistic refit, so the
+regression learns only what the network has missed. Where the features can tell all states apart,
+that is everything, as in a table. Elsewhere a sample of the buffer knows less than the network, and
+corrects it only as far as it explains the network's errors.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.trajectories import Trajectory
+
+from per_tfagents._compat import graphs
+from per_tfagents.agents import rewards
+from per_tfagents.agents.bdqn import q_function, settings
+from per_tfagents.agents.bdqn.evidence import Regression
+from per_tfagents.agents.bdqn.fourier import Beside
+from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
+from per_tfagents.agents.bdqn.table import States, Windows
+from per_tfagents.agents.bdqn.targets import BellmanTargets, Transitions
+from per_tfagents.agents.value import targets
+from per_tfagents.agents.value.policies import split
+
+_GAIN = 10.0  # The length of a normalized layer's output, for which learning rates are chosen.
+_LONGEST_HORIZON = 1000
+_MOST_STATES = 32_000
+_STATES_AT_FIRST_PERIOD = 400
+_ITEMS_FOR_A_STATE = 10  # Reading this many takes about as long as fitting one state does.
+_SETTLED = 0.1  # Of the noise.
+_TABLE_SWEEPS = 4  # A table's sweeps are cheap and cannot diverge, so it gets this many times more.
+
+
+def found_scale(rewards: np.ndarray, discounts: np.ndarray, gamma: float) -> float:
+    """Returns twice the gains of an average episode and the costs of an endless one.
+
+    Optimism promises that much, or the largest reward if that is more. So it outweighs the costs of
+    a long path, and a small reward at every step, before anything better has been found.
+    """
+    gains, costs = (np.maximum(sign * rewards, 0).mean(dtype=np.float64) for sign in (1, -1))
+    ending = np.maximum([1 - discounts.mean(), 1 - gamma], 1 / _LONGEST_HORIZON)
+    return float(max(np.abs(rewards).max(), 2 * np.sum([gains, costs] / ending)))
+
+
+class _Network(q_function.UnitQFunction):
+    """The values that gradient steps train, in the rewards' unit."""
+
+    def values(self, features: tf.Tensor) -> tf.Tensor:
+        return _GAIN * super().values(features)
+
+    def weights(self) -> list[tf.Variable]:
+        return [*self.network.variables, self.mean]
+
+
+class _SoftTargets(BellmanTargets):
+    """Munchausen targets, for rewards in their unit."""
+
+    def __init__(self, lagged: _Network, layout: settings.Layout, unit: rewards.RewardUnit) -> None:
+        super().__init__(lagged, lagged, layout)
+        self._unit = unit
+
+    def __call__(self, batch: Transitions) -> tf.Tensor:
+        lagged, layout = self._target, self._layout
+        (first, allowed), (last, mask) = (
+            lagged.encode(step.observation) for step in (batch.start, batch.end)
+        )
+        tau = targets.temperature(lagged.num_actions, layout.gamma**layout.n_step)
+        values, taken = lagged.values(last), tf.one_hot(batch.action, lagged.num_actions)
+        policy, entropy = targets.soft(values, mask, tau)
+        ahead = tf.reduce_sum(policy * values, 1) + entropy
+        bonus = targets.munchausen_bonus(lagged.values(first), allowed, tau, taken)
+        reward = batch.reward / (abs(layout.reward_scale) * self._unit())
+        return tf.stop_gradient(reward + bonus + batch.discount * ahead)
+
+
+class AutoRefit(OptimisticRefit):
+    """Finds the value scale in each refit's rewards. It never falls, and is 1 before any."""
+
+    online: _Network
+
+    def __init__(self, layout: settings.Layout, model: settings.Model) -> None:
+        super().__init__(layout, model, 1.0)
+        self._whole, features = self.online, layout.features
+        # Gradient steps leave out the features that they cannot change.
+        learned = features.learned if isinstance(features, Beside) else features
+        shape = layout.shape[0], layout.size_of(learned)
+        self.online, self._lagged = (
+            _Network(each, layout.splitter, layout.use_bias, tf.zeros(shape), None, True)
+            for each in (learned, layout.copy_of(learned))
+        )
+        self.reward_unit = rewards.RewardUnit()
+        self.bellman = _SoftTargets(self._lagged, layout, self.reward_unit)
+        self.acting.scale = tf.Variable(1.0, False, name="value_scale")
+        self.acting.noise_std = tf.Variable(self.noise() ** 0.5, False, name="noise_std")
+        self._found = tf.Variable(0.0, False, dtype=tf.float64, name="found_scale")
+        self._items = tf.Variable(1, False, dtype=tf.int64, name="items")
+
+    @property
+    def items(self) -> int:
+        """As many as would hold the most distinct states, at the last refit's rate."""
+        states = int(graphs.read(self.distinct_states)) or self._layout.n_step + 1
+        return min(_MOST_STATES * int(graphs.read(self._items)) // states, self._model.refit_items)
+
+    def _work(self) -> float:
+        states, items = (int(graphs.read(each)) for each in (self.distinct_states, self._items))
+        features = self._layout.shape[1]
+        return (states + features + items / _ITEMS_FOR_A_STATE) / _STATES_AT_FIRST_PERIOD
+
+    def _fresh(self) -> q_function.QFunction:
+        return self._whole
+
+    def before_step(self, experience: Trajectory, step: tf.Variable) -> None:
+        """Takes in the rewards, and moves the lagged network if that is due."""
+        self.reward_unit.update(experience)
+        if self._whole.network is not self.online.network:  # The rest learns its inputs' ranges.
+            starts = tf.nest.map_structure(lambda leaf: leaf[:, 0], experience.observation)
+            self._whole.network.fixed(split(self._layout.splitter, starts)[0], training=True)
+        period, tau = self._model.target_update_period, self._model.target_update_tau
+        share = tf.where(step == 0, 1.0, tf.where(step % period == 0, tau, 0.0))
+        targets.follow(self.online.weights(), self._lagged.weights(), share, tau < 1)
+
+    def error_variables(self) -> list[tf.Variable]:
+        """Returns those of both networks, and of the unit."""
+        return [*self.online.weights(), *self._lagged.weights(), *self.reward_unit.variables]
+
+    def _in_units(self, states: States, windows: Windows) -> tuple[States, Windows, float]:
+        before = self.scale
+        steps = windows.rewards[windows.acts], windows.discounts[windows.acts]
+        found = before * found_scale(*steps, self._layout.gamma)
+        self._now_found = max(found, float(graphs.read(self._found)))
+        self._unit = self._now_found or before
+        ratio = before / self._unit
+        windows = windows._replace(rewards=windows.rewards * ratio)
+        # What was promised before any reward says nothing of the first one's size.
+        kept = ratio if graphs.read(self._found) else float(not found)
+        return states._replace(values=states.values * kept), windows, self._unit
+
+    def _network_weights(self) -> np.ndarray:
+        """Returns the weights that give the network's values on the whole features, [A, D]."""
+        own, weights = _GAIN * graphs.read(self.online.mean), np.zeros(self._layout.shape)
+        learned = own.shape[1] - self._layout.use_bias
+        weights[:, -1] = own[:, -1] * self._layout.use_bias
+        weights[:, :learned] = own[:, :learned] * (1 if own.shape == weights.shape else 2**0.5)
+        return weights.astype(np.float32)
+
+    def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
+        unit = abs(self._layout.reward_scale) * float(self.reward_unit()) / self._unit
+        prior = self._network_weights() * unit * bool(self._now_found)
+        predicted = states.features @ prior.T
+        at_rows = predicted[windows.states[:, 0], windows.actions[:, 0]]
+        backup = self._backup(regression, states, windows, np.array([unit, unit]))
+        is_table = len(predicted) <= prior.shape[1]
+        values = states.values.swapaxes(0, 1)
+        for sweep in range(self._model.refit_sweeps * (_TABLE_SWEEPS if is_table else 1)):
+            # These are the network's errors, and what optimism adds to the greedy targets.
+            regression.fit(np.diff(backup(*values), axis=0, prepend=at_rows[None]))
+            if not sweep and self._model.noise_variance is None:
+                regression.estimate_noise(value_square=1.0)
+            if not sweep and not is_table:
+                regression.shrink()
+            before, values = values, predicted + np.cumsum(regression.values, 0)
+            if np.abs(values - before).max() < _SETTLED * regression.noise_variance**0.5:
+                break
+        regression.values, regression.weights = values, prior + np.cumsum(regression.weights, 0)
+
+    def _finish(self, regression: Regression, states: States, windows: Windows) -> None:
+        super()._finish(regression, states, windows)
+        self._found.assign(self._now_found)
+        self._items.assign(len(windows.states))
+        self.acting.scale.assign(self._unit)
+        self.acting.noise_std.assign(self._unit * regression.noise_variance**0.5)
