@@ -1,4 +1,4 @@
-"""Three schemes that look at more than the error, each trained briefly on CartPole."""
+"""Four schemes that look at more than the error, each trained briefly on CartPole."""
 
 import functools
 import tempfile
@@ -32,6 +32,28 @@ class ReducibleLoss(per.Scheme):
         return tf.nn.relu(errors**2 - target_error**2) + 1e-5
 
 
+class Reliable(per.Scheme):
+    """Trusts an error less, the more error is left after it in an episode (Pleiss et al. 2026).
+
+    The paper sums the errors of the item's own episode. This sums each step's running mean error
+    over all episodes, which needs no sweep of the buffer.
+    """
+
+    alpha = 1.0
+    needs = ("episode_step",)
+
+    def __init__(self, longest_episode: int = 1000) -> None:
+        self.mean_errors = tf.Variable(tf.zeros(longest_episode, tf.float64), trainable=False)
+
+    def priorities(self, errors: tf.Tensor, episode_step: tf.Tensor) -> tf.Tensor:
+        count = self.mean_errors.shape[0]
+        steps = tf.minimum(tf.cast(episode_step, tf.int32), count - 1)
+        sums, visits = (tf.math.unsorted_segment_sum(x, steps, count) for x in (errors, errors**0))
+        self.mean_errors.assign_add((sums - visits * self.mean_errors) / (visits + 10))
+        so_far = tf.cumsum(self.mean_errors + 1e-12)
+        return (errors + 0.01) ** 0.4 * tf.gather(so_far / so_far[-1], steps) ** 0.2
+
+
 class Learnable(per.Scheme):
     """Measures each error in the deviations of the return that the agent expects.
 
@@ -47,7 +69,7 @@ class Learnable(per.Scheme):
 
 def main(_: list[str]) -> None:
     agent = functools.partial(per.value_agent, head="quantile")
-    for scheme in (Learnable(), ReducibleLoss(), Recency()):
+    for scheme in (Learnable(), ReducibleLoss(), Reliable(), Recency()):
         steps = 100 + 32 * _ITERATIONS.value
         experiment = per.Experiment(
             steps=steps, initial_steps=100, agent=agent, prioritization=scheme

@@ -32,7 +32,7 @@ with _start_up.importing(__version__):
     from per_tfagents.agents.value.agent import ValueAgent
     from per_tfagents.environments import suite_gymnasium
     from per_tfagents.environments.wrappers import GymnasiumWrapper
-    from per_tfagents.experiments.api import load_run, train
+    from per_tfagents.experiments.api import inspect_run, load_run, train
     from per_tfagents.experiments.config.experiment import Experiment, load_config
     from per_tfagents.experiments.goals import hindsight_for
     from per_tfagents.experiments.logged.reading import add_minari_dataset
@@ -103,6 +103,7 @@ __all__ = [
     "ddpg_agent",
     "dqn_agent",
     "hindsight_for",
+    "inspect_run",
     "load_config",
     "load_policy",
     "load_run",

@@ -130,6 +130,10 @@ def _report(args: Namespace) -> None:
     print(report.make(args.folders, args.output, args.table, *shown))
 
 
+def _inspect(args: Namespace) -> None:
+    print(api.inspect_run(args.folder, args.output))
+
+
 def _serve(args: Namespace) -> int:
     experiment = _experiment(args, args.root_dir)
     return _code(server.serve(experiment, args.root_dir, args.port, interface=args.interface))
@@ -174,6 +178,8 @@ def parse(argv: list[str]) -> Namespace:
     add("study", _study, "Train each combination on several seeds.", "root_dir!", *varied, *_CONFIG)
     report = add("report", _report, "Plot runs, and print a summary.", *shown)
     report.add_argument("folders", nargs="+", type=folder.path_of, help="Runs, or folders of them.")
+    inspect = add("inspect", _inspect, "Show what a run's buffer replays.", "output")
+    inspect.add_argument("folder", type=folder.path_of, help="A run.")
     add("serve", _serve, "Host a replay.", "root_dir!", "port", "interface", *_CONFIG)
     add("collect", _collect, "Act, and write to that replay.", *remote)
     add("learn", _train, "Train on that replay, and send the weights.", "root_dir", *remote)

@@ -90,6 +90,34 @@ class Walk(PyEnvironment):
         return make(np.full(1, self._steps), float(action))
 
 
+class Cue(gymnasium.Env):
+    """Shows one of two cues at the start, and pays 1 for naming it after `delay` blank steps."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def __init__(self, delay=3):
+        self._delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._cue, self._steps = int(self.np_random.integers(2)), 0
+        return self._cue, {}
+
+    def step(self, action):
+        self._steps += 1
+        over = self._steps > self._delay
+        return (
+            2 + (self._steps == self._delay),
+            float(over and action == self._cue),
+            over,
+            False,
+            {},
+        )
+
+
+gymnasium.register("Cue-v0", Cue)
+
+
 def play(env, policy, seed):
     """Returns the return of one episode of a Gymnasium environment."""
     observation, _ = env.reset(seed=seed)

@@ -75,6 +75,15 @@ def values_less_targets(agent: TFAgent, experience: Trajectory) -> list[tf.Tenso
     ]
 
 
+def q_values(agent: TFAgent, observations: types.NestedTensor) -> tf.Tensor:
+    """Returns the `[B, A]` values of a DQN or a C51 without a state, in the rewards' own units."""
+    split = agent._observation_and_action_constraint_splitter
+    values = agent._q_network(split(observations)[0] if split else observations)[0]
+    if isinstance(agent, CategoricalDqnAgent):
+        values = tf.reduce_sum(tf.nn.softmax(values) * agent._support, -1)
+    return values / agent._reward_scale_factor
+
+
 def order_critic_optimizer(agent: Td3Agent) -> None:
     """Builds the critics' optimizer, if it is new, with its variables in a fixed order.
 

@@ -16,7 +16,7 @@ from tf_agents.utils import common
 
 from per_tfagents._compat import stock_agents
 from per_tfagents.agents import gauges, weighting
-from per_tfagents.agents.adapter import AgentAdapter
+from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.replay.mixture.mixture import Replay
 
 
@@ -110,6 +110,10 @@ class CategoricalAdapter(AgentAdapter):
         if weighting.is_customized(agent):
             return super().td_errors(agent, experience)
         return loss(agent, experience).extra.td_error
+
+    def exported_functions(self, agent: CategoricalDqnAgent) -> dict[str, ExportedFunction]:
+        """Returns `q_values`."""
+        return {"q_values": functools.partial(stock_agents.q_values, agent)}
 
     def check(self, agent: CategoricalDqnAgent, replay: Replay) -> None:
         """Also refuses a recurrent agent, and a loss that is built on the stock, unweighted one."""

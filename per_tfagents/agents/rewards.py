@@ -21,6 +21,28 @@ def n_step_return(windows: Trajectory, gamma: float) -> tuple[tf.Tensor, tf.Tens
     return total, factor
 
 
+def n_step_returns(items: Trajectory, gamma: float, n_step: int) -> tuple[tf.Tensor, ...]:
+    """Does the same from each step of `[B, T]` sequences but the last.
+
+    A return has `n_step` rewards, or fewer where its episode or its sequence ends.
+
+    Returns:
+        The step whose value each is to add, the return, and that value's factor, each `[B, T - 1]`.
+    """
+    length = items.reward.shape[1]
+    acts = ~items.is_boundary() & (tf.range(length) < length - 1)
+    ends = tf.zeros_like(items.step_type[:, :-1]) + tf.range(length - 1)
+    total, factor = tf.zeros_like(items.reward[:, :-1]), tf.ones_like(items.discount[:, :-1])
+    for _ in range(n_step):
+        goes_on, reward, discount = (
+            tf.gather(each, ends, batch_dims=1) for each in (acts, items.reward, items.discount)
+        )
+        total += tf.where(goes_on, factor * reward, 0.0)
+        factor *= tf.where(goes_on, gamma * discount, 1.0)
+        ends += tf.cast(goes_on, tf.int32)
+    return ends, total, factor
+
+
 def as_one_step(windows: Trajectory, gamma: float) -> Trajectory:
     """Returns `[B, 2]` windows whose one-step targets are the n-step targets of `windows`."""
     total, factor = n_step_return(windows, gamma)

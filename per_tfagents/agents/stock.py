@@ -17,7 +17,7 @@ from tf_agents.trajectories import TimeStep, Trajectory
 
 from per_tfagents._compat import stock_agents
 from per_tfagents.agents import weighting
-from per_tfagents.agents.adapter import AgentAdapter
+from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.replay.mixture.mixture import Replay
 
 
@@ -37,6 +37,11 @@ class DqnAdapter(AgentAdapter):
             return {}
         lead = stock_agents.values_less_targets(agent, experience)[0]
         return {"target_error": tf.abs(self.td_errors(agent, experience) + lead)}
+
+    def exported_functions(self, agent: DqnAgent) -> dict[str, ExportedFunction]:
+        """Returns `q_values`, unless the agent is recurrent."""
+        values = functools.partial(stock_agents.q_values, agent)
+        return {"q_values": values} if agent.train_sequence_length else {}
 
 
 class ActorCriticAdapter(AgentAdapter):

@@ -132,6 +132,31 @@ def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = N
     return Run(resolved, root, agent, replay or why_not, metrics, evaluator, resources)
 
 
+def inspect_run(
+    root_dir: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    experiment: Experiment | None = None,
+) -> str:
+    """Shows what the buffer of a run's newest checkpoint replays. It changes nothing in the run.
+
+    Args:
+        root_dir: The folder of a run.
+        output: A .png, .svg or .pdf to draw into.
+        experiment: As for `load_run`.
+
+    Returns:
+        A summary, with the items of the highest priority.
+
+    Raises:
+        ValueError: As `load_run` does, or if the buffer is empty or the file has another suffix.
+        RuntimeError: If the run's buffer cannot be loaded here.
+    """
+    from per_tfagents.experiments.report import replayed  # Training does without its imports.
+
+    with load_run(root_dir, experiment) as run:
+        return replayed.make(run.replay, None if output is None else folder.path_of(output))
+
+
 def _why_no_buffer(role: str, experiment: Experiment) -> str:
     if role == "learn":
         return "a learner's items are on its servers."

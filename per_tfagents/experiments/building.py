@@ -22,10 +22,10 @@ from per_tfagents._compat import gin_state
 from per_tfagents._util import checks
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer, observations, options
-from per_tfagents.environments import interface, suite_gymnasium
+from per_tfagents.environments import interface, spaces, suite_gymnasium
 from per_tfagents.experiments import masks
 from per_tfagents.experiments.config import objects
-from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.config.experiment import Experiment, item_length, stride
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
@@ -54,10 +54,30 @@ def make_eval_env(
     return _load(experiment, None, episodes or experiment.eval_episodes, **more)
 
 
-def _load(experiment: Experiment, seed: int | None, batch_size: int, **more: Any) -> PyEnvironment:
+def _load(
+    experiment: Experiment, seed: int | None, batch_size: int, source: Any = None, **more: Any
+) -> PyEnvironment:
     if experiment.env_workers:
         more["workers"] = experiment.env_workers
-    return suite_gymnasium.load(experiment.env, seed=seed, batch_size=batch_size, **more)
+    source = experiment.env if source is None else source
+    return suite_gymnasium.load(source, seed=seed, batch_size=batch_size, **more)
+
+
+def require_same_spaces(agent: TFAgent, env: PyEnvironment) -> None:
+    """Raises `ValueError` unless the agent can act in `env`. The bounds of a `Box` may differ."""
+
+    def layout(spec: Any) -> str:
+        count = f" up to {spec.maximum}" if spaces.is_categorical(spec) else ""
+        return f"{spec.dtype.name}{list(spec.shape)}{count}"
+
+    ours = agent.time_step_spec.observation, agent.action_spec
+    theirs = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
+    ours, theirs = (tf.nest.map_structure(layout, each) for each in (ours, theirs))
+    if ours != theirs:
+        raise ValueError(
+            f"The environment has other spaces than the run's: its observation and action are "
+            f"{theirs}, and the run's are {ours}."
+        )
 
 
 def make_agent(experiment: Experiment, env: PyEnvironment, *, seeded: bool = True) -> TFAgent:
@@ -93,8 +113,23 @@ def make_agent(experiment: Experiment, env: PyEnvironment, *, seeded: bool = Tru
             "and discrete values are left out, and the observation is "
             f"{time_step_spec.observation}."
         )
+    _check_sequences(experiment, agent)
     agent.initialize()
     return agent
+
+
+def _check_sequences(experiment: Experiment, agent: TFAgent) -> None:
+    if experiment.sequence_length is None and not experiment.burn_in:
+        return
+    if agent.train_sequence_length is not None:
+        raise ValueError(
+            "Experiment.sequence_length and burn_in are for a recurrent agent, and this "
+            f"{type(agent).__name__} is none. Leave them out, or use the config r2d2."
+        )
+    if experiment.sequence_length is None:
+        raise ValueError("Experiment.burn_in needs Experiment.sequence_length too.")
+    if experiment.hindsight is not None:
+        raise ValueError("A memory of one goal cannot serve another: drop Experiment.hindsight.")
 
 
 def _argument(
@@ -139,7 +174,7 @@ def make_protected_replay(
 
 
 def _rows(experiment: Experiment) -> int:
-    return experiment.n_step + experiment.frame_stack
+    return item_length(experiment) - 1 + experiment.frame_stack
 
 
 def items_per_step(experiment: Experiment) -> int:
@@ -178,9 +213,11 @@ def _replay_arguments(experiment: Experiment) -> dict[str, Any]:
     scheme = experiment.prioritization or schemes.Proportional()
     if schemes.variables_of(scheme):  # Other runs of the experiment must not share its state.
         scheme = copy.deepcopy(scheme)
+    sequences = {"stride": stride(experiment), "burn_in": experiment.burn_in}
     return {
+        **({} if experiment.sequence_length is None else sequences),
         "capacity": experiment.capacity,
-        "sequence_length": experiment.n_step + 1,
+        "sequence_length": item_length(experiment),
         "prioritization": scheme,
         "beta": _beta(experiment),
         "gamma": experiment.gamma,

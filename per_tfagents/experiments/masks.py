@@ -54,16 +54,26 @@ def splitter(
     return split
 
 
+def _splitter_of(policy: Any) -> types.Splitter | None:
+    split = getattr(policy, "observation_and_action_constraint_splitter", None)
+    if split is None and isinstance(policy, GreedyPolicy):  # It does not pass its policy's on.
+        return _splitter_of(policy.wrapped_policy)
+    return split
+
+
+def of_legal_actions(policy: Any, values: Legality) -> Legality:
+    """Returns a function that gives `values`, with -inf where a policy's mask forbids an action."""
+    split: Any = _splitter_of(policy)
+    return lambda seen: tf.where(tf.cast(split(seen)[1], tf.bool), values(seen), float("-inf"))
+
+
 def legality(policy: Any) -> Legality | None:
     """Returns a function that says which observations allow any action, if the policy has masks.
 
     Args:
         policy: A `TFPolicy`, or an exported one.
     """
-    split = getattr(policy, "observation_and_action_constraint_splitter", None)
-    if split is None and isinstance(policy, GreedyPolicy):  # It does not pass its policy's on.
-        return legality(policy.wrapped_policy)
-    if split is None:
+    if (split := _splitter_of(policy)) is None:
         return getattr(policy, EXPORTED_NAME, None)
 
     def has_legal_action(observation: types.NestedTensor) -> tf.Tensor:

@@ -15,6 +15,7 @@ from tf_agents.typing import types
 from tf_agents.utils import nest_utils
 
 from per_tfagents._compat import graphs
+from per_tfagents.agents.bdqn.exploration import ActionStatistics
 from per_tfagents.environments import interface, spaces
 from per_tfagents.environments.interface import Interface
 from per_tfagents.experiments import building, folder, masks
@@ -26,7 +27,7 @@ from per_tfagents.experiments.run import Run
 
 
 class Policy:
-    """A greedy policy for one environment at a time. Get one from `load_policy`.
+    """A greedy policy, for an environment's own values. Get one from `load_policy`.
 
     Attributes:
         path: The folder of its SavedModel.
@@ -48,13 +49,13 @@ class Policy:
             is_legal = legality(serving.observation(tensors)) if legality else tf.constant([True])
             return serving(*tensors), is_legal
 
-        self._inputs = serving.inputs
+        self._serving = serving
         self._call = graphs.direct(act, *serving.inputs)
         self.reset()
 
     def reset(self) -> None:
         """Starts an episode, which matters to a policy that has a memory."""
-        self._state = tf.nest.flatten(self._export.policy.get_initial_state(tf.constant(1)))
+        self._states: dict[int, list[tf.Tensor]] = {}  # By the size of the batch.
         self._steps = 0
 
     def act(self, observation: Any) -> Any:
@@ -69,45 +70,109 @@ class Policy:
         Raises:
             ValueError: If the observation does not fit its space, or its mask allows no action.
         """
-        tensors = [graphs.tensor(array[None]) for array in self._arrays(observation)]
-        (actions, state), is_legal = self._call(*tensors, *self._state)
-        if not is_legal.numpy().all():
-            raise masks.no_legal_action(f"at step {self._steps:,} since reset()")
-        self._state, self._steps = state, self._steps + 1
-        values = [
-            int(action.numpy()[0]) if leaf.is_int else action.numpy()[0, ...]
-            for action, leaf in zip(actions, self._interface.action, strict=True)
-        ]
+        pairs = zip(self._act(self._tensors(observation, ())), self._interface.action, strict=True)
+        values = [int(action[0]) if leaf.is_int else action[0, ...] for action, leaf in pairs]
         return tf.nest.pack_sequence_as(self._spec.action, values)
 
-    def _arrays(self, observation: Any) -> list[np.ndarray]:
+    def act_batch(self, observations: Any) -> Any:
+        """Returns the greedy actions for a batch. With a memory, each row keeps its own.
+
+        Args:
+            observations: A list of observations, or one whose arrays have a further first axis, as
+                a vector environment gives them.
+
+        Returns:
+            An action whose arrays have that axis too.
+
+        Raises:
+            ValueError: As for `act`.
+        """
+        if isinstance(observations, list) and tf.nest.is_nested(self._spec.observation):
+            parts = zip(*(self._tensors(each, ()) for each in observations), strict=True)
+            tensors = [tf.concat(part, 0) for part in parts]
+        else:
+            tensors = self._tensors(observations, (-1,))
+        return tf.nest.pack_sequence_as(self._spec.action, self._act(tensors))
+
+    def q_values(self, observation: Any) -> np.ndarray:
+        """Returns each action's value in one observation, in the rewards' units.
+
+        An action that the mask forbids has -inf. The default agent's targets leave the values of
+        all but the best action too low, by design.
+
+        Args:
+            observation: As for `act`.
+
+        Raises:
+            ValueError: If the observation does not fit, or the policy has no such values.
+        """
+        who = "A policy of discrete actions has them, unless it is recurrent or from before 0.3."
+        return np.asarray(self._exported("q_values", who, observation))
+
+    def action_statistics(self, observation: Any) -> ActionStatistics:
+        """Returns a BDQN's `mean`, `std` and other statistics of each action, as arrays.
+
+        Args:
+            observation: As for `act`.
+
+        Raises:
+            ValueError: If the observation does not fit, or the policy is not a BDQN's.
+        """
+        found = self._exported("action_statistics", "Only a BDQN has them.", observation)
+        return ActionStatistics(**found)
+
+    def _exported(self, name: str, who: str, observation: Any) -> Any:
+        if not hasattr(self._export.policy, name):
+            raise ValueError(f"The policy in {self.path} has no {name}. {who}")
+        seen = self._serving.observation(tuple(self._tensors(observation, ())))
+        return tf.nest.map_structure(
+            lambda x: x.numpy()[0], getattr(self._export.policy, name)(seen)
+        )
+
+    def _act(self, tensors: list[tf.Tensor]) -> list[np.ndarray]:
+        if (size := len(tensors[0])) not in self._states:
+            first = self._export.policy.get_initial_state(tf.constant(size))
+            self._states[size] = tf.nest.flatten(first)
+        (actions, state), is_legal = self._call(*tensors, *self._states[size])
+        if not is_legal.numpy().all():
+            raise masks.no_legal_action(f"at step {self._steps:,} since reset()")
+        self._states[size], self._steps = state, self._steps + 1
+        return [action.numpy() for action in actions]
+
+    def _tensors(self, observation: Any, outer: tuple[int, ...]) -> list[tf.Tensor]:
+        """Returns the leaves with a batch axis, which they come with if `outer` is (-1,)."""
         spec = self._spec.observation
         try:
             values = nest_utils.flatten_up_to(spec, _without_text(observation), check_types=False)
         except (TypeError, ValueError) as error:
             shapes = tf.nest.map_structure(lambda leaf: tuple(leaf.shape), spec)
             raise ValueError(f"The observation must be laid out as {shapes}: {error}") from None
-        leaves = values, tf.nest.flatten(spec), self._interface.observation, self._inputs
-        arrays = []
+        leaves = values, tf.nest.flatten(spec), self._interface.observation, self._serving.inputs
+        outer = outer and (np.shape(values[0])[:1] or outer)
+        tensors = []
         for value, leaf_spec, leaf, named in zip(*leaves, strict=False):
             array = np.asarray(value, leaf.dtype)
-            if array.shape != tuple(leaf_spec.shape):
+            if array.shape != (*outer, *leaf_spec.shape):
+                takes = "act_batch takes a batch" if outer else "act takes one observation"
                 raise ValueError(
-                    f"act takes one observation, whose {named.name} has shape "
-                    f"{tuple(leaf_spec.shape)}, but got shape {array.shape}."
+                    f"{takes}, whose {named.name} has shape {(*outer, *leaf_spec.shape)}, but got "
+                    f"shape {array.shape}."
                 )
             if spaces.is_categorical(leaf_spec):
                 shifted = array - np.asarray(leaf.start)
                 if np.any(shifted < leaf_spec.minimum) or np.any(shifted > leaf_spec.maximum):
                     raise ValueError(f"The {named.name} {value!r} is outside its space.")
-            arrays.append(array)
-        return arrays
+            tensors.append(graphs.tensor(array if outer else array[None]))
+        return tensors
 
 
 def _without_text(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
-    return {key: _without_text(part) for key, part in value.items() if not isinstance(part, str)}
+    texts = {
+        k for k, part in value.items() if all(isinstance(x, str) for x in tf.nest.flatten(part))
+    }
+    return {key: _without_text(part) for key, part in value.items() if key not in texts}
 
 
 def load_policy(root_dir: str | os.PathLike[str] | Run) -> Policy:

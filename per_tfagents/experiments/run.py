@@ -13,6 +13,11 @@ from tf_agents.agents import TFAgent
 from typing_extensions import Self
 
 from per_tfagents._compat import gin_state, graphs
+from per_tfagents._util import checks
+from per_tfagents.agents import registry
+from per_tfagents.environments.suite_gymnasium import EnvironmentSource
+from per_tfagents.experiments import building
+from per_tfagents.experiments.config.experiment import eval_seed
 from per_tfagents.experiments.config.resolving import Resolved
 from per_tfagents.experiments.evaluation import Evaluator
 from per_tfagents.experiments.folder.metrics_file import Record
@@ -62,14 +67,39 @@ class Run:
         """The gradient steps taken so far."""
         return int(graphs.read(self.agent.train_step_counter))
 
-    def evaluate(self) -> float:
-        """Plays the evaluation's episodes with the agent as it is now. Nothing is recorded.
+    def evaluate(
+        self,
+        env: EnvironmentSource | None = None,
+        episodes: int | None = None,
+        seed: int | None = None,
+    ) -> float:
+        """Plays greedy episodes with the agent as it is now. Nothing is recorded.
+
+        Without arguments these are the episodes of the run's own evaluations.
+
+        Args:
+            env: Another environment with the same spaces, as `Experiment.env` takes it.
+            episodes: Replaces `Experiment.eval_episodes`.
+            seed: Replaces the seed of the episodes.
 
         Returns:
-            The greedy policy's mean return.
+            The mean return.
+
+        Raises:
+            ValueError: If the environment has other spaces.
         """
         with self._resolved.active():
-            return float(self._evaluator.returns().mean())
+            if env is None and episodes is None and seed is None:
+                return float(self._evaluator.returns().mean())
+            run = self.experiment
+            count = checks.integer("episodes", run.eval_episodes if episodes is None else episodes)
+            seed = eval_seed(run) if seed is None else checks.integer("seed", seed, 0)
+            with building.make_eval_env(run, count, source=env) as batch:
+                building.require_same_spaces(self.agent, batch)
+                policy = registry.adapter_for(self.agent).greedy_policy(self.agent)
+                return float(
+                    Evaluator(batch, policy, seed, run.eval_max_steps, count).returns().mean()
+                )
 
     def close(self) -> None:
         """Closes the environments and the buffer. The agent and the metrics stay usable."""

@@ -14,7 +14,7 @@ from tf_agents.typing import types
 from per_tfagents._compat.datasets import WithEagerIterator
 from per_tfagents._util import checks, limits, memory
 from per_tfagents.prioritization.state import Signals
-from per_tfagents.replay import updates
+from per_tfagents.replay import pieces, updates
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.items.item_format import ItemFormat
 from per_tfagents.replay.sample_info import Sample, SampleInfo
@@ -50,7 +50,8 @@ class Sampled:
     """What buffers and mixtures have in common. A subclass gives the rest."""
 
     item_format: ItemFormat
-    priority_state: Any  # It has `needs`.
+    priority_state: Any  # It has `needs` and `eta`.
+    _has_pieces = False  # Whether a batch's rows may be parts of one item.
 
     def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
         """Does what `Store.draws` does."""
@@ -88,7 +89,8 @@ class Sampled:
 
         Args:
             sample_batch_size: The number of items in an element. None gives no batch axis.
-            num_steps: None, or `sequence_length`. With None, one-step items have no time axis.
+            num_steps: With None, one-step items have no time axis. A divisor of `sequence_length`
+                gives pieces of items, whose errors are combined into their item's priority.
             num_parallel_calls: Ignored. One reader is faster, and its priorities are fresher.
             sequence_preprocess_fn: Is applied to each item's `[T, ...]` experience.
             single_deterministic_pass: Gives each item once, oldest first. It is only for the
@@ -99,11 +101,14 @@ class Sampled:
                 row of such a batch.
         """
         del num_parallel_calls
-        size, axes = self._size_and_axes(sample_batch_size, num_steps)
+        prepare = _shaper(Axes(), sequence_preprocess_fn)
         if single_deterministic_pass:
-            shape = _shaper(axes, sequence_preprocess_fn)
-            return self._read(size, None, 1).map(as_written(shape))
-        return self._endless(self.draws(size, uniform=False), axes, sequence_preprocess_fn)
+            checks.one_of("A single pass's num_steps", num_steps, (None, self.sequence_length))
+            size, axes = self._size_and_axes(sample_batch_size, num_steps)
+            return self._read(size, None, 1).map(as_written(_shaper(axes, sequence_preprocess_fn)))
+        draws, axes = self._asked_for(sample_batch_size, num_steps, False, prepare)
+        is_prepared = isinstance(draws, pieces.PieceDraws)
+        return self._endless(draws, axes, None if is_prepared else sequence_preprocess_fn)
 
     def as_uniform_dataset(
         self, sample_batch_size: int | None = None, num_steps: int | None = None
@@ -118,8 +123,7 @@ class Sampled:
             ValueError: If a Reverb buffer was made without `uniform_view`.
         """
         self.require_uniform_view("as_uniform_dataset")
-        size, axes = self._size_and_axes(sample_batch_size, num_steps)
-        return self._endless(self.draws(size, uniform=True), axes)
+        return self._endless(*self._asked_for(sample_batch_size, num_steps, uniform=True))
 
     @as_written
     def update_from_td_errors(
@@ -135,8 +139,8 @@ class Sampled:
 
         Args:
             keys: `info.key`, `[B]` or `[B, T]`. An evicted item's key changes nothing, and of
-                repeated keys the last wins.
-            td_errors: `[B]`, or `[B, steps]` for sequences.
+                repeated keys the last wins, unless the buffer has given out pieces of items.
+            td_errors: `[B]`, or `[B, steps]` for the last transitions of sequences.
             mask: Which errors are real: `info.mask`, or one of the shape of `td_errors`.
             info: That of the draw, for a scheme that `needs` its signals.
             signals: Any others that it needs, by name: `[B]` numbers, or the "experience".
@@ -148,6 +152,9 @@ class Sampled:
         tensors = updates.as_tensors(keys, "td_errors", td_errors, mask)
         needs = self.priority_state.needs
         needed = updates.signals_for(needs, tensors[1], mask, info, signals or {}) if needs else {}
+        if self._has_pieces:
+            keys, eta = updates.flat_keys(tensors[0]), self.priority_state.eta
+            tensors = [keys, *updates.over_pieces(keys, tensors[1], mask, eta)]
         self._update(tensors, False, needed)
 
     @as_written
@@ -178,14 +185,26 @@ class Sampled:
 
     def _size_and_axes(self, batch_size: int | None, num_steps: int | None) -> tuple[int, Axes]:
         """Returns what the stock buffers' two arguments ask for."""
-        length = self.sequence_length
-        if num_steps not in (None, length):
-            raise ValueError(
-                f"num_steps={num_steps} differs from the buffer's sequence_length="
-                f"{length}. An item has one priority, so it is drawn whole."
-            )
         size = 1 if batch_size is None else self.checked_batch_size("sample_batch_size", batch_size)
-        return size, Axes(batch_size is not None, num_steps is not None or length > 1)
+        return size, Axes(batch_size is not None, num_steps is not None or self.sequence_length > 1)
+
+    def _asked_for(
+        self, batch_size: int | None, num_steps: int | None, uniform: bool, *prepare: Any
+    ) -> tuple[Draws, Axes]:
+        """Returns draws of items, or of their pieces."""
+        (size, axes), length = self._size_and_axes(batch_size, num_steps), self.sequence_length
+        if num_steps in (None, length):
+            return self.draws(size, uniform), axes
+        steps = checks.integer("num_steps", num_steps)
+        if length % steps:
+            raise ValueError(
+                f"sequence_length={length} is not a multiple of num_steps={steps}, so an item "
+                "cannot be cut into such pieces."
+            )
+        self._has_pieces = True
+        items = self.draws(pieces.items_for(size, length // steps), uniform)
+        cut = size, steps, min(steps, 2), self.priority_state.eta
+        return pieces.PieceDraws(items, *cut, *prepare), axes
 
     def _endless(
         self, draws: Draws, axes: Axes, preprocess: Preprocess | None = None

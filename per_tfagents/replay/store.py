@@ -22,7 +22,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +32,9 @@ import tensorflow as tf
 from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.windows import Window
+
+# Items as arrays, and their "priority", "times_sampled", "age" and "episode_step", or else NaN.
+Surveyed = tuple[Any, dict[str, np.ndarray]]
 
 
 class Counts(NamedTuple):
@@ -133,6 +136,10 @@ class Store(abc.ABC):
         With `max_items` they are chosen uniformly, and have no lone time axis. Without, they are
         all items, oldest first, which a store may refuse with `ValueError`.
         """
+
+    @abc.abstractmethod
+    def survey(self) -> Iterator[Surveyed]:
+        """Yields all items in batches, for analysis. It may spoil the priorities."""
 
     @abc.abstractmethod
     def counts(self) -> Counts:

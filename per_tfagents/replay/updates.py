@@ -130,13 +130,26 @@ def item_errors(
     return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
 
 
+def over_pieces(
+    keys: tf.Tensor, errors: types.Tensor, mask: types.Tensor | None, eta: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Does what `item_errors` does, over all the rows that have the same key."""
+    errors, mask = _with_mask(_one_for_each_key("td_errors", errors, keys, (1, 2)), mask)
+    count = tf.shape(keys)[0]
+    mask = tf.equal(keys[:, None], keys)[:, :, None] & tf.reshape(mask, [count, -1])
+    mask = tf.reshape(mask, [count, -1])
+    errors = tf.broadcast_to(tf.reshape(errors, [-1]), tf.shape(mask))
+    return schemes.sequence_error(errors, mask, eta), tf.reduce_any(mask, 1)
+
+
 def _with_mask(errors: tf.Tensor, mask: types.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the errors, and a mask of their shape."""
     mask = tf.ones_like(errors, tf.bool) if mask is None else tf.cast(mask, tf.bool)
     if errors.shape.rank == 1 and mask.shape.rank == 2:
         mask = tf.reduce_any(mask, 1)
-    elif mask.shape.rank == 2 and errors.shape[1] == (mask.shape[1] or 0) - 1:
-        mask = mask[:, 1:]  # `info.mask` is by step; a transition is real if its end is.
+    elif mask.shape.rank == 2 and 0 < (errors.shape[1] or 0) < (mask.shape[1] or 0):
+        # `info.mask` is by step; a transition is real if its end is. A burn-in may be left out.
+        mask = mask[:, -errors.shape[1] :]
     if not mask.shape.is_compatible_with(errors.shape):
         raise ValueError(
             f"For each item, mask has shape {mask.shape[1:]}, but td_errors has shape "

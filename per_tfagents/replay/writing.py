@@ -105,9 +105,10 @@ class Writers:
             leaves = item_format.fields.tensors(batch, (None,))
         if graph_writer is not None:
             graph_writer.check_num_envs(leaves[0].shape[0])
-        # Only Python can find from the data along which axis frames are stacked.
-        axes_known = len(item_format.stacks.writable) == 1 or graphs.in_xla()
-        if graph_writer is not None and item_format.episodic and axes_known:
+        # Only Python can find along which axis frames are stacked, and keep states for their items.
+        fits_a_graph = len(item_format.stacks.writable) == 1 or graphs.in_xla()
+        fits_a_graph = fits_a_graph and item_format.episodic and not item_format.state_bytes
+        if graph_writer is not None and fits_a_graph:
             graph_writer.add_steps([*map(graphs.tensor, leaves)] if eager else leaves)
         elif eager:
             self._record_batch(*leaves)

@@ -61,7 +61,7 @@ def oracle(agent, items, head, munchausen, double):
     unit, support = (sizes**2).sum() / sizes.sum(), np.linspace(-2, 2, 5)
 
     def distributions(network, item, step):
-        outputs = np.float64(network(items.observation["x"][item, step][None])[0])
+        outputs = np.float64(network(network.features(items.observation["x"][item, step][None]))[0])
         if head == "categorical":
             return np.tile(support, (ACTIONS, 1)), special.softmax(outputs, 1)
         return outputs, np.full(outputs.shape, 1 / outputs.shape[1])

@@ -126,6 +126,18 @@ def test_a_cluster_outlives_a_killed_actor_a_server_restart_and_a_stopped_learne
     assert cluster.metrics()[-1]["train_steps"] >= 0.25 * 2000
 
 
+def test_two_actors_that_explore_at_different_rates_solve_a_task_that_needs_memory(tmp_path):
+    settings = "sequence_length=2", "burn_in=2", "eval_episodes=50", "initial_steps=200"
+    flags = ["--gin_file=r2d2", "--env=tests.tasks:Cue-v0", "--steps=4000"]
+    with Cluster(tmp_path, *flags, *(f"--gin_param=Experiment.{x}" for x in settings)) as cluster:
+        processes = [cluster.serve(), cluster.learn()]
+        for seed, rate in enumerate((0.4, 0.05)):
+            processes.append(cluster.collect(seed, f"--gin_param=value_agent.epsilon={rate}"))
+        for process in processes[1:]:
+            assert process.wait() == 0, process.output
+    assert cluster.metrics()[-1]["eval_return"] == 1
+
+
 def test_the_default_learns_with_hindsight_on_a_cluster(tmp_path):
     settings = "hindsight=@Hindsight()", "actor_priorities=True", "eval_episodes=50"
     flags = [f"--gin_param=Experiment.{setting}" for setting in settings]

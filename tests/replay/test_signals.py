@@ -7,7 +7,19 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
-from tests.episodes import ITEM_SPEC, SPEC, add_ids, contents, episode, ids_of, priorities, stack
+from examples import signal_schemes
+from tests.episodes import (
+    ITEM_SPEC,
+    SPEC,
+    add_ids,
+    assert_frequencies,
+    contents,
+    draw,
+    episode,
+    ids_of,
+    priorities,
+    stack,
+)
 from tests.training import agent_zoo as zoo
 
 
@@ -128,7 +140,9 @@ def test_the_uncertainty_is_the_agents_own_deviation(name):
     items = zoo.windows(zoo.data(name), range(4))
     seen, taken = items.observation[:, 0], (range(4), items.action[:, 0].numpy())
     spread = (
-        np.std(agent._network(seen), 2) if name == "value" else agent.action_statistics(seen).std
+        np.std(agent._network(agent._network.features(seen)), 2)
+        if name == "value"
+        else agent.action_statistics(seen).std
     )
     found = per.adapter_for(agent).signals(agent, items)["uncertainty"]
     np.testing.assert_allclose(found, np.asarray(spread)[taken], rtol=1e-4)
@@ -191,3 +205,31 @@ def test_what_cannot_be_given_is_refused_before_training(in_graph_buffer, tmp_pa
 def test_the_column_layout_has_no_ages(reverb_buffer):
     with pytest.raises(ValueError, match="only the packed layout"):
         reverb_buffer(layout="columns", prioritization=showing("age"))
+
+
+def laws(errors, signal):
+    """The priorities that each example should give to the errors, in NumPy."""
+    means = np.bincount(np.int64(signal), errors) / (np.bincount(np.int64(signal)) + 10)
+    return {
+        "Recency": np.maximum(1 - signal / 50_000, 0.1),
+        "ReducibleLoss": np.maximum(errors**2 - signal**2, 0) + 1e-5,
+        "Learnable": np.log(1 + errors**2 / (signal + 0.1) ** 2) + 0.01,
+        "Reliable": (errors + 0.01) ** 0.4
+        * (means.cumsum() / means.sum())[np.int64(signal)] ** 0.2,
+    }
+
+
+@pytest.mark.parametrize("name", ["Recency", "ReducibleLoss", "Learnable", "Reliable"])
+def test_an_example_schemes_draws_follow_its_law(in_graph_buffer, name):
+    scheme = getattr(signal_schemes, name)()
+    replay = in_graph_buffer(ITEM_SPEC, prioritization=scheme, stratified=False)
+    add_ids(replay, range(5))
+    errors, signal = np.array([3.0, 0.5, 2.0, 4.0, 1.0]), np.array([0.0, 1, 1, 2, 3])
+    signal *= 20_000 if name == "Recency" else 1
+    replay.update_from_td_errors(
+        contents(replay)[1].key, -errors, signals={scheme.needs[0]: signal}
+    )
+    expected = laws(errors, signal)[name]
+    experience, info = draw(replay, batches=8)
+    np.testing.assert_allclose(info.priority, expected[ids_of(experience)], rtol=1e-6)
+    assert_frequencies(ids_of(experience), expected**scheme.alpha)

@@ -31,8 +31,8 @@ class Cluster(contextlib.ExitStack):
         root = self._root / f"server_{shard}"
         return self._start("serve", f"--root_dir={root}", f"--port={self._ports[shard]}")
 
-    def collect(self, seed: int) -> Process:
-        return self._start("collect", self._addresses, f"--seed={seed}")
+    def collect(self, seed: int, *flags: str) -> Process:
+        return self._start("collect", self._addresses, f"--seed={seed}", *flags)
 
     def learn(self) -> Process:
         return self._start("learn", self._addresses, f"--root_dir={self._root}/learner")

@@ -39,9 +39,10 @@ class BdqnAdapter(AgentAdapter):
         return agent.policy
 
     def exported_functions(self, agent: BdqnAgent) -> dict[str, ExportedFunction]:
-        """Returns `action_statistics`, with a dictionary as its result."""
+        """Returns `q_values`, and `action_statistics` with a dictionary as its result."""
         return {
-            "action_statistics": lambda observation: agent.action_statistics(observation)._asdict()
+            "q_values": lambda observation: agent.action_statistics(observation).mean,
+            "action_statistics": lambda observation: agent.action_statistics(observation)._asdict(),
         }
 
     def error_variables(self, agent: BdqnAgent) -> list[tf.Variable]:

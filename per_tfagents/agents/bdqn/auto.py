@@ -79,6 +79,7 @@ class AutoRefit(OptimisticRefit):
     """Finds the value scale in each refit's rewards. It never falls, and is 1 before any."""
 
     online: _Network
+    reward_unit: rewards.RewardUnit
 
     def __init__(self, layout: settings.Layout, model: settings.Model) -> None:
         super().__init__(layout, model, 1.0)
@@ -164,6 +165,8 @@ class AutoRefit(OptimisticRefit):
             if np.abs(values - before).max() < _SETTLED * regression.noise_variance**0.5:
                 break
         regression.values, regression.weights = values, prior + np.cumsum(regression.weights, 0)
+        if not is_table:
+            regression.weights[0] = prior
 
     def _finish(self, regression: Regression, states: States, windows: Windows) -> None:
         super()._finish(regression, states, windows)

@@ -187,7 +187,9 @@ class InformationDirected(Exploration):
             lowest = tf.reduce_min(upper, axis=-1, keepdims=True)
             upper = tf.where(belief.mask, upper, lowest)
         regret = tf.reduce_max(upper, axis=-1, keepdims=True) - (belief.mean - self._n_stds * std)
-        gain = tf.math.log1p(tf.square(std / (self._rho * belief.noise_std))) + _MIN_INFORMATION_GAIN
+        gain = (
+            tf.math.log1p(tf.square(std / (self._rho * belief.noise_std))) + _MIN_INFORMATION_GAIN
+        )
         return ActionStatistics(belief.mean, std, regret, gain, tf.square(regret) / gain)
 
     def scores(

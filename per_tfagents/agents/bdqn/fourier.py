@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-
 from typing import Any
 
 import gin
@@ -119,7 +118,7 @@ class RandomFeatures(network.Network):
     """Features that are never trained, and so keep new states apart from known ones.
 
     Those of a vector are Fourier features. Those of an image are linear as far as its pixels go, so
-    that noise in some pixels takes up as many directions, and leaves the others to tell what is new.
+    that noise in some pixels takes up as many directions, and the others tell what is new.
 
     Args:
         input_tensor_spec: The observation spec, with discrete values already one-hot.

@@ -20,6 +20,11 @@ def layer_norm(rows: tf.Tensor) -> tf.Tensor:
     return centred * tf.math.rsqrt(tf.reduce_mean(centred * centred, -1, keepdims=True) + 1e-6)
 
 
+def dueling(values: tf.Tensor, advantages: tf.Tensor, action_axis: int) -> tf.Tensor:
+    """Returns Q(s, a) = V(s) + A(s, a) - mean_b A(s, b) (Wang et al. 2016)."""
+    return values + advantages - tf.reduce_mean(advantages, action_axis, keepdims=True)
+
+
 class _NormalizedDense(tf.keras.layers.Dense):
     """A `Dense` layer that is normalized before its activation.
 

@@ -30,7 +30,12 @@ from tf_agents.utils import common
 from per_tfagents._compat import graphs
 from per_tfagents.agents.bdqn import settings
 from per_tfagents.agents.bdqn.evidence import Regression
-from per_tfagents.agents.bdqn.q_function import LARGEST_VALUE, FittedQFunction, QFunction, UnitQFunction
+from per_tfagents.agents.bdqn.q_function import (
+    LARGEST_VALUE,
+    FittedQFunction,
+    QFunction,
+    UnitQFunction,
+)
 from per_tfagents.agents.bdqn.refit import Refit
 from per_tfagents.agents.bdqn.table import States, Windows
 from per_tfagents.agents.bdqn.targets import BellmanTargets
@@ -88,7 +93,9 @@ class OptimisticRefit(Refit):
         # A regression with little noise has large weights that cancel, under which gradient steps
         # go astray. So the features are trained under a head of their own.
         head = tf.zeros(layout.shape)
-        self.online = UnitQFunction(layout.features, *shared, head, None if model.is_auto else prior, True)
+        self.online = UnitQFunction(
+            layout.features, *shared, head, None if model.is_auto else prior, True
+        )
         self.target = self.acting = FittedQFunction(
             layout.target_features, *shared, layout.shape, prior, value_scale
         )

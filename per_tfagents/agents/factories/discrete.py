@@ -44,6 +44,7 @@ def value_agent(
     munchausen: bool = True,
     double: bool | None = None,
     layer_norm: bool = True,
+    recurrent: bool = False,
     fc_layer_params: Sequence[int] = (),
     epsilon: options.Rate = 0.05,
     observation_and_action_constraint_splitter: types.Splitter | None = None,
@@ -58,6 +59,7 @@ def value_agent(
         munchausen: Whether the targets are Munchausen's.
         double: Whether they are Double DQN's. By default they are unless `munchausen`.
         layer_norm: Whether each dense layer is normalized, but for those of your own `features`.
+        recurrent: Whether an LSTM follows the features, for a task that needs memory.
         fc_layer_params: The sizes of hidden layers between the features and the head.
         epsilon: The share of random actions while collecting, or a `LinearSchedule`.
         observation_and_action_constraint_splitter: As for `dqn_agent`.
@@ -75,6 +77,7 @@ def value_agent(
         munchausen=munchausen,
         double=double,
         layer_norm=layer_norm,
+        recurrent=recurrent,
         fc_layer_params=fc_layer_params,
         n_step_update=shared.n_step,
         epsilon_greedy=epsilon,

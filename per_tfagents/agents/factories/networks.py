@@ -11,6 +11,8 @@ from tf_agents.networks.categorical_q_network import CategoricalQNetwork
 from tf_agents.specs import BoundedTensorSpec
 from tf_agents.typing import types
 
+from per_tfagents.agents.bdqn.networks import dueling
+
 MakeNetwork = Callable[[types.NestedTensorSpec], network.Network]
 
 
@@ -62,11 +64,6 @@ class Chain(network.Network):
         return self._second(
             between, step_type=step_type, network_state=network_state, training=training
         )
-
-
-def dueling(values: tf.Tensor, advantages: tf.Tensor, action_axis: int) -> tf.Tensor:
-    """Returns Q(s, a) = V(s) + A(s, a) - mean_b A(s, b) (Wang et al. 2016)."""
-    return values + advantages - tf.reduce_mean(advantages, action_axis, keepdims=True)
 
 
 class DuelingHead(tf.keras.layers.Layer):

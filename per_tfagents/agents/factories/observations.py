@@ -63,7 +63,8 @@ def _has_channels_first(spec: types.TensorSpec) -> bool:
     return spec.shape.rank == 3 and spec.shape[0] <= _MOST_LEADING_CHANNELS < spec.shape[2]
 
 
-def _channels_last(spec: types.TensorSpec, images: tf.Tensor) -> tf.Tensor:
+def channels_last(spec: types.TensorSpec, images: tf.Tensor) -> tf.Tensor:
+    """Returns a batch of images as `[B, height, width, channels]`."""
     images = tf.transpose(images, [0, 2, 3, 1]) if _has_channels_first(spec) else images
     return tf.reshape(images, [-1, *(image_shape(spec) or ())])
 
@@ -94,7 +95,7 @@ class _ImageFeatures(network.Network):
     ) -> None:
         super().__init__(tf.TensorSpec(input_tensor_spec.shape), name="ImageFeatures")
         shape = image_shape(input_tensor_spec) or ()
-        self._arrange = functools.partial(_channels_last, input_tensor_spec)
+        self._arrange = functools.partial(channels_last, input_tensor_spec)
         self._scale = 1.0
         if features is None:
             is_large = min(shape[:2]) >= _LEAST_NATURE_SIDE
@@ -221,8 +222,8 @@ class Observations:
         normalize = _normalizing.get() if normalize is None else normalize
         if is_fixed and normalize:
             raise ValueError(
-                "With a number as value_scale, the features must not change between refits, as they would "
-                "under normalize_observations. MlpFourierFeatures scales its own inputs."
+                "With a number as value_scale, the features must not change between refits, as "
+                "they would under normalize_observations. Set value_scale='auto'."
             )
         if is_fixed and rescale and features is None and not has_images:
             features = MlpFourierFeatures
@@ -277,7 +278,7 @@ class Observations:
         if _is_one_of(self._features, (MlpFourierFeatures,)):
             return self.torso()
         leaves = tf.nest.flatten(self.input_spec)
-        images = [image_shape(x) and functools.partial(_channels_last, x) for x in leaves]
+        images = [image_shape(x) and functools.partial(channels_last, x) for x in leaves]
         encoder = functools.partial(
             Encoder, one_hot=True, image_network=None, normalizer=None, brightest=1, flatten=False
         )

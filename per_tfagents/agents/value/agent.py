@@ -18,10 +18,11 @@ from tf_agents.utils import common
 
 from per_tfagents._util import checks, limits
 from per_tfagents.agents import gauges, rewards, weighting
-from per_tfagents.agents.adapter import AgentAdapter
+from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn import randomness
 from per_tfagents.agents.joint_actions import JointActions
-from per_tfagents.agents.value import heads, policies, targets
+from per_tfagents.agents.value import batches, heads, policies, targets
+from per_tfagents.agents.value.batches import END, START
 from per_tfagents.agents.value.network import Noise, QNetwork
 from per_tfagents.prioritization import schedules
 
@@ -53,6 +54,11 @@ class ValueAgent(TFAgent):
         layer_norm: Whether those hidden layers are normalized before their ReLU.
         use_bias: Whether the layers after the torso have biases. Without them, and on one-hot
             features, the values are a table.
+        recurrent: Whether an LSTM follows the torso, as in R2D2 (Kapturowski et al. 2019). The
+            agent then trains on sequences of any length, and has an error for each transition.
+        memory_units: The size of that LSTM.
+        stored_state: Whether a sequence starts from the state that the collect policy had, which
+            it then gives as its info. Otherwise it starts from zero.
         munchausen: Whether targets are soft, and lower the values of the worse actions
             (Vieillard et al. 2020). The bonus is that of an item's first action.
         double: Whether the trained network chooses the next action, and the target network only
@@ -98,6 +104,9 @@ class ValueAgent(TFAgent):
         noisy: bool = False,
         layer_norm: bool = True,
         use_bias: bool = True,
+        recurrent: bool = False,
+        memory_units: int = 64,
+        stored_state: bool = True,
         munchausen: bool = True,
         double: bool | None = None,
         n_step_update: int = 1,
@@ -121,6 +130,7 @@ class ValueAgent(TFAgent):
         self._munchausen = checks.boolean("munchausen", munchausen)
         self._double = not munchausen if double is None else checks.boolean("double", double)
         self._gamma = checks.fraction("gamma", gamma)
+        self._n_step = checks.integer("n_step_update", n_step_update)
         self._period = checks.integer("target_update_period", target_update_period)
         self._tau = checks.number("target_update_tau", target_update_tau, 0, 1, above=True)
         self._clip = gradient_clipping and checks.positive("gradient_clipping", gradient_clipping)
@@ -135,6 +145,7 @@ class ValueAgent(TFAgent):
 
         spec = splitter(time_step_spec.observation)[0] if splitter else time_step_spec.observation
         torso.create_variables(spec)
+        units = checks.integer("memory_units", memory_units, 1, limits.LAYER_UNITS)
         self._network, self._target = (
             QNetwork(
                 each,
@@ -145,6 +156,7 @@ class ValueAgent(TFAgent):
                 noisy=checks.boolean("noisy", noisy),
                 layer_norm=checks.boolean("layer_norm", layer_norm),
                 use_bias=checks.boolean("use_bias", use_bias),
+                memory_units=units * checks.boolean("recurrent", recurrent),
                 seed=self._seed,
             )
             for each in (torso, torso.copy())
@@ -154,39 +166,46 @@ class ValueAgent(TFAgent):
             raise ValueError("torso.copy() shares the torso's weights, so it cannot be a target.")
         parts = time_step_spec, action_spec, self._network, self._head, splitter
         longest = checks.integer("longest_repeat", longest_repeat, 1, limits.SEQUENCE_LENGTH)
+        stores = checks.boolean("stored_state", stored_state)
         fixed = None if callable(self._schedule) else self._schedule
         super().__init__(
             time_step_spec,
             action_spec,
             policies.GreedyValuePolicy(*parts),
-            policies.ExploringPolicy(*parts, self._epsilon, fixed, longest),
-            train_sequence_length=checks.integer("n_step_update", n_step_update) + 1,
+            policies.ExploringPolicy(*parts, self._epsilon, fixed, longest, stores),
+            train_sequence_length=None if recurrent else self._n_step + 1,
             train_step_counter=step,
         )
+        self.policy.reward_unit = self.reward_unit  # Its export holds that, for `q_values`.
         self._initialize()
 
     def q_values(self, observations: types.NestedTensor) -> tf.Tensor:
         """Returns the `[B, actions]` values of a batch, without noise, in the rewards' own units.
 
         Munchausen targets leave the values of all but the best action too low, by design.
+
+        Raises:
+            ValueError: If the agent is recurrent.
         """
+        if self._network.memory is not None:
+            raise ValueError("A recurrent agent's values depend on more than an observation.")
         inputs, _ = policies.split(self._splitter, observations)
-        values = self._head.values(self._network(inputs))
+        values = self._head.values(self._network(self._network.features(inputs)))
         return values if self.reward_unit is None else values * self.reward_unit()
 
-    def signals(self, windows: Trajectory) -> dict[str, tf.Tensor]:
+    def signals(self, items: Trajectory) -> dict[str, tf.Tensor]:
         """Returns "target_error", "signed_error", and the head's "uncertainty" if it has any."""
-        taken = tf.one_hot(self._joint.index(_at(windows.action, 0)), self._joint.count)
-        inputs, _ = policies.split(self._splitter, _at(windows.observation, 0))
-        returns, masses = self._targets(windows, taken)
-        old = _mix(taken, self._target(inputs, self._noise(0)))
-        outputs = _mix(taken, self._network(inputs, self._noise(2)))
+        batch, taken = self._batch(items)
+        returns, masses = self._targets(batch, taken)
+        old = _mix(taken, self._outputs(self._target, batch, START, 0))
+        outputs = _mix(taken, self._outputs(self._network, batch, START, 2))
         values, (atoms, chances) = self._head.values(outputs), self._head.distribution(outputs)
         spread = tf.sqrt(tf.reduce_sum(chances * (atoms - values[:, None]) ** 2, 1))
-        return {
+        signals = {
             "target_error": tf.abs(self._head.loss(old, returns, masses)[1]),
             "signed_error": tf.reduce_sum(returns * masses, 1) - values,
         } | ({"uncertainty": spread} if self._head.size > 1 else {})
+        return {name: batch.by_item(each) for name, each in signals.items()}
 
     def _epsilon_greedy(self) -> tf.Tensor:
         """Returns the present epsilon, under the name that stock DQN has for it."""
@@ -198,54 +217,61 @@ class ValueAgent(TFAgent):
     def _update_target(self, share: types.Float) -> None:
         targets.follow(self._network.weights(), self._target.weights(), share, self._tau < 1)
 
-    def _noise(self, use: int) -> Noise:
-        """Returns the noise of this gradient step, for one of its three passes."""
-        step = tf.cast(self.train_step_counter, tf.int64)
-        return Noise(tf.stack([tf.constant(self._seed, tf.int64), 3 * step + use]))
-
-    def _targets(self, windows: Trajectory, taken: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the `[B, N]` returns of each item's target distribution, and their masses."""
-        first, last = (
-            policies.split(self._splitter, _at(windows.observation, step)) for step in (0, -1)
+    def _batch(self, experience: Trajectory) -> tuple[batches.Windows, tf.Tensor]:
+        """Returns the transitions, and their actions as one-hot rows."""
+        items = tf.nest.map_structure(tf.convert_to_tensor, experience)
+        length, shape = self.train_sequence_length, items.reward.shape
+        if shape.rank != 2 or length not in (None, shape[1]):
+            raise ValueError(
+                f"ValueAgent trains on items of shape [B, {length or 'T'}], which is "
+                f"n_step_update + 1 unless it is recurrent, but the rewards have shape {shape}."
+            )
+        parts = items, self._splitter, self._gamma
+        batch = batches.Windows(*parts) if length else batches.Sequences(*parts, self._n_step)
+        return batch, tf.one_hot(
+            self._joint.index(batch.at(items.action, START)), self._joint.count
         )
-        total, factor = rewards.n_step_return(windows, self._gamma)
-        if self.reward_unit is not None:
-            total /= self.reward_unit(windows)
-        outputs = self._target(last[0], self._noise(0))
-        chooser = self._network(last[0], self._noise(1)) if self._double else outputs
+
+    def _outputs(
+        self, network: QNetwork, batch: batches.Windows, side: int, use: int, training: bool = False
+    ) -> tf.Tensor:
+        """Returns `[N, A, size]`, under this gradient step's noise for one of its three passes."""
+        step = tf.cast(self.train_step_counter, tf.int64)
+        noise = Noise(tf.stack([tf.constant(self._seed, tf.int64), 3 * step + use]))
+        return network(batch.features(network, side, training), noise)
+
+    def _targets(self, batch: batches.Windows, taken: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the `[N, size]` returns of each target distribution, and their masses."""
+        total = batch.total / (1 if self.reward_unit is None else self.reward_unit(batch.items))
+        outputs = self._outputs(self._target, batch, END, 0)
+        chooser = self._outputs(self._network, batch, END, 1) if self._double else outputs
         if self._munchausen:
-            horizon = self._gamma ** (self.train_sequence_length - 1)
-            tau = targets.temperature(self._joint.count, horizon)
-            policy, bonus = targets.soft(self._head.values(chooser), last[1], tau)
-            values = self._head.values(self._target(first[0], self._noise(0)))
-            total += targets.munchausen_bonus(values, first[1], tau, taken)
+            tau = targets.temperature(self._joint.count, self._gamma**self._n_step)
+            policy, bonus = targets.soft(self._head.values(chooser), batch.mask(END), tau)
+            values = self._head.values(self._outputs(self._target, batch, START, 0))
+            total += targets.munchausen_bonus(values, batch.mask(START), tau, taken)
         else:
-            policy, bonus = targets.greedy(self._head.values(chooser), last[1])
+            policy, bonus = targets.greedy(self._head.values(chooser), batch.mask(END))
         atoms, masses = (_mix(policy, each) for each in self._head.distribution(outputs))
-        return total[:, None] + factor[:, None] * (atoms + bonus[:, None]), masses
+        return total[:, None] + batch.factor[:, None] * (atoms + bonus[:, None]), masses
 
     def _loss(
         self, experience: Trajectory, weights: tf.Tensor | None = None, training: bool = False
     ) -> LossInfo:
-        windows = tf.nest.map_structure(tf.convert_to_tensor, experience)
-        if windows.reward.shape[1:] != [self.train_sequence_length]:
-            raise ValueError(
-                f"ValueAgent trains on windows of shape [B, {self.train_sequence_length}], which "
-                f"is n_step_update + 1, but the rewards have shape {windows.reward.shape}."
-            )
-        taken = tf.one_hot(self._joint.index(_at(windows.action, 0)), self._joint.count)
-        returns, masses = map(tf.stop_gradient, self._targets(windows, taken))
-        inputs, _ = policies.split(self._splitter, _at(windows.observation, 0))
-        outputs = _mix(taken, self._network(inputs, self._noise(2), training))
-        # Stock observers can start an item on the boundary between episodes, where nothing acted.
-        acted = ~windows.is_boundary()[:, 0]
+        batch, taken = self._batch(experience)
+        outputs = _mix(taken, self._outputs(self._network, batch, START, 2, training))
+        returns, masses = map(tf.stop_gradient, self._targets(batch, taken))
         losses, errors = (
-            tf.where(acted, x, 0.0) for x in self._head.loss(outputs, returns, masses)
+            tf.where(batch.acted, tf.reshape(x, tf.shape(batch.acted)), 0.0)
+            for x in self._head.loss(outputs, returns, masses)
         )
+        if losses.shape.rank > 1:  # Each step counts alike, however many its sequence has.
+            losses = tf.reduce_mean(losses, 1)
         values = self._head.values(outputs)
-        gauges.note(mean_value=values, td_error=tf.reduce_sum(returns * masses, 1) - values)
+        misses = tf.abs(tf.reduce_sum(returns * masses, 1) - values)
+        gauges.note(mean_value=batch.by_item(values), td_error=batch.by_item(misses))
         if training:
-            self._head.adapt(returns, tf.where(acted[:, None], masses, 0.0))
+            self._head.adapt(returns, tf.where(tf.reshape(batch.acted, [-1, 1]), masses, 0.0))
         loss = common.aggregate_losses(
             losses, sample_weight=weights, regularization_loss=self._network.torso.losses
         ).total_loss
@@ -268,10 +294,6 @@ class ValueAgent(TFAgent):
         self._update_target(tf.where(self.train_step_counter % self._period == 0, self._tau, 0.0))
         common.summarize_scalar_dict({"loss": loss_info.loss}, self.train_step_counter, "Losses/")
         return loss_info
-
-
-def _at(windows: types.NestedTensor, step: int) -> types.NestedTensor:
-    return tf.nest.map_structure(lambda leaf: leaf[:, step], windows)
 
 
 def _mix(policy: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -312,3 +334,7 @@ class ValueAdapter(AgentAdapter):
     def greedy_policy(self, agent: ValueAgent) -> TFPolicy:
         """Returns the agent's own policy."""
         return agent.policy
+
+    def exported_functions(self, agent: ValueAgent) -> dict[str, ExportedFunction]:
+        """Returns `q_values`, unless the agent is recurrent."""
+        return {"q_values": agent.q_values} if agent.train_sequence_length else {}

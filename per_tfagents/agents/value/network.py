@@ -1,4 +1,4 @@
-"""The network of a `ValueAgent`: a torso, and then linear layers that may be noisy or dueling."""
+"""The network of a `ValueAgent`: a torso, any memory, and layers that may be noisy or dueling."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tf_agents.networks import network
 from tf_agents.typing import types
 
 from per_tfagents.agents.bdqn import networks
+from per_tfagents.agents.value.memory import Memory
 
 _FIRST_NOISE = 0.5  # Fortunato et al. 2018.
 
@@ -55,10 +56,11 @@ def _affine(rows: tf.Tensor, kernel: tf.Variable, *bias: tf.Variable) -> tf.Tens
 
 
 class QNetwork(tf.Module):
-    """Maps observations to `[B, actions, size]` outputs. `ValueAgent` describes the arguments.
+    """Maps observations to features, and those to outputs. `ValueAgent` describes the arguments.
 
     Attributes:
         torso: The feature network.
+        memory: The LSTM after it, or None.
     """
 
     def __init__(
@@ -72,18 +74,21 @@ class QNetwork(tf.Module):
         noisy: bool,
         layer_norm: bool,
         use_bias: bool,
+        memory_units: int,
         seed: int,
     ) -> None:
         super().__init__(name="q_network")
         if tf.nest.flatten(torso.state_spec):
-            raise ValueError("ValueAgent needs a feature network without a state.")
+            raise ValueError("ValueAgent's torso must have no state. Set recurrent=True instead.")
         self.torso, self._size, self._layer_norm = torso, shape[1], layer_norm
         self._features = torso.create_variables(input_spec).shape.num_elements()
         random = np.random.default_rng(seed)
+        self.memory = Memory(self._features, memory_units, random) if memory_units else None
+        hidden = self._features + memory_units, *fc_layer_params
         self._streams = [
             [
                 Linear(*sizes, noisy, use_bias, random)
-                for sizes in itertools.pairwise((self._features, *fc_layer_params, rows * shape[1]))
+                for sizes in itertools.pairwise((*hidden, rows * shape[1]))
             ]
             for rows in (shape[0], *[1] * dueling)
         ]
@@ -91,17 +96,21 @@ class QNetwork(tf.Module):
     def weights(self) -> list[tf.Variable]:
         """Returns all variables, in an order that is the same for equal networks."""
         layers = itertools.chain(*self._streams)
-        return [*self.torso.variables, *(v for x in layers for v in (*x.means, *x.scales))]
+        own = [v for x in layers for v in (*x.means, *x.scales)]
+        return [*self.torso.variables, *(self.memory.weights if self.memory else ()), *own]
 
-    def __call__(
-        self, observations: types.NestedTensor, noise: Noise | None = None, training: bool = False
-    ) -> tf.Tensor:
-        """Returns the outputs. With dueling they are V + A - mean_a A (Wang et al. 2016)."""
-        features = tf.reshape(self.torso(observations, training=training)[0], [-1, self._features])
+    def features(self, observations: types.NestedTensor, training: bool = False) -> tf.Tensor:
+        """Returns the torso's `[B, D]` features."""
+        return tf.reshape(self.torso(observations, training=training)[0], [-1, self._features])
+
+    def joined(self, features: tf.Tensor, remembered: tf.Tensor) -> tf.Tensor:
+        """Returns a recurrent network's features: the torso's, and its memory's outputs."""
+        return tf.concat([features, networks.layer_norm(remembered)], -1)
+
+    def __call__(self, features: tf.Tensor, noise: Noise | None = None) -> tf.Tensor:
+        """Returns the `[B, actions, size]` outputs."""
         advantages, *values = (self._stream(layers, features, noise) for layers in self._streams)
-        if not values:
-            return advantages
-        return values[0] + advantages - tf.reduce_mean(advantages, 1, keepdims=True)
+        return networks.dueling(values[0], advantages, 1) if values else advantages
 
     def _stream(self, layers: Sequence[Linear], rows: tf.Tensor, noise: Noise | None) -> tf.Tensor:
         *hidden, last = layers

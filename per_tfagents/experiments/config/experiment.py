@@ -32,6 +32,7 @@ _RANGES = {
     "steps": (1, _INT64_MAX),
     "seed": (0, _INT64_MAX),
     "n_step": (1, limits.SEQUENCE_LENGTH - 1),
+    "burn_in": (0, limits.SEQUENCE_LENGTH - 2),
     "capacity": (1, _INT64_MAX),
     "frame_stack": (1, limits.FRAME_STACK),
     "num_envs": (1, limits.NUM_ENVS),
@@ -60,7 +61,7 @@ class _OpenFloat(float):
 _OPEN: dict[type, type] = {int: _OpenInt, float: _OpenFloat}
 _FOR_THE_RECIPE = {
     *("n_step", "capacity", "num_envs", "steps_per_round", "updates_per_step", "batch_size"),
-    *("eval_every", "checkpoint_every"),
+    *("eval_every", "checkpoint_every", "burn_in", "initial_steps"),
 }
 
 
@@ -98,6 +99,8 @@ def _filled_from_its_config(cls: _Class) -> _Class:
         if statements != before.get("bindings", ()):
             config = config.without(lambda binding: binding.source is Source.STATEMENT)
             config += binding_lists.statements(statements, Source.STATEMENT)
+        if isinstance(given.get("warm_start"), os.PathLike):
+            given["warm_start"] = os.fspath(given["warm_start"])
         changed = (n for n, v in given.items() if n not in before or not _is_same(v, before[n]))
         selector = f"{__name__}.{cls.__name__}"
         config += Config(
@@ -139,6 +142,9 @@ class Experiment:
             scale, a run also chooses the settings that you leave open, from the spaces and `steps`.
         gamma: The discount factor, for both the agent and the buffer.
         n_step: The length of the targets, likewise.
+        sequence_length: For a recurrent agent, the steps of an item that carry the loss. An item
+            starts after every half of that.
+        burn_in: The steps before those, which only warm the agent's state.
         buffer: "in_graph", "reverb", or "auto". That is the in-graph buffer, unless the run is on
             many machines or binds an option of the Reverb buffer.
         capacity: The most items in the buffer.
@@ -178,6 +184,8 @@ class Experiment:
             batch. "prefill" writes it into the run's buffer first. "offline" does that and
             collects nothing, though steps pass and earn updates as usual.
         dataset_share: That share, or a `LinearSchedule` over train steps.
+        warm_start: The folder of a run whose newest networks a new run starts from. Unless you name
+            an agent, it also has that run's settings, but for its task and its length.
         bindings: Gin statements for anything else, such as "value_agent.dueling = True".
 
     Raises:
@@ -231,6 +239,10 @@ class Experiment:
     dataset_share: schedules.Scheduled = 0.25
 
     bindings: Sequence[str] = ()
+
+    sequence_length: int | None = None
+    burn_in: int = 0
+    warm_start: str | os.PathLike[str] | None = None
     _origin: dataclasses.InitVar[Any] = None
 
     def __post_init__(self, _origin: None) -> None:
@@ -240,7 +252,7 @@ class Experiment:
             two_calls = min(2 * self.steps_per_call / self.updates_per_step, _INT64_MAX)
             self.actor_lead = max(self.actor_lead, self.sync_every, int(two_calls))
         # The newest actions of each environment are not items yet.
-        self.initial_steps = max(self.initial_steps, (self.n_step + 1) * self.num_envs)
+        self.initial_steps = max(self.initial_steps, item_length(self) * self.num_envs)
 
     def _check_types(self) -> None:
         expectations = {
@@ -256,6 +268,7 @@ class Experiment:
             ),
             "hindsight": (isinstance(self.hindsight, Hindsight | None), "like @Hindsight()"),
             "dataset": (isinstance(self.dataset, str | None), "a Minari id or folder in quotes"),
+            "warm_start": (isinstance(self.warm_start, str | None), "a run's folder"),
             "name": (isinstance(self.name, str | None), "text in quotes"),
             "agent": (self.agent is None or callable(self.agent), "a factory, like @dqn_agent"),
             "prioritization": (
@@ -295,6 +308,20 @@ class Experiment:
             checks.number("Experiment.target_return", self.target_return, -math.inf)
         if self.actor_lead is not None:
             self.actor_lead = checks.integer("Experiment.actor_lead", self.actor_lead)
+        if (length := self.sequence_length) is not None:
+            longest = limits.SEQUENCE_LENGTH - 1 - self.burn_in
+            self.sequence_length = checks.integer("Experiment.sequence_length", length, 1, longest)
+
+
+def item_length(experiment: Experiment) -> int:
+    """Returns the steps in an item, the last of which only gives an observation."""
+    length = experiment.sequence_length
+    return 1 + (experiment.n_step if length is None else experiment.burn_in + length)
+
+
+def stride(experiment: Experiment) -> int:
+    """Returns the steps from one item's start to the next one's."""
+    return max((experiment.sequence_length or 1) // 2, 1)
 
 
 def first_update_at(experiment: Experiment) -> float:

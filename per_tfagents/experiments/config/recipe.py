@@ -50,12 +50,17 @@ def completed(config: Config) -> tuple[Config, list[str]]:
         logging.warning("As %s is set, the agent is dqn_agent and not the default.", min(named))
         return config + _bound({"Experiment.agent": "@dqn_agent"}), []
     is_bdqn = factory_of(given) is factories.bdqn_agent
-    if not may_have_recipe(given) or (is_bdqn and _value_scale(config, given) != "auto"):
+    scale = _option(config, given, "bdqn_agent", "value_scale")
+    scale = scale or config.value("BdqnAgent.value_scale")
+    if not may_have_recipe(given) or (is_bdqn and scale != "auto"):
         return config, []
     with config.active(), suite_gymnasium.load(given.env, seed=None, batch_size=1) as env:
         observation, action = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
     rates: Callable[[Experiment], Settings]
-    if is_bdqn:
+    if _option(config, given, "value_agent", "recurrent"):
+        name, pace = "value_agent", _recurrent_pace(given, observation)
+        rates = functools.partial(_value_rates, False, True)
+    elif is_bdqn:
         name, pace, rates = "bdqn_agent", _bdqn_pace(given, observation), _bdqn_rates
     elif factory is None and not joint_actions.are_discrete(action):
         name, pace, rates = "sac_agent", _sac_pace(given, observation, action), _sac_rates
@@ -133,9 +138,24 @@ def _value_rates(is_table: bool, is_motion: bool, run: Experiment) -> Settings:
     }
 
 
-def _value_scale(config: Config, given: Experiment) -> object:
-    bound = config.value("bdqn_agent.value_scale") or config.value("BdqnAgent.value_scale")
-    return getattr(given.agent, "keywords", {}).get("value_scale", bound)
+def _option(config: Config, given: Experiment, factory: str, name: str) -> object:
+    return getattr(given.agent, "keywords", {}).get(name, config.value(f"{factory}.{name}"))
+
+
+def _recurrent_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
+    """A batch has a quarter as many items as another agent's, each with many transitions."""
+    length = given.sequence_length or 24
+    steps = _sizes(given, observation)["Experiment.capacity"]
+    return {
+        "Experiment.n_step": 3,
+        "Experiment.sequence_length": length,
+        "Experiment.burn_in": length // 3,
+        "Experiment.capacity": max(2 * steps // length, 1),
+        "Experiment.batch_size": 16,
+        "Experiment.updates_per_step": _pace(12_500, given, 1 / 64, 1 / 4),
+        "value_agent.dueling": True,
+        "value_agent.target_update_period": 25,
+    }
 
 
 def _bdqn_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
@@ -173,6 +193,8 @@ def _sac_pace(given: Experiment, observation: Any, action: Any) -> Settings:
     return {
         "Experiment.n_step": 2,
         "Experiment.num_envs": 4,
+        # After few random steps, an agent may settle on the first gait that moves it at all.
+        "Experiment.initial_steps": min(max(given.steps // 20, given.initial_steps), 10_000),
         "Experiment.steps_per_round": 16,
         "Experiment.updates_per_step": _pace(200_000, given, 1 / 2, 1 / 2 if has_images else 2),
         "Experiment.batch_size": 128,

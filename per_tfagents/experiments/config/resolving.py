@@ -15,6 +15,12 @@ from per_tfagents.experiments.config import bindings, objects, recipe, text
 from per_tfagents.experiments.config.bindings import Binding, Config, Source
 from per_tfagents.experiments.config.experiment import Experiment, config_of, from_config
 
+_OF_ONE_RUN = (
+    *(f"Experiment.{name}" for name in ("env", "seed", "name", "target_return", "warm_start")),
+    *(f"Experiment.{name}" for name in ("buffer", "dataset", "log_info", "eval_", "checkpoint_")),
+    *("load.", "PrioritizedReverbReplayBuffer."),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Resolved:
@@ -70,6 +76,8 @@ def resolve(
         folder.require_objects(root / folder.CONFIG, config.chosen())
         config, choices = _resumed(config, choices, root, stamp, experiment.name)
         defaults = stamp["defaults"]
+    elif experiment.warm_start and experiment.agent is None:
+        defaults = _inherited(folder.path_of(experiment.warm_start))
     config = bindings.statements(defaults, Source.RUN) + config
     config, filled = recipe.completed(config)
     if config.value("Experiment.buffer", "auto") == "auto":
@@ -78,6 +86,17 @@ def resolve(
     described = {f"Experiment.{n}": objects.describe(v) for n, v in config.objects().items()}
     facts = {"bundled": choices, "python_settings": described, "defaults": list(defaults)}
     return Resolved(from_config(config), facts | {"recipe": filled})
+
+
+def _inherited(source: Path) -> list[str]:
+    """Returns the statements that a run takes from the one whose networks it starts with."""
+    stamp, path = folder.read_stamp(source), source / folder.CONFIG
+    left_out = (*_OF_ONE_RUN, *stamp.get("recipe", ()))
+    return stamp["defaults"] + [
+        f"{binding.key} = {text.source(binding.value)}"
+        for binding in bindings.read([str(path)]).bindings
+        if not binding.key.name.startswith(left_out) and binding.key.name != "Experiment.steps"
+    ]
 
 
 def _written_down(binding: Binding) -> Config:

@@ -73,7 +73,7 @@ class RemoteExperience(ExperienceSource):
         # A restarted server counts from its last save, so only rises add.
         steps, left_over = divmod(max(inserts - self._inserts, 0), self._link.items_per_step)
         self.env_steps += steps
-        self._inserts = inserts - left_over
+        self._inserts = inserts - int(left_over)
         self._update_normalizer(before)
         if not idle or self.env_steps > before:
             self._waited = 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import tensorflow as tf
@@ -98,7 +99,8 @@ class Link:
 
     Attributes:
         replay: The buffer on the servers.
-        items_per_step: The inserts that an action makes, once its episode has ended.
+        items_per_step: The inserts that an action makes, once its episode has ended. With a stride
+            that is an estimate, since an episode need not be a whole number of strides.
         servers_with_lease: Those of `servers` that have a table for the learner's lease.
 
     Raises:
@@ -120,8 +122,8 @@ class Link:
         timeout = self.replay.timeout
         self.servers_with_lease = [s for s in servers if _require_same_task(experiment, s, timeout)]
         self._lead = math.inf if experiment.actor_lead is None else experiment.actor_lead
-        self.items_per_step = building.items_per_step(experiment)
-        first = (experiment.initial_steps + self._lead) * self.items_per_step
+        self.items_per_step = Fraction(building.items_per_step(experiment), self.replay.stride)
+        first = float((experiment.initial_steps + self._lead) * self.items_per_step)
         self._allowance = graphs.variable(first, tf.float64, "allowance")
         insert_priority = self.replay.priority_state.insert_priority
         shared = _shared_variables(agent, insert_priority, self._allowance)
@@ -136,7 +138,9 @@ class Link:
 
     def push(self, inserts: int, backlog: float) -> None:
         """Sends the variables. `backlog` is the number of steps that are yet to be trained for."""
-        self._allowance.assign(max(inserts + (self._lead - backlog) * self.items_per_step, 0))
+        self._allowance.assign(
+            max(inserts + float((self._lead - backlog) * self.items_per_step), 0)
+        )
         self._channel.push()
 
     def push_end(self) -> None:

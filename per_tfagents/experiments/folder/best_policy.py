@@ -180,6 +180,8 @@ class BestPolicy:
             functions = dict(registry.adapter_for(agent).exported_functions(agent))
             if (legality := masks.legality(policy)) is not None:
                 functions[masks.EXPORTED_NAME] = legality
+                if "q_values" in functions:
+                    functions["q_values"] = masks.of_legal_actions(policy, functions["q_values"])
             for name, function in functions.items():
                 saver.register_function(name, function, agent.time_step_spec.observation)
             if not has_plain_keys((policy.time_step_spec, policy.policy_step_spec)):

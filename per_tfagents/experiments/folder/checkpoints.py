@@ -18,6 +18,8 @@ from per_tfagents.agents.factories import normalizer
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.items.fields import Fields
+from per_tfagents.replay.items.strings import DEFAULT_MAX_BYTES
 from per_tfagents.replay.saving import SIZES
 
 Counters = dict[str, Any]
@@ -78,7 +80,7 @@ class Checkpoints:
         self._agent = agent
         self._replay = replay
         self._protected = protected
-        self._sequence_length = experiment.n_step + 1
+        self._sequence_length = settings.item_length(experiment)
         self._settings = {
             "env": settings.env_name(experiment),
             "agent": type(agent).__name__,
@@ -128,6 +130,27 @@ class Checkpoints:
                 return save.meta["counters"], None
             with np.load(save.path / "best.npz") as weights:
                 return save.meta["counters"], Best._make([*save.meta["best"], [*weights.values()]])
+
+    def restore_networks(self) -> None:
+        """Loads the agent alone, from a run that may have had another task and other settings.
+
+        Raises:
+            ValueError: If its spaces or its networks differ.
+        """
+        with self._archive.reading() as save, paths.plain_alias(save.path) as alias:
+            spec = self._agent.collect_data_spec
+            ours = self._settings | Fields(spec, DEFAULT_MAX_BYTES).describe()
+            compared = ("agent", "network", "normalize_", "field observation", "field action")
+            if changes := [
+                f"{name.removeprefix('field ')} is {there} there and {here} here"
+                for name, there, here in archive.differences(save.meta["settings"], ours)
+                if name.startswith(compared)
+            ]:
+                raise ValueError(
+                    f"Experiment.warm_start needs the same spaces and networks as {save.path} has, "
+                    f"but {'; '.join(changes)}."
+                )
+            tf.train.Checkpoint(agent=self._agent).read(str(alias / "agent")).expect_partial()
 
     def _load(self, save: formats.Save) -> None:
         saved = save.meta["settings"]

@@ -77,7 +77,7 @@ def require_objects(
         raise ValueError(
             f"The run in {path.parent} was made from Python objects that gin cannot write down: "
             f"{'; '.join(f'{name} = {objects[name]}' for name in lacking)}. Pass its experiment to "
-            "train() or load_run()."
+            "train(), load_run() or inspect_run()."
         )
 
 

@@ -88,7 +88,7 @@ def draw(
     styles = _styles(results.groups)
     name = statistics.NAMES[statistic]
     notes = [f"Lines: {name} over seeds. Bands: its {statistics.INTERVAL}, unless all are equal."]
-    with _saved(output, *((5.5, 3), 300) if panel else ((14, 10), 100)) as figure:
+    with saved(output, *((5.5, 3), 300) if panel else ((14, 10), 100)) as figure:
         from matplotlib import ticker
 
         panels = {panel: figure.subplots()} if panel else _overview(figure, results, styles)
@@ -109,7 +109,7 @@ def draw_arms(normalized: aggregate.Normalized, output: Path) -> Figure:
     scores = normalized.arms
     styles, levels = _styles(scores), np.linspace(0, 1, 101)
     *_, (last, baseline) = scores.items()
-    with _saved(output, (9, 2.8), 200) as figure:
+    with saved(output, (9, 2.8), 200) as figure:
         means, chances, profiles = figure.subplots(1, 3)
         for row, (own, style) in enumerate(zip(scores.values(), styles.values(), strict=True)):
             marks = [(means, aggregate.with_interval(aggregate.interquartile_mean, own))]
@@ -140,7 +140,7 @@ def _styles(labels: Iterable[str]) -> dict[str, Style]:
 
 
 @contextlib.contextmanager
-def _saved(output: Path, inches: tuple[float, float], dpi: int) -> Iterator[Figure]:
+def saved(output: Path, inches: tuple[float, float], dpi: int) -> Iterator[Figure]:
     """Yields a new figure, and then saves it."""
     matplotlib = extras.require("matplotlib", "plot", "report")
     from matplotlib.figure import Figure

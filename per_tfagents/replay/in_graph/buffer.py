@@ -73,6 +73,8 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         batch_size: The number of environments that `add_batch` takes.
         seed: Makes the draws repeatable.
         stride: Every `stride`-th action of an episode starts an item.
+        burn_in: The first steps of a sequence, which only warm a recurrent agent's state. They are
+            drawn as boundary steps, and masked. An episode's first item has none.
         frame_stack: Observations are stacks of this many frames; each is stored once.
         frame_axis: 0 if frames are stacked on a new first axis, and -1 if on the last. By default
             it is found from the shape, and from the data if both fit.
@@ -102,6 +104,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         batch_size: int = 1,
         seed: int | None = None,
         stride: int = 1,
+        burn_in: int = 0,
         frame_stack: int = 1,
         frame_axis: int | None = None,
         stratified: bool = True,
@@ -113,8 +116,9 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
         max_string_bytes: int = strings.DEFAULT_MAX_BYTES,
     ) -> None:
         forks.refuse_forked_child()
+        frames = frame_stack, frame_axis
         item_format = ItemFormat(
-            data_spec, sequence_length, gamma, stride, frame_stack, frame_axis, max_string_bytes
+            data_spec, sequence_length, gamma, stride, *frames, max_string_bytes, burn_in
         )
         item_format.require_gamma()
         capacity = checks.integer("capacity", capacity, 1, limits.CAPACITY)
@@ -169,17 +173,17 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
 
         Args:
             sample_batch_size: The number of items. None gives one, with no batch axis.
-            num_steps: None, or `sequence_length`. With None, one-step items have no time axis.
+            num_steps: As for `as_dataset`.
             time_stacked: If false, the experience is a tuple with an entry for each step.
 
         Returns:
             The experience, and its `SampleInfo`.
 
         Raises:
-            ValueError: If the buffer is empty, or `num_steps` is not its `sequence_length`.
+            ValueError: If the buffer is empty, or `num_steps` does not divide its items.
         """
-        size, axes = self._size_and_axes(sample_batch_size, num_steps)
-        sample = self.draws(size, uniform=False).once(axes)
+        draws, axes = self._asked_for(sample_batch_size, num_steps, uniform=False)
+        sample = draws.once(axes)
         experience, info = self.item_format.fields.decode_strings(sample)
         if not time_stacked and (num_steps or self.sequence_length > 1):
             axis = int(sample_batch_size is not None)
@@ -187,7 +191,7 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
                 tf.nest.map_structure(
                     functools.partial(tf.gather, indices=t, axis=axis), experience
                 )
-                for t in range(self.sequence_length)
+                for t in range(num_steps or self.sequence_length)
             )
         return experience, info
 

@@ -273,6 +273,7 @@ class Chunk:
         most = min(largest_call(item_format.packer.width), _MOST_ROWS)
         self._limit = max(most, call_size(item_format.rows)) - item_format.rows
         self._data: list[np.ndarray] = []
+        self._states: list[np.ndarray] = []
         self._serials: dict[Row, int] = {}
         self._items: list[tuple[list[int], float]] = []
 
@@ -299,6 +300,8 @@ class Chunk:
             serials.append(least := serial)
         if serials[0] < self.oldest:
             self.oldest = serials[0]
+        if self._format.state_bytes:
+            self._states.append(window.rows[self._format.history].data[self._format.state])
         self._items.append(([window.start, *self._format.padded(serials)], priority))
         return len(data) <= self._limit and len(self._items) <= self._limit
 
@@ -308,6 +311,8 @@ class Chunk:
         rows = np.zeros((size, self._format.packer.width), np.uint8)
         if self._data:
             np.concatenate(self._data, out=rows[: len(self._data)].reshape(-1))
+        if self._states:
+            rows[: len(self), self._format.state] = self._states
         numbers = [self.head, len(self._data)]
         for item, _ in self._items:
             numbers += item

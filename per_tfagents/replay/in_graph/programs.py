@@ -110,7 +110,7 @@ class Programs:
 
     def _insert(
         self, windows: Windows, order: tf.Tensor, priorities: tf.Tensor | None, evicted: tf.Tensor
-    ) -> None:
+    ) -> tf.Tensor:
         values = self.state.insert_priority * tf.ones_like(order, tf.float64)
         if priorities is not None:
             values = tf.where(tf.math.is_nan(priorities), values, priorities)
@@ -124,12 +124,13 @@ class Programs:
             evicted,
         )
         self.scores.forget(slots)
+        return slots
 
     def add_chunk(self, rows: tf.Tensor, numbers: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
         """Writes windows that were made in Python, and returns the serial of the first new row.
 
         Args:
-            rows: `[M, width]`, the real ones first.
+            rows: `[M, width]`, the real ones first. Row i's place for a state has item i's.
             numbers: The serial that was expected for the first of `rows`, how many are real, and
                 then for each of M items its place in its episode and the serials of its rows.
                 Unused items come last, and are all -1.
@@ -143,7 +144,7 @@ class Programs:
         evicted = self.storage.write_rows(rows, head + order, order < count)
         row_serials = tf.where(items < expected, items, items - expected + head)
         windows = Windows(row_serials, starts, items[:, 0] >= 0)
-        self._insert(windows, order, priorities, evicted)
+        self.storage.write_states(self._insert(windows, order, priorities, evicted), rows)
         return head
 
     def add_items(self, rows: tf.Tensor, priorities: tf.Tensor, count: tf.Tensor) -> None:
@@ -160,7 +161,8 @@ class Programs:
         if self.item_format.may_have_padding:  # Padding repeats an item's last real row.
             lasts = row_serials[:, 0] + self.item_format.real_lengths(rows) - 1
             row_serials = tf.minimum(row_serials, lasts[:, None])
-        self._insert(Windows(row_serials, 0 * order, write_mask), order, priorities, evicted)
+        windows = Windows(row_serials, 0 * order, write_mask)
+        self.storage.write_states(self._insert(windows, order, priorities, evicted), rows[:, 0])
 
     def stacks_follow(self, *leaves: tf.Tensor) -> tf.Tensor:
         """Returns whether every environment's frame stack follows from its last one."""

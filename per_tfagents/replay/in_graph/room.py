@@ -96,7 +96,7 @@ class Room:
         """Makes the ring this long, if it may grow and the memory allows it. Returns its length."""
         programs = self._programs
         is_wanted = self._may_grow and int(programs.storage.ring) < rows < 2**31
-        if is_wanted and rows * programs.item_format.packer.width < memory.available_bytes():
+        if is_wanted and rows * programs.item_format.step_bytes < memory.available_bytes():
             with self._exclusive():
                 self._ring = 0
                 graphs.direct(lambda: programs.grow(rows))()  # Ctrl-C cannot split one call.

@@ -97,7 +97,7 @@ class Storage(tf.Module):
             self._alpha = graphs.variable(alpha.start, tf.float64, "alpha")
         else:
             self._alpha = float(alpha)
-        self._rows = _ring_array([ring + 1, item_format.packer.width], tf.uint8, "rows")
+        self._rows = _ring_array([ring + 1, item_format.step_bytes], tf.uint8, "rows")
         # The serial of the item whose oldest row this is, which goes when that is overwritten.
         self._row_owners = _ring_array([ring + 1], tf.int64, "row_owners")
         self._item_rows = _array([capacity + 1, item_format.rows], tf.int32, "item_rows")
@@ -105,6 +105,8 @@ class Storage(tf.Module):
         self.priorities = _array([capacity + 1], tf.float64, "priorities")
         self.times_sampled = _array([capacity + 1], tf.int32, "times_sampled")
         self.episode_steps = _array([capacity + 1], tf.int32, "steps") if track_steps else None
+        size = item_format.state_bytes
+        self._states = _array([capacity + 1, size], tf.uint8, "states") if size else None
         self.row_head = graphs.variable(0, tf.int64, "row_head")
         self.item_head = graphs.variable(0, tf.int64, "item_head")
         self.cleared_at = graphs.variable(0, tf.int64, "cleared_at")
@@ -160,7 +162,7 @@ class Storage(tf.Module):
         nobody = tf.fill(tf.shape(places), tf.constant(_NONE, tf.int64))
         scatter(self.keys, evicted, nobody)
         scatter(self.priorities, evicted, tf.zeros_like(evicted, tf.float64))
-        scatter(self._rows, places, rows)
+        scatter(self._rows, places, self._format.without_state(rows))
         self.size.assign_sub(_count(evicted < self.capacity))
         self.row_head.assign(head)
         return evicted
@@ -197,6 +199,11 @@ class Storage(tf.Module):
         self.item_head.assign(head)
         self._refresh(tf.concat([evicted, slots], 0))
         return slots
+
+    def write_states(self, slots: tf.Tensor, rows: tf.Tensor) -> None:
+        """Gives items the states in these packed rows, if they have any."""
+        if self._states is not None:
+            scatter(self._states, slots, rows[:, self._format.state])
 
     def set_priorities(self, slots: tf.Tensor, priorities: tf.Tensor) -> None:
         """Sets the priorities of some slots."""
@@ -254,7 +261,10 @@ class Storage(tf.Module):
         steps = places[:, self._format.history :]
         moved = tf.not_equal(steps[:, 1:], steps[:, :-1])  # Padding repeats the last row.
         stored = tf.pad(moved, [[0, 0], [1, 0]], constant_values=True)
-        return self._format.unpack(tf.gather(self._rows, places), stored)
+        rows = tf.gather(self._rows, places)
+        if self._states is not None:
+            rows = self._format.with_state(rows, tf.gather(self._states, slots))
+        return self._format.unpack(rows, stored)
 
     def read_rows(self, row_serials: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns rows by serial, and whether each has not been overwritten yet."""
@@ -296,9 +306,9 @@ class Storage(tf.Module):
         self._lay_out_rows(old, slots, tf.constant(ring, tf.int64))
         is_item = slots < old.capacity
         self.keys.assign(tf.where(is_item, tf.gather(old.keys, slots), _NONE))
-        self.times_sampled.assign(tf.gather(old.times_sampled, slots))
-        if self.episode_steps is not None:
-            self.episode_steps.assign(tf.gather(old.episode_steps, slots))
+        for name in ("times_sampled", "episode_steps", "_states"):
+            if (variable := getattr(self, name)) is not None:
+                variable.assign(tf.gather(getattr(old, name), slots))
         self.set_all_priorities(tf.where(is_item, tf.gather(old.priorities, slots), 0))
         self.size.assign(_count(held))
         # A uniform draw tries all serials from here on, so the evicted ones have to be left out.
@@ -315,7 +325,7 @@ class Storage(tf.Module):
 
     def allocate(self) -> None:
         """Gives the arrays their first shapes again after `free`. `clear` must follow."""
-        _replace(self._rows, _empty([self.first_ring + 1, self._format.packer.width], tf.uint8))
+        _replace(self._rows, _empty([self.first_ring + 1, self._format.step_bytes], tf.uint8))
         _replace(self._row_owners, _empty([self.first_ring + 1], tf.int64))
         for array in self._arrays():
             if not isinstance(array, trackables.Resizable):
@@ -341,16 +351,16 @@ def default_ring(item_format: ItemFormat, capacity: int, num_envs: int) -> int:
         return capacity * item_format.length
     actions = capacity * item_format.stride
     worst = capacity * (item_format.history + 1)
-    share = max(_LEAST_SPARE_SHARE, _SPARE_BYTES_PER_STEP / item_format.packer.width)
+    share = max(_LEAST_SPARE_SHARE, _SPARE_BYTES_PER_STEP / item_format.step_bytes)
     spare = min(worst, max(math.ceil(share * actions), 32))
-    small = item_format.packer.width <= _SPARE_BYTES_PER_STEP
+    small = item_format.step_bytes <= _SPARE_BYTES_PER_STEP
     return actions + (worst if small else spare) + (num_envs + 64 * small) * item_format.rows
 
 
 def require_fit(item_format: ItemFormat, capacity: int, rows: int) -> None:
     """Raises `ValueError` if the buffer needs more memory than is available."""
-    needed = capacity * (_BYTES_PER_ITEM + 4 * item_format.rows)
-    needed += rows * (item_format.packer.width + _BYTES_PER_ROW)
+    needed = capacity * (_BYTES_PER_ITEM + 4 * item_format.rows + item_format.state_bytes)
+    needed += rows * (item_format.step_bytes + _BYTES_PER_ROW)
     available = memory.available_bytes()
     if needed > available:
         raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +20,13 @@ from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
 from per_tfagents.replay.in_graph.sampler import Sampler
-from per_tfagents.replay.in_graph.storage import Storage, require_fit
+from per_tfagents.replay.in_graph.storage import Storage, require_fit, serial_of
 from per_tfagents.replay.in_graph.windower import BatchedWindower
 from per_tfagents.replay.in_graph.writers import InGraphWriter
-from per_tfagents.replay.items.item_format import ItemFormat
+from per_tfagents.replay.items.item_format import FIRST, ItemFormat
 from per_tfagents.replay.sample_info import Sample
 from per_tfagents.replay.sharing import Runner
-from per_tfagents.replay.store import Counts, Store
+from per_tfagents.replay.store import Counts, Store, Surveyed
 
 _SMALLEST_UPDATE = 32
 _NO_KEY = 2**64 - 1
@@ -178,6 +178,21 @@ class InGraphStore(Store):
         self.gate.run(lambda: self.run(Programs.rerank))
 
     # Counting.
+
+    def survey(self) -> Iterator[Surveyed]:
+        """Finds an item's place in its episode from the item before it, if that is still held."""
+        storage, item_format = self.programs.storage, self._format
+        steps = item_format.history + np.array([0, min(item_format.stride, item_format.length - 1)])
+        places: dict[int, float] = {}  # By the row at which an item would start.
+        for items, info in self.reader.ordered_dataset(256).as_numpy_iterator():
+            serials, found = serial_of(info.key.view(np.int64)), []
+            rows = storage.rows_of(storage.slots(serials)).numpy()[:, steps].tolist()
+            for (first, later), is_first in zip(rows, items.step_type[:, 0] == FIRST, strict=True):
+                found.append(0 if is_first else places.pop(first, np.nan))
+                places[later] = found[-1] + item_format.stride
+            age = (storage.item_head - 1 - serials).numpy()
+            columns = {"age": age, "episode_step": np.array(found, float)}
+            yield items, {"priority": info.priority, "times_sampled": info.times_sampled, **columns}
 
     def counts(self) -> Counts:
         """Reads the counts."""

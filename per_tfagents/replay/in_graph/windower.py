@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -40,12 +40,12 @@ class BatchedWindower(tf.Module):
         self._steps = graphs.variable(np.zeros(num_envs), tf.int64, "steps")
         self._terminal = graphs.variable(np.zeros(num_envs, bool), tf.bool, "terminal")
 
-    def _ending_now(self, lengths: np.ndarray, due: tf.Tensor) -> Windows:
+    def _ending_now(self, lengths: np.ndarray, due: tf.Tensor, acts_last: Any = 0) -> Windows:
         """Returns, for each environment and length, the window that ends at the newest step."""
         rows = self._format.rows
         picks = np.minimum(np.arange(rows) + (self._format.length - lengths)[:, None], rows - 1)
         starts = self._steps[:, None] - lengths
-        due &= (starts >= 0) & tf.equal(starts % self._format.stride, 0)
+        due &= self._format.starts_an_item(starts, acts_last + lengths - 1)
         windows = tf.gather(self._recent.read_value(), picks, axis=1)
         return Windows(
             tf.reshape(windows, [-1, rows]), tf.reshape(starts, [-1]), tf.reshape(due, [-1])
@@ -55,7 +55,7 @@ class BatchedWindower(tf.Module):
         """Ends the episodes where `ending`. Returns their windows, and the actions dropped."""
         lengths = np.arange(self._format.length - 1, 0, -1)
         due = ending[:, None] & (self._terminal[:, None] | (lengths > 1))
-        windows = self._ending_now(lengths, due)
+        windows = self._ending_now(lengths, due, tf.cast(self._terminal[:, None], tf.int64))
         dropped = ending & (self._steps > 0) & ~self._terminal & (self._format.length > 1)
         self._steps.assign(tf.where(ending, tf.zeros_like(self._steps), self._steps))
         return windows, tf.reduce_sum(tf.cast(dropped, tf.int64))

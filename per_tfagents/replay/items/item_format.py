@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
 from tf_agents.typing import types
@@ -16,6 +17,8 @@ from per_tfagents.replay.items.frames import FrameStacks
 from per_tfagents.replay.items.packing import Packer
 
 FIRST, MID, LAST = 0, 1, 2  # `StepType`, as plain ints.
+# This entry of a step's `policy_info` is kept only for the first step of each item.
+ITEM_STATE = "item_state"
 
 _Row = TypeVar("_Row")
 
@@ -30,6 +33,9 @@ class ItemFormat:
         episodic: Whether steps are `Trajectory`s, which mark the ends of episodes.
         step_type: The index of that field, if `episodic`.
         discount: The index of that field, if `episodic`.
+        state: The bytes of a packed row that hold `ITEM_STATE`. A store keeps them apart.
+        state_bytes: Their number.
+        step_bytes: The number of the others.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class ItemFormat:
         frame_stack: int = 1,
         frame_axis: int | None = None,
         max_string_bytes: int = strings.DEFAULT_MAX_BYTES,
+        burn_in: int = 0,
     ) -> None:
         self.fields = Fields(data_spec, max_string_bytes)
         self.episodic = isinstance(self.fields.spec, Trajectory)
@@ -55,11 +62,21 @@ class ItemFormat:
             raise ValueError(
                 f"stride={stride} with sequence_length={self.length} would leave steps in no item."
             )
-        if not self.episodic and (self.history or self.stride > 1):
-            raise ValueError("frame_stack and stride need a Trajectory as the data_spec.")
+        self.burn_in = checks.integer("burn_in", burn_in, 0)
+        if burn_in and self.stride > self.length - 1 - burn_in:
+            raise ValueError(
+                f"With burn_in={burn_in} and stride={stride}, some steps would carry no loss. The "
+                f"buffer needs a sequence_length of at least {burn_in + stride + 1}."
+            )
+        if not self.episodic and (self.history or self.stride > 1 or burn_in):
+            raise ValueError("frame_stack, stride and burn_in need a Trajectory as the data_spec.")
         self.rows = self.history + self.length
         self.stacks = FrameStacks(self.fields, self.history + 1, frame_axis)
         self.packer = Packer(self.fields, self.stacks)
+        parts = [*map(self.packer.columns, self.fields.under(f"policy_info.{ITEM_STATE}"))]
+        self.state = slice(parts[0].start, parts[-1].stop) if parts else slice(0, 0)
+        self.state_bytes = self.state.stop - self.state.start
+        self.step_bytes = self.packer.width - self.state_bytes
         if self.episodic:
             self.step_type = self.fields.index("step_type")
             self.discount = self.fields.index("discount")
@@ -84,8 +101,29 @@ class ItemFormat:
             "sequence_length": self.length,
             "stride": self.stride,
             "frame_stack": self.history + 1,
+            **({"burn_in": self.burn_in} if self.burn_in else {}),
             **self.fields.describe(),
         }
+
+    def starts_an_item(self, start: Any, actions: Any) -> Any:
+        """Returns whether the window from an episode's step `start`, with these actions, is one.
+
+        An episode's first item needs no burn-in. A later one must have an action beyond it.
+        """
+        is_due = (start >= 0) & (start % self.stride == 0)
+        return is_due & ((start == 0) | (actions > self.burn_in)) if self.burn_in else is_due
+
+    def without_state(self, rows: Any) -> Any:
+        """Returns packed rows, an array or a tensor, as a store keeps them."""
+        if not self.state_bytes:
+            return rows
+        join = tf.concat if tf.is_tensor(rows) else np.concatenate
+        return join([rows[..., : self.state.start], rows[..., self.state.stop :]], -1)
+
+    def with_state(self, rows: tf.Tensor, states: tf.Tensor) -> tf.Tensor:
+        """Puts each item's `[B, state_bytes]` back into all its `[B, rows, ...]`."""
+        states, at = tf.tile(states[:, None], [1, self.rows, 1]), self.state.start
+        return tf.concat([rows[..., :at], states, rows[..., at:]], -1)
 
     def padded(self, rows: list[_Row]) -> list[_Row]:
         """Fills a short window's rows up, by repeating the last."""
@@ -125,7 +163,19 @@ class ItemFormat:
         if self.episodic and self.length > 1:
             mask, acted = self._real_steps(steps, stored)
             steps = self.fill_padding(steps, acted)
+        if self.burn_in:
+            steps[self.step_type], mask = self._with_burn_in(steps[self.step_type], mask)
         return tf.nest.pack_sequence_as(self.fields.spec, steps), mask
+
+    def _with_burn_in(self, step_types: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Makes the burn-in into boundary steps, on which no agent takes a loss, and masks it.
+
+        An item has none if it starts its episode, or if nothing would be left.
+        """
+        has_one = tf.not_equal(step_types[:, :1], FIRST) & mask[:, self.burn_in + 1, None]
+        places = np.arange(self.length)
+        step_types = tf.where(has_one & (places < self.burn_in), LAST, step_types)
+        return step_types, mask & ~(has_one & (places <= self.burn_in))
 
     def _real_steps(
         self, steps: Sequence[tf.Tensor], stored: tf.Tensor

@@ -75,7 +75,7 @@ class Windower:
         self._terminal = terminal
         length = self._format.length
         if step_type == LAST:
-            self._finish(range(length, 1, -1))
+            self._finish(range(length, 1, -1), acts_last=False)
         else:
             self._emit(length)
         return dropped
@@ -89,7 +89,7 @@ class Windower:
         if not (self.steps and self._format.episodic):
             self.forget()
             return 0
-        self._finish(range(self._format.length - 1, 0 if self._terminal else 1, -1))
+        self._finish(range(self._format.length - 1, 0 if self._terminal else 1, -1), self._terminal)
         return int(not self._terminal and self._format.length > 1)
 
     def replace_rows(self, rows: Iterable[Row]) -> None:
@@ -102,14 +102,14 @@ class Windower:
         self._rows.clear()
         self.steps = 0
 
-    def _finish(self, lengths: range) -> None:
+    def _finish(self, lengths: range, acts_last: bool) -> None:
         for length in lengths:
-            self._emit(length)
+            self._emit(length, acts_last)
         self.forget()
 
-    def _emit(self, length: int) -> None:
+    def _emit(self, length: int, acts_last: bool = False) -> None:
         start = self.steps - length
-        if start >= 0 and start % self._format.stride == 0:
+        if self._format.starts_an_item(start, length - 1 + acts_last):
             self._ready.append(Window(list(self._rows)[-length - self._format.history :], start))
 
 

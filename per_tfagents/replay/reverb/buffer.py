@@ -23,8 +23,9 @@ from per_tfagents._compat.trackables import CheckpointsBytes
 from per_tfagents._util import checks
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
-from per_tfagents.replay import saving
+from per_tfagents.replay import pieces, saving
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.errors import ReplayTimeoutError
 from per_tfagents.replay.items import strings
 from per_tfagents.replay.items.item_format import ItemFormat
@@ -59,6 +60,8 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         table_name: The default is "experience", or a server's only prioritized table.
         uniform_view: Also keeps a uniform table, for `as_uniform_dataset` and `snapshot`.
         stride: Every `stride`-th action of an episode starts an item.
+        burn_in: The first steps of a sequence, which only warm a recurrent agent's state. They are
+            drawn as boundary steps, and masked. An episode's first item has none.
         frame_stack: Observations are stacks of this many frames; each is stored once.
         frame_axis: 0 if frames are stacked on a new first axis, and -1 if on the last. By default
             it is found from the shape, and from the data if both fit.
@@ -67,7 +70,9 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         port: The embedded server's port. The default is a free one.
         interface: The network interface on which the embedded server answers, such as a VPN's
             "wg0", or "all". The default is loopback. Whoever reaches the port can read and erase.
-        layout: The embedded table's layout: "packed", or "columns" for stock observers.
+        layout: The embedded table's layout: "packed", or "columns" for stock observers. With one
+            `server_address`, "episodes" reads a stock table whose items have any length. A train
+            step then takes pieces of `sequence_length`.
         min_size: The embedded table cannot be sampled until it holds this many items.
         samples_per_insert: Has the embedded table hold back whichever side runs ahead.
         extra_tables: More `reverb.Table`s for the embedded server.
@@ -97,6 +102,7 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         table_name: str | None = None,
         uniform_view: bool = False,
         stride: int = 1,
+        burn_in: int = 0,
         frame_stack: int = 1,
         frame_axis: int | None = None,
         insert_priority_decay: float = 1.0,
@@ -114,11 +120,15 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         # among all the buffers of a process.
         forks.refuse_forked_child()
         library.load()
+        frames = frame_stack, frame_axis
         item_format = ItemFormat(
-            data_spec, sequence_length, gamma, stride, frame_stack, frame_axis, max_string_bytes
+            data_spec, sequence_length, gamma, stride, *frames, max_string_bytes, burn_in
         )
         checks.one_of("normalize", normalize, ("batch", None))
-        checks.one_of("layout", layout, ("packed", "columns"))
+        remote_only = ["episodes"] * isinstance(server_address, str)
+        self._has_episodes = (
+            checks.one_of("layout", layout, ("packed", "columns", *remote_only)) == "episodes"
+        )
         uniform_view = checks.boolean("uniform_view", uniform_view)
         if prioritization is not None:
             schemes.checked(prioritization)
@@ -143,9 +153,8 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
             addresses = [server_address] if isinstance(server_address, str) else [*server_address]
             connection = Connection(addresses, table_name or tables.DEFAULT_NAME, timeout, server)
             on_error.callback(connection.close)
-            found = opening.inspect(
-                connection, table_name, item_format, capacity, prioritization, uniform_view
-            )
+            wanted = capacity, prioritization, uniform_view, self._has_episodes
+            found = opening.inspect(connection, table_name, item_format, *wanted)
             with tf.device("CPU:0"):
                 state = PriorityState(found.scheme, beta, normalize, insert_priority_decay, eta)
             table = TableClient(connection, found.layout, found.uniform_view)
@@ -173,16 +182,33 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
 
         Raises:
             TypeError: If `stock_buffer` is of another type.
-            ValueError: If its table is not prioritized, or its items have no fixed length.
+            ValueError: If its table is not prioritized.
         """
         if not isinstance(stock_buffer, ReverbReplayBuffer):
             raise TypeError(f"wrap takes a ReverbReplayBuffer, got {type(stock_buffer).__name__}.")
         location = reverb_internals.table_location(stock_buffer)
-        if not location.sequence_length:
-            raise ValueError("wrap needs a buffer with a fixed sequence_length, not None.")
-        replay = cls(stock_buffer.data_spec, **location._asdict(), **options)
+        layout = {} if location.sequence_length else {"layout": "episodes"}
+        replay = cls(stock_buffer.data_spec, **location._asdict() | layout | options)
         replay._wrapped_server = stock_buffer.local_server
         return replay
+
+    def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
+        """Returns the store's batches of this size. Of whole episodes, they are pieces."""
+        if not self._has_episodes:
+            return super().draws(batch_size, uniform, training)
+        return self._asked_for(batch_size, self.sequence_length, uniform)[0]
+
+    def _asked_for(
+        self, batch_size: int | None, num_steps: int | None, uniform: bool, *prepare: Any
+    ) -> tuple[Draws, Axes]:
+        if not self._has_episodes:
+            return super()._asked_for(batch_size, num_steps, uniform, *prepare)
+        size, axes = self._size_and_axes(batch_size, 1)
+        if num_steps is None:
+            return super().draws(size, uniform), axes
+        self._has_pieces, steps = True, checks.integer("num_steps", num_steps)
+        items = super().draws(pieces.items_for(size, 1), uniform)
+        return pieces.PieceDraws(items, size, steps, steps, self.priority_state.eta, *prepare), axes
 
     @property
     def py_client(self) -> types.ReverbClient:

@@ -63,12 +63,13 @@ class ReverbDraws(Draws):
         self._reader = readers.Reader(table, batch_size, alpha)
         batch = readers.batch_spec(table.layout.specs, batch_size)
         self._spec = batch, tf.TensorSpec([], tf.float64)
+        compiles = batch.data[0].shape.is_fully_defined()
         if (key := (batch_size, uniform)) not in decoders:
             with tf.init_scope():
-                decoders[key] = graphs.traced(self._decode, *self._spec, jit_compile=True)
+                decoders[key] = graphs.traced(self._decode, *self._spec, jit_compile=compiles)
         self._decoder = decoders[key]
         # A bare XLA program runs on the calling thread, which saves two hand-overs between threads.
-        self._decode_now = graphs.Direct(self._decoder, state.batches.device)
+        self._decode_now = graphs.Direct(self._decoder, state.batches.device if compiles else None)
 
     def _decode(self, batch: readers.Batch, insert_count: tf.Tensor) -> Sample:
         layout, draw = self._table.layout, batch.draw

@@ -1,4 +1,4 @@
-"""The two ways in which an item's steps sit in a Reverb table."""
+"""The ways in which an item's steps sit in a Reverb table."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class PackedLayout:
 
     After its fields, a row has a byte that is 1 on padding, and an int64. In an item's last row,
     its low 40 bits are the item's insert index: the number of items inserted before it. The
-    others are 1 more than the item's place in its episode, or 0 if that is unknown.
+    others are 1 more than the item's place in its episode, or 0 if that is unknown. An item's
+    state, if it has one, is in a second column.
 
     Attributes:
         specs: The spec of each column, for one item.
@@ -47,19 +48,21 @@ class PackedLayout:
 
     def __init__(self, item_format: ItemFormat) -> None:
         self._format = item_format
-        self._width = item_format.packer.width
-        self.specs = (tf.TensorSpec([item_format.rows, self._width + len(_REAL)], tf.uint8),)
+        self._width = item_format.step_bytes
+        shapes = [[item_format.rows, self._width + len(_REAL)], [item_format.state_bytes]]
+        self.specs = tuple(tf.TensorSpec(shape, tf.uint8) for shape in shapes if all(shape))
         self.inline = item_format.rows * self._width <= _MAX_INLINE_BYTES or item_format.rows == 1
 
     def signature(self) -> types.NestedTensorSpec:
         """Returns the table's signature. The column's name describes the bytes, for `check`."""
         description = {_VERSION_KEY: formats.PACKED_TABLE.version, **self._format.describe()}
-        return {_PACKED_PREFIX + json.dumps(description): self.specs[0]}
+        return dict(
+            zip([_PACKED_PREFIX + json.dumps(description), "state"], self.specs, strict=False)
+        )
 
     def check(self, signature: types.NestedTensorSpec, where: str) -> None:
         """Raises `ValueError` if the table with this signature holds other items than ours."""
-        (name,) = signature
-        description = json.loads(name.removeprefix(_PACKED_PREFIX))
+        description = json.loads(min(signature).removeprefix(_PACKED_PREFIX))
         version = description.pop(_VERSION_KEY)
         description = formats.PACKED_TABLE.migrate_settings(description, version, where)
         archive.require_same(description, self._format.describe(), where)
@@ -68,9 +71,16 @@ class PackedLayout:
         """Returns an item as one cell."""
         parts: list[Any] = []
         for position, row in enumerate(self._format.padded(window.rows)):
-            parts += row.data, _REAL if position < len(window.rows) else _PADDING
+            parts += (
+                self._format.without_state(row.data),
+                (_REAL, _PADDING)[position >= len(window.rows)],
+            )
         parts[-1] = parts[-1][:1] + label.to_bytes(_INDEX_BYTES, "little")
         return [np.frombuffer(b"".join(parts), np.uint8).reshape(self._format.rows, -1)]
+
+    def state(self, window: Window) -> np.ndarray:
+        """Returns the cell of an item's state."""
+        return window.rows[self._format.history].data[self._format.state]
 
     def shared_rows(self, window: Window) -> int:
         """Returns how many leading rows are the same in every item that has them."""
@@ -79,12 +89,12 @@ class PackedLayout:
     def cell(self, row: np.ndarray, is_padding: bool, label: int) -> list[np.ndarray]:
         """Returns one row as a cell."""
         trailer = bytes([is_padding]) + label.to_bytes(_INDEX_BYTES, "little")
-        return [np.frombuffer(row.tobytes() + trailer, np.uint8)]
+        return [np.frombuffer(self._format.without_state(row).tobytes() + trailer, np.uint8)]
 
     def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[types.NestedTensor, tf.Tensor]:
         """Returns the experience and the mask of a batch's columns."""
         stored = tf.equal(data[0][:, self._format.history :, self._width], 0)
-        return self._format.unpack(data[0], stored)
+        return self._format.unpack(self._format.with_state(*data) if data[1:] else data[0], stored)
 
     def insert_indices(self, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
         """Returns each item's insert index, as float64."""
@@ -114,8 +124,8 @@ class ColumnLayout:
     inline = False
 
     def __init__(self, item_format: ItemFormat) -> None:
-        if item_format.history:
-            raise ValueError("frame_stack needs the packed layout, in a table that we create.")
+        if item_format.history or item_format.burn_in:
+            raise ValueError("frame_stack and burn_in need the packed layout, in a table of ours.")
         if item_format.fields.has_strings:
             raise ValueError("String fields need the packed layout, in a table that we create.")
         self._format = item_format
@@ -131,10 +141,8 @@ class ColumnLayout:
     def check(self, signature: types.NestedTensorSpec, where: str) -> None:
         """Raises `ValueError` if the table has a signature, and that does not fit our spec."""
         found = [] if signature is None else tf.nest.flatten(signature)
-        if found and len(found) != len(self.specs):
-            raise ValueError(
-                f"{where} has {len(found)} fields, but the spec has {len(self.specs)}."
-            )
+        if found and len(found) != (count := len(self._format.fields.all)):
+            raise ValueError(f"{where} has {len(found)} fields, but the spec has {count}.")
         for field, ours, theirs in zip(self._format.fields.all, self.specs, found, strict=False):
             # Stock scripts often declare the signature of a single step.
             shapes_fit = any(map(theirs.shape.is_compatible_with, (ours.shape, field.shape)))
@@ -194,6 +202,24 @@ class ColumnLayout:
         return np.full(len(data[0]), np.nan)
 
 
+class EpisodeLayout(ColumnLayout):
+    """Reads stock items of any length. A batch is padded with zeros, and ends with the lengths."""
+
+    def __init__(self, item_format: ItemFormat) -> None:
+        super().__init__(item_format)
+        fields = (tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in self.specs)
+        self.specs = (*fields, tf.TensorSpec([], tf.int32))
+
+    def decode(self, data: tuple[tf.Tensor, ...]) -> tuple[types.NestedTensor, tf.Tensor]:
+        """Returns the experience and the mask of a batch's columns."""
+        steps, lengths, longest = list(data[:-1]), data[-1], tf.shape(data[0])[1]
+        if self._format.episodic:  # A short item's padding starts with its last observation.
+            kept = lengths - tf.cast(lengths < longest, tf.int32)
+            steps = self._format.fill_padding(steps, tf.sequence_mask(kept, longest))
+        mask = tf.sequence_mask(lengths, longest)
+        return tf.nest.pack_sequence_as(self._format.fields.spec, steps), mask
+
+
 Layout = PackedLayout | ColumnLayout
 
 
@@ -203,10 +229,13 @@ def is_packed(signature: types.NestedTensorSpec) -> bool:
     return any(str(name).startswith(_PACKED_PREFIX) for name in names)
 
 
-def of_table(item_format: ItemFormat, signature: types.NestedTensorSpec, where: str) -> Layout:
+def of_table(
+    item_format: ItemFormat, signature: types.NestedTensorSpec, where: str, episodes: bool
+) -> Layout:
     """Returns the layout of an existing table, checked against `item_format`."""
+    stock_layout = EpisodeLayout if episodes else ColumnLayout
     layout: Layout = (
-        PackedLayout(item_format) if is_packed(signature) else ColumnLayout(item_format)
+        PackedLayout(item_format) if is_packed(signature) else stock_layout(item_format)
     )
     layout.check(signature, where)
     return layout

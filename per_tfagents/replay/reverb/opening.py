@@ -81,6 +81,7 @@ def inspect(
     capacity: int | None,
     scheme: schemes.Scheme | None,
     uniform_view: bool,
+    episodes: bool,
 ) -> TableSettings:
     """Checks the table against the arguments that are not None, and sets `connection.table`.
 
@@ -105,7 +106,7 @@ def inspect(
                 "filled evenly, so their limiters would end up blocking each other."
             )
         scheme = tables.scheme_for(info, scheme, where)
-        layout = layouts.of_table(item_format, info.signature, where)
+        layout = layouts.of_table(item_format, info.signature, where, episodes)
         shards.append(TableSettings(layout, scheme, info.max_size, has_view))
     if len({(type(found.layout), found.uniform_view) for found in shards}) > 1:
         raise ValueError("All shards must have the same layout and uniform_view.")

@@ -52,6 +52,11 @@ def from_python(connection: Connection, read: Callable[[], Columns], spec: Any) 
     return tf.nest.pack_sequence_as(spec, shaped)
 
 
+@datasets.as_written
+def _with_length(sample: Any) -> Any:
+    return sample._replace(data=(*sample.data, tf.shape(sample.data[0])[0]))
+
+
 class Session(abc.ABC):
     """Open iterators on the servers, which last until a call on them fails or a server restarts.
 
@@ -74,19 +79,21 @@ class Session(abc.ABC):
     def _iterator(self, shard: int, batch_size: int, prefetch: int = 0) -> tf.data.Iterator:
         # The worker holds up to twice its draws in flight. More would make the priorities staler.
         in_flight = 2 * batch_size if prefetch else max(3 * batch_size // 4, 1)
+        vary = self._specs[0].shape[0] is None  # Then the last column is each item's length.
+        specs = self._specs[:-1] if vary else self._specs
         with tf.device("CPU:0"):
-            dataset = (
-                library.load()
-                .TrajectoryDataset(
-                    self._connection.shards[shard].target,
-                    self._table,
-                    dtypes=tuple(spec.dtype for spec in self._specs),
-                    shapes=tuple(spec.shape for spec in self._specs),
-                    max_in_flight_samples_per_worker=in_flight,
-                    num_workers_per_iterator=1,
-                )
-                .batch(batch_size, drop_remainder=True)
+            dataset = library.load().TrajectoryDataset(
+                self._connection.shards[shard].target,
+                self._table,
+                dtypes=tuple(spec.dtype for spec in specs),
+                shapes=tuple(spec.shape for spec in specs),
+                max_in_flight_samples_per_worker=in_flight,
+                num_workers_per_iterator=1,
             )
+            if vary:
+                dataset = dataset.map(_with_length).padded_batch(batch_size, drop_remainder=True)
+            else:
+                dataset = dataset.batch(batch_size, drop_remainder=True)
             return iter(datasets.plain(dataset.prefetch(prefetch) if prefetch else dataset))
 
     def _read(self, iterator: tf.data.Iterator) -> list[tf.Tensor]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
@@ -15,12 +16,12 @@ from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.reverb import layouts, priorities, saves, tables
+from per_tfagents.replay.reverb import layouts, priorities, readers, saves, tables
 from per_tfagents.replay.reverb.draws import Snapshots
 from per_tfagents.replay.reverb.overlap import OverlappingDraws
 from per_tfagents.replay.reverb.table_client import TableClient
 from per_tfagents.replay.reverb.writer import ReverbItemWriter
-from per_tfagents.replay.store import Counts, Store
+from per_tfagents.replay.store import Counts, Store, Surveyed
 
 
 class ReverbStore(Store):
@@ -82,6 +83,30 @@ class ReverbStore(Store):
         assert self._snapshots is not None
         self.flush()
         return self._snapshots.take(max_items, batch_size, min_coverage)
+
+    def survey(self) -> Iterator[Surveyed]:
+        """Draws until it has seen every item, and takes those that it has seen out of the draw."""
+        self.flush()
+        table, layout, (size, inserts) = self._table, self._table.layout, self.counts()
+        reader, seen = readers.Reader(table, 256, alpha=1.0), set[int]()
+        while len(seen) < size:
+            columns = [np.asarray(column) for column in reader.read()]
+            keys, firsts = np.unique(columns[0], return_index=True)
+            if not len(new := firsts[[key not in seen for key in keys.tolist()]]):
+                continue
+            keys, _, _, priority, draws, *data = (column[new] for column in columns)
+            seen.update(keys.tolist())
+            table.send_priorities(keys, np.zeros(len(keys)))
+            tensors = tuple(map(tf.constant, data))
+            yield (
+                tf.nest.map_structure(np.asarray, layout.decode(tensors)[0]),
+                {
+                    "priority": priority,
+                    "times_sampled": draws - 1,
+                    "age": inserts - 1 - layout.insert_indices(tensors).numpy(),
+                    "episode_step": layout.episode_steps(tensors).numpy(),
+                },
+            )
 
     # Priorities.
 

@@ -181,11 +181,15 @@ class ReverbItemWriter:
     def _create(self, stream: _Stream, window: Window, priority: float, label: int) -> None:
         layout = self._layout
         if isinstance(layout, layouts.PackedLayout) and layout.inline:
-            columns = [stream.writer.Append(layout.whole(window, label))]
+            columns = [stream.writer.Append(layout.whole(window, label))[:1]]
         else:
             columns = [list(c) for c in zip(*self._cells(stream, window, label), strict=True)]
+        are_cells = [layout.inline] * len(columns)
+        if isinstance(layout, layouts.PackedLayout) and self._format.state_bytes:
+            columns.append(stream.writer.Append([None, layout.state(window)])[1:])
+            are_cells.append(True)
         for table in self._table.names:
-            stream.writer.CreateItem(table, priority, columns, [layout.inline] * len(columns))
+            stream.writer.CreateItem(table, priority, columns, are_cells)
         stream.unconfirmed.append((window, priority))
 
     def _cells(self, stream: _Stream, window: Window, label: int) -> list[list[Any]]:
@@ -199,7 +203,7 @@ class ReverbItemWriter:
         for position, row in enumerate(rows):
             if row not in stream.cells:
                 cell = self._layout.cell(row.data, position >= shared, label)
-                stream.cells[row] = stream.writer.Append(cell)
+                stream.cells[row] = stream.writer.Append(cell)[: len(cell)]
         return [stream.cells[row] for row in rows]
 
     def _confirm(self, stream: _Stream) -> None:

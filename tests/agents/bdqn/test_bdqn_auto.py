@@ -1,0 +1,111 @@
+"""A BDQN that finds its own value scale."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import per_tfagents as per
+from per_tfagents.agents.bdqn import auto
+from per_tfagents.agents.factories import normalizer, observations
+from tests.agents.bdqn.bdqn_helpers import (
+    first_steps,
+    items,
+    make_agent,
+    one_hot,
+    random_windows,
+    windows,
+)
+from tests.support import factories
+
+RULES = [per.ThompsonSampling, per.UpperConfidenceBound, per.InformationDirected]
+
+
+def chain(last_reward, cost=0.0):
+    """Action 0 leads through three states to the end, and action 1 ends the first two at once."""
+    states = one_hot([[0, 1], [1, 2], [2, 3], [0, 3], [1, 3]], 4)
+    rewards = [-cost, -cost, last_reward, 0, 0]
+    return items(windows(states, [0, 0, 0, 1, 1], rewards, [1, 1, 0, 0, 0])).repeat(20)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("cost", [0.0, 1e-6, 1e3])
+def test_until_a_reward_comes_it_pays_any_cost_to_try_what_is_new(rule, cost):
+    agent = make_agent(4, value_scale="auto", gamma=0.99, exploration=rule())
+    for _ in range(3):
+        agent.fit_posterior(chain(0.0, cost))
+    actions = agent.collect_policy.action(first_steps(one_hot([0, 1] * 20, 4))).action
+    assert not np.any(actions)
+    if cost:
+        assert agent.policy.action(first_steps(one_hot([0, 1], 4))).action.numpy().all()
+
+
+def test_the_scale_follows_the_rewards_up_and_never_falls():
+    agent, scales = make_agent(4, value_scale="auto", gamma=0.9), []
+    for reward in (0.0, 1e-3, 50.0, 1.0):
+        for _ in range(2):
+            agent.fit_posterior(chain(reward))
+        scales.append(agent.value_scale)
+        if reward == scales[-1]:
+            mean = agent.action_statistics(one_hot([0], 4)).mean
+            assert float(mean[0, 0]) == pytest.approx(0.81 * reward, rel=0.02)
+    assert scales == pytest.approx([1, 1e-3, 50, 50])
+
+
+def test_the_rewards_units_change_nothing():
+    outcomes, experience = [], random_windows(64, discount=0.9)
+    for scale in (1e-3, 1e3):
+        network = per.MlpFourierFeatures(tf.TensorSpec([3]), (8,), 16, seed=0)
+        rule = per.InformationDirected()
+        agent = make_agent(network=network, value_scale="auto", use_bias=True, exploration=rule)
+        scaled, states = experience._replace(reward=experience.reward * scale), np.eye(3, dtype="f")
+        for _ in range(2):
+            errors = agent.train(scaled).extra.td_error
+            agent.fit_posterior(items(scaled))
+        mean, std, _, gain, _ = agent.action_statistics(states)
+        outcomes.append([errors, mean / scale, std / scale, gain, agent.value_scale / scale])
+    for small, large in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(small, large, rtol=2e-3, atol=1e-4)
+
+
+def test_its_errors_are_a_value_agents_and_with_many_states_so_are_its_greedy_values():
+    with observations.normalizing(None):
+        agent = factories.make_agent(per.bdqn_agent, spaces.Box(-9, 9, (3,)), value_scale="auto")
+    agent.initialize()
+    experience = random_windows(400, discount=0.9)
+    starts, ends = tf.unstack(experience.observation, axis=1)
+    normalizer.find(agent).update(starts)
+    for _ in range(3):
+        agent.train(experience)
+    agent._refit.before_step(experience, tf.constant(0))  # The lagged network catches up.
+
+    def network(states):
+        return agent._online.values(agent._online.encode(states)[0]).numpy().astype(float)
+
+    def soft(values):
+        return 0.03 * np.logaddexp(*(values.T / 0.03))
+
+    own, unit = network(starts)[range(400), experience.action[:, 0]], float(agent.reward_unit())
+    bonus = 0.9 * np.clip(own - soft(network(starts)), -1, 0)
+    expected = experience.reward[:, 0] / unit + bonus + 0.81 * soft(network(ends)) - own
+    np.testing.assert_allclose(agent.loss(experience).extra.td_error, expected, atol=1e-4)
+
+    agent.fit_posterior(items(experience))
+    before = agent.action_statistics(starts)
+    np.testing.assert_allclose(before.mean, unit * network(starts), atol=1e-4)
+    normalizer.find(agent).update(starts + 5)  # The policies keep the statistics of the refit.
+    np.testing.assert_array_equal(agent.action_statistics(starts).std, before.std)
+
+
+def test_a_refit_asks_for_as_many_items_as_hold_its_limit_of_states_and_counts_the_rest():
+    agent = make_agent(value_scale="auto")
+    assert agent.refit_items == auto._MOST_STATES // 2
+    agent.fit_posterior(items(random_windows(10)).repeat(50))
+    assert agent.refit_items == 25 * auto._MOST_STATES
+    deviations = []
+    for total in (2000, 200_000):
+        agent.fit_posterior(items(random_windows(2000)), total)
+        deviations.append(agent.refit_metrics["std_replayed"] / agent.refit_metrics["noise_std"])
+    assert agent.refit_items == auto._MOST_STATES // 2
+    assert deviations[0] / deviations[1] == pytest.approx(10, rel=0.01)
+    assert agent.refit_period == 24 * 8
