@@ -8,6 +8,9 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from tf_agents.environments.tf_environment import TFEnvironment
+from tf_agents.specs import BoundedTensorSpec
+from tf_agents.trajectories import time_step
 
 import per_tfagents as per
 from per_tfagents.experiments import api
@@ -118,3 +121,40 @@ def test_an_envpool_follows_its_seed_and_trains(wrap, tmp_path):
     assert len(np.unique([*first, *other], axis=0)) == 16
     with per.train(per.Experiment(env=make, steps=10_000), tmp_path) as run:
         assert run.evaluate() == run.metrics[-1]["eval_return"] > 100
+
+
+class Match(TFEnvironment):
+    """Shows 0 or 1, and pays for repeating it. An episode has one action."""
+
+    def __init__(self, batch_size=1):
+        seen, action = tf.TensorSpec([1]), BoundedTensorSpec([], tf.int32, 0, 1)
+        super().__init__(time_step.time_step_spec(seen), action, batch_size)
+        self._shape = [batch_size]
+        self._shown, self._is_over = tf.Variable(tf.zeros(self._shape)), tf.Variable(False)
+
+    def _current_time_step(self):
+        return self._with(0, 0.0, 1.0)
+
+    def _with(self, step_type, reward, discount):
+        fields = (tf.broadcast_to(x, self._shape) for x in (step_type, reward, discount))
+        return time_step.TimeStep(*fields, self._shown[..., None])
+
+    def _reset(self):
+        self._shown.assign(tf.round(tf.random.uniform(self._shape)))
+        self._is_over.assign(False)
+        return self._current_time_step()
+
+    def _step(self, action):
+        if self._is_over:
+            return self._reset()
+        self._is_over.assign(True)
+        return self._with(2, 1 - tf.abs(self._shown - tf.cast(action, tf.float32)), 0.0)
+
+
+def test_a_tensorflow_environment_trains(tmp_path):
+    experiment = per.Experiment(
+        env=lambda: Match(4), steps=600, initial_steps=100, eval_episodes=30
+    )
+    with per.train(experiment, tmp_path, verbose=False) as run:
+        assert run.metrics[-1]["eval_return"] == run.evaluate(env=Match, episodes=3) == 1
+    assert per.load_policy(tmp_path).act_batch([[1.0], [0.0]]).tolist() == [1, 0]

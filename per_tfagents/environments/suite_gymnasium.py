@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from tf_agents.environments import wrappers as stock_wrappers
 from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.environments.tf_environment import TFEnvironment
 
 from per_tfagents._util import checks, limits
 from per_tfagents.environments import families, seeding, wrappers
@@ -20,9 +21,11 @@ from per_tfagents.environments.batch import START_METHODS, Batch, WorkerBatch
 
 __all__ = ["load"]
 
-Environment: TypeAlias = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | PyEnvironment
+Environment: TypeAlias = (
+    gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | PyEnvironment | TFEnvironment
+)
 EnvironmentSource: TypeAlias = str | Callable[..., Environment] | Environment
-_KINDS = gymnasium.Env, VectorEnv, PyEnvironment
+_KINDS = gymnasium.Env, VectorEnv, PyEnvironment, TFEnvironment
 _NO_CHANGES = (
     "spec",
     "_np_random",
@@ -57,9 +60,9 @@ def load(
         environment_name: Any id that `gymnasium.make` takes, `module:Id` included; also
             `BitFlip-v0`, and `MinAtar/...`, `ALE/...`, `MiniGrid-...`, `Fetch...` and
             `bsuite/DeepSea-v0` if their packages are installed.
-            Or a function that returns a new Gymnasium environment, vector environment or
-            `PyEnvironment`. Or one of those itself, which is copied; a vector environment only if
-            there is a `batch_size`.
+            Or a function that returns a new Gymnasium environment, vector environment,
+            `PyEnvironment` or `TFEnvironment`. Or one of those itself, which is copied; a vector
+            environment only if there is a `batch_size`.
         discount: The discount of each step that does not terminate.
         max_episode_steps: Replaces the registered time limit; 0 removes it. As in `suite_gym`, it
             counts the steps outside `gym_env_wrappers`, so an action that they repeat counts once.
@@ -102,6 +105,10 @@ def load(
     def make() -> PyEnvironment:
         is_as_given = isinstance(environment_name, VectorEnv) and batch_size is None and not options
         env: Any = environment_name if is_as_given else _make(environment_name, options)
+        if isinstance(env, TFEnvironment):
+            if gym_env_wrappers or env_wrappers or max_episode_steps or workers or discount != 1:
+                raise ValueError("A TFEnvironment takes no wrappers, limit, discount or workers.")
+            return wrappers.TFAdapter(env, seed)
         if isinstance(env, VectorEnv):
             if gym_env_wrappers or env_wrappers or max_episode_steps is not None:
                 raise ValueError(
@@ -174,8 +181,9 @@ def _make(source: EnvironmentSource, options: dict[str, Any]) -> Environment:
     env = _copy(source) if isinstance(source, _KINDS) else source(**options)
     if not isinstance(env, _KINDS) or (isinstance(env, PyEnvironment) and env.batched):
         raise ValueError(
-            "The function must return a gymnasium.Env, a gymnasium.vector.VectorEnv, or one "
-            f"PyEnvironment that is not batched, but it returned {env!r}."
+            "The function must return a gymnasium.Env, a gymnasium.vector.VectorEnv, a "
+            f"TFEnvironment, or one PyEnvironment that is not batched, but it returned "
+            f"{env!r}."
         )
     return env
 

@@ -11,9 +11,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import tensorflow as tf
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.environments.tf_environment import TFEnvironment
 from tf_agents.environments.wrappers import PyEnvironmentBaseWrapper
+from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType, TimeStep
 from tf_agents.typing import types
 
@@ -245,6 +248,60 @@ class Checked(PyEnvironmentBaseWrapper):
             return self.wrapped_env().get_info() or {}
         except NotImplementedError:
             return {}
+
+
+class TFAdapter(PyEnvironment):
+    """A `TFEnvironment` as a checked batch. Like any, it must reset itself when an episode ends."""
+
+    def __init__(self, env: TFEnvironment, seed: int | None) -> None:
+        super().__init__()
+        self._env, specs = env, (env.time_step_spec(), env.action_spec())
+        self._specs = tensor_spec.to_nest_array_spec(specs)
+        self._checks = spaces.map_named(spaces.checker, self._specs[0])
+        actions = tensor_spec.add_outer_dims_nest(specs[1], [env.batch_size])
+        self._reset_call = tf.function(env.reset).get_concrete_function()
+        self._step_call = tf.function(env.step).get_concrete_function(actions)
+        self.seed(seed)
+
+    @property
+    def batched(self) -> bool:
+        """Always true."""
+        return True
+
+    @property
+    def batch_size(self) -> int:
+        """The number of environments."""
+        return int(self._env.batch_size)
+
+    def observation_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's observation."""
+        return self._specs[0].observation
+
+    def action_spec(self) -> types.NestedArraySpec:
+        """Returns the spec of one environment's action."""
+        return self._specs[1]
+
+    def seed(self, seed: int | None) -> None:
+        """Calls the environment's `seed`, if it has one. Otherwise TensorFlow's seed decides."""
+        if seed is not None and hasattr(type(self._env), "seed"):
+            self._env.seed(seed)
+
+    def _reset(self) -> TimeStep:
+        return self._checked(self._reset_call())
+
+    def _step(self, action: types.NestedArray) -> TimeStep:
+        return self._checked(self._step_call(tf.nest.map_structure(tf.constant, action)))
+
+    def _checked(self, step: TimeStep) -> TimeStep:
+        outer = (self.batch_size,)
+        try:
+            return spaces.map_leaves(lambda check, x: check(x.numpy(), outer), self._checks, step)
+        except _MISFITS as error:
+            raise _misfit(self._env, error) from None
+
+    def get_info(self) -> list[Info]:
+        """Returns an empty `info` for each environment."""
+        return [{} for _ in range(self.batch_size)]
 
 
 def _misfit(env: PyEnvironment, error: Exception) -> ValueError:

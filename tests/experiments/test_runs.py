@@ -119,6 +119,7 @@ def test_atari_bdqn_trains_on_pong_frames(open_run, tmp_path):
     settings += [
         "Experiment.eval_episodes = 1",
         "Experiment.batch_size = 4",
+        "Experiment.updates_per_step = 0.25",
         "BdqnAgent.refit_period = 8",
     ]
     run = train(open_run, tmp_path, "atari_bdqn", *settings)

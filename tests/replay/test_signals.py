@@ -1,13 +1,14 @@
 """Schemes that see more than the error."""
 
 import functools
+import runpy
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl.testing import flagsaver
 
 import per_tfagents as per
-from examples import signal_schemes
 from tests.episodes import (
     ITEM_SPEC,
     SPEC,
@@ -221,7 +222,8 @@ def laws(errors, signal):
 
 @pytest.mark.parametrize("name", ["Recency", "ReducibleLoss", "Learnable", "Reliable"])
 def test_an_example_schemes_draws_follow_its_law(in_graph_buffer, name):
-    scheme = getattr(signal_schemes, name)()
+    with flagsaver.flagsaver():
+        scheme = runpy.run_module("examples.signal_schemes")[name]()
     replay = in_graph_buffer(ITEM_SPEC, prioritization=scheme, stratified=False)
     add_ids(replay, range(5))
     errors, signal = np.array([3.0, 0.5, 2.0, 4.0, 1.0]), np.array([0.0, 1, 1, 2, 3])

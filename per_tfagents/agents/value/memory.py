@@ -11,13 +11,13 @@ _LONGEST_FIRST_MEMORY = 64
 class Memory(tf.Module):
     """An LSTM, whose state is its output and its cell in one vector.
 
-    Its units start with memories of 1 to 64 steps (Tallec and Ollivier 2018). With the usual
-    biases, all would forget a cue before any gradient from a late reward had reached it.
+    Its units start with memories of all lengths up to 64 steps (after Tallec and Ollivier 2018). With
+    the usual biases, all would forget a cue before the gradient of a late reward had reached it.
     """
 
     def __init__(self, inputs: int, units: int, random: np.random.Generator) -> None:
         super().__init__(name="memory")
-        forget = np.log(random.uniform(1, _LONGEST_FIRST_MEMORY, units))
+        forget = random.uniform(-1, np.log(_LONGEST_FIRST_MEMORY), units)
         values = [
             *(random.normal(0, size**-0.5, (size, 4 * units)) for size in (inputs, units)),
             np.concatenate([-forget, forget, np.zeros(2 * units)]),

@@ -132,8 +132,8 @@ class Experiment:
     `dataclasses.replace` for a variant. Steps are actions, summed over the environments.
 
     Args:
-        env: An id for `gymnasium.make`, or a function that returns a new Gymnasium environment or
-            `PyEnvironment`. An environment itself is copied as often as needed.
+        env: An id for `gymnasium.make`, or a function that returns a new Gymnasium environment,
+            `PyEnvironment` or `TFEnvironment`. An environment itself is copied as often as needed.
         steps: The length of the run.
         seed: Seeds the environments, the networks and the in-graph buffer.
         name: Labels the run in reports. The default is the config's name, or the environment's.
