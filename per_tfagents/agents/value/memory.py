@@ -11,8 +11,8 @@ _LONGEST_FIRST_MEMORY = 64
 class Memory(tf.Module):
     """An LSTM, whose state is its output and its cell in one vector.
 
-    Its units start with memories of all lengths up to 64 steps (after Tallec and Ollivier 2018). With
-    the usual biases, all would forget a cue before the gradient of a late reward had reached it.
+    Its units start with memories of all lengths up to 64 steps, after Tallec and Ollivier (2018).
+    With the usual biases, all would forget a cue before a late reward's gradient had reached it.
     """
 
     def __init__(self, inputs: int, units: int, random: np.random.Generator) -> None:
