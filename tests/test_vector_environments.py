@@ -151,6 +151,18 @@ class Match(TFEnvironment):
         return self._with(2, 1 - tf.abs(self._shown - tf.cast(action, tf.float32)), 0.0)
 
 
+def test_the_copies_of_a_tensorflow_environment_play_other_episodes_which_a_seed_repeats():
+    tf.random.set_seed(0)
+    env = per.suite_gymnasium.load(Match, batch_size=3)
+
+    def shown(seed):
+        env.seed(seed)
+        return np.hstack([env.reset().observation for _ in range(30)]).tolist()
+
+    assert shown(1) == shown(1) != shown(2)
+    assert len({*map(tuple, shown(1))}) == 3
+
+
 def test_a_tensorflow_environment_trains(tmp_path):
     experiment = per.Experiment(
         env=lambda: Match(4), steps=600, initial_steps=100, eval_episodes=30

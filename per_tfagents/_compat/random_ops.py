@@ -31,11 +31,11 @@ _TWINS: dict[str, Callable[..., tf.Tensor]] = {
 
 
 @contextlib.contextmanager
-def seeded(step: tf.Variable) -> Iterator[None]:
+def seeded(step: tf.Variable) -> Iterator[tf.Variable]:
     """Has each random op that this thread traces in the block draw from its own seeds.
 
     A draw depends on the seeds that `tf.random.set_seed` gave the op, on `step`, so that a restored
-    agent goes on with new numbers, and on the number of draws before it.
+    agent goes on with new numbers, and on the number of draws before it, which this yields.
     """
     with tf.device(step.device):
         draws = graphs.variable(0, tf.int32, "draws")
@@ -54,7 +54,7 @@ def seeded(step: tf.Variable) -> Iterator[None]:
 
     op_callbacks.add_op_callback(replace)
     try:
-        yield
+        yield draws
     finally:
         op_callbacks.remove_op_callback(replace)
 

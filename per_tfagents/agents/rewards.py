@@ -69,6 +69,10 @@ class RewardUnit(tf.Module):
         """Takes in the rewards of a batch."""
         self._sums.assign_add(_sums(windows))
 
+    def is_known(self) -> bool:
+        """Returns, eagerly, whether any reward has been taken in."""
+        return bool(self._sums[0] > 0)
+
     def __call__(self, windows: Trajectory | None = None) -> tf.Tensor:
         """Returns the unit, as it will be with `windows` taken in. Without any reward it is 1."""
         sums = self._sums + (0 if windows is None else _sums(windows))

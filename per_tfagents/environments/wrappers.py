@@ -20,6 +20,7 @@ from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import StepType, TimeStep
 from tf_agents.typing import types
 
+from per_tfagents._compat import graphs, random_ops
 from per_tfagents._util import checks
 from per_tfagents.environments import seeding, spaces
 
@@ -259,8 +260,11 @@ class TFAdapter(PyEnvironment):
         self._specs = tensor_spec.to_nest_array_spec(specs)
         self._checks = spaces.map_named(spaces.checker, self._specs[0])
         actions = tensor_spec.add_outer_dims_nest(specs[1], [env.batch_size])
-        self._reset_call = tf.function(env.reset).get_concrete_function()
-        self._step_call = tf.function(env.step).get_concrete_function(actions)
+        # Under one global seed, the random ops of all copies would draw the same numbers.
+        self._key = graphs.variable(np.random.randint(2**31), tf.int64, "seed")
+        with random_ops.seeded(self._key) as self._draws:
+            self._reset_call = tf.function(env.reset).get_concrete_function()
+            self._step_call = tf.function(env.step).get_concrete_function(actions)
         self.seed(seed)
 
     @property
@@ -282,9 +286,16 @@ class TFAdapter(PyEnvironment):
         return self._specs[1]
 
     def seed(self, seed: int | None) -> None:
-        """Calls the environment's `seed`, if it has one. Otherwise TensorFlow's seed decides."""
-        if seed is not None and hasattr(type(self._env), "seed"):
-            self._env.seed(seed)
+        """Seeds the environment's random ops, and calls its own `seed` if it has one."""
+        if seed is not None:
+            self._key.assign(seed % 2**31)
+            self._draws.assign(0)
+            if hasattr(self._env, "seed"):
+                seeding.seed_if_possible(self._env, seed)
+
+    def close(self) -> None:
+        """Closes the environment, if it can be."""
+        getattr(self._env, "close", bool)()
 
     def _reset(self) -> TimeStep:
         return self._checked(self._reset_call())

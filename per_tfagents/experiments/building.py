@@ -64,14 +64,16 @@ def _load(
 
 
 def require_same_spaces(agent: TFAgent, env: PyEnvironment) -> None:
-    """Raises `ValueError` unless the agent can act in `env`. The bounds of a `Box` may differ."""
+    """Raises `ValueError` unless the agent fits `env`. A Box observation's bounds are free."""
 
     def layout(spec: Any) -> str:
-        count = f" up to {spec.maximum}" if spaces.is_categorical(spec) else ""
-        return f"{spec.dtype.name}{list(spec.shape)}{count}"
+        is_bound = spaces.is_categorical(spec) or any(spec is x for x in actions)
+        bounds = f" from {spec.minimum} to {spec.maximum}" if is_bound else ""
+        return f"{spec.dtype.name}{list(spec.shape)}{bounds}"
 
     ours = agent.time_step_spec.observation, agent.action_spec
     theirs = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
+    actions = tf.nest.flatten([ours[1], theirs[1]])
     ours, theirs = (tf.nest.map_structure(layout, each) for each in (ours, theirs))
     if ours != theirs:
         raise ValueError(

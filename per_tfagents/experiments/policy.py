@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 from absl import logging
 from tf_agents.trajectories import Trajectory
@@ -53,10 +54,21 @@ class Policy:
         self._call = graphs.direct(act, *serving.inputs)
         self.reset()
 
-    def reset(self) -> None:
-        """Starts an episode, which matters to a policy that has a memory."""
-        self._states: dict[int, list[tf.Tensor]] = {}  # By the size of the batch.
-        self._steps = 0
+    def reset(self, rows: npt.ArrayLike | None = None) -> None:
+        """Starts an episode, which matters to a policy that has a memory.
+
+        Args:
+            rows: For `act_batch`, whether each row starts one. By default all do.
+        """
+        if rows is None:
+            self._states: dict[int, list[tf.Tensor]] = {}  # By the size of the batch.
+            self._steps = 0
+        elif (size := len(starts := np.asarray(rows, bool))) in self._states:
+            pairs = zip(self._first_state(size), self._states[size], strict=True)
+            self._states[size] = [tf.compat.v1.where(starts, *pair) for pair in pairs]
+
+    def _first_state(self, size: int) -> list[tf.Tensor]:
+        return list(tf.nest.flatten(self._export.policy.get_initial_state(tf.constant(size))))
 
     def act(self, observation: Any) -> Any:
         """Returns the greedy action for one observation.
@@ -131,8 +143,7 @@ class Policy:
 
     def _act(self, tensors: list[tf.Tensor]) -> list[np.ndarray]:
         if (size := len(tensors[0])) not in self._states:
-            first = self._export.policy.get_initial_state(tf.constant(size))
-            self._states[size] = tf.nest.flatten(first)
+            self._states[size] = self._first_state(size)
         (actions, state), is_legal = self._call(*tensors, *self._states[size])
         if not is_legal.numpy().all():
             raise masks.no_legal_action(f"at step {self._steps:,} since reset()")

@@ -5,8 +5,9 @@ A dataset draws only when it is asked, so that its priorities are as fresh as th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 from tf_agents.typing import types
@@ -201,10 +202,17 @@ class Sampled:
                 f"sequence_length={length} is not a multiple of num_steps={steps}, so an item "
                 "cannot be cut into such pieces."
             )
-        self._has_pieces = True
-        items = self.draws(pieces.items_for(size, length // steps), uniform)
-        cut = size, steps, min(steps, 2), self.priority_state.eta
-        return pieces.PieceDraws(items, *cut, *prepare), axes
+        if self.item_format.burn_in or self.item_format.state_bytes:
+            raise ValueError("A piece would lack its burn-in or its state. Leave num_steps out.")
+        items = functools.partial(self.draws, pieces.items_for(size, length // steps), uniform)
+        return self._pieces(items, uniform, size, steps, steps, min(steps, 2), *prepare), axes
+
+    def _pieces(self, items: Callable[[], Draws], *cut: Any) -> Draws:
+        """Returns `PieceDraws`, of which `get_next` needs the same ones at each call."""
+        self._has_pieces, known = True, vars(self).setdefault("_piece_draws", {})
+        if cut not in known:
+            known[cut] = pieces.PieceDraws(items(), self.priority_state.eta, *cut[1:])
+        return cast(Draws, known[cut])
 
     def _endless(
         self, draws: Draws, axes: Axes, preprocess: Preprocess | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -23,31 +23,34 @@ def items_for(batch_size: int, pieces_in_an_item: int) -> int:
 
 
 class PieceDraws(Draws):
-    """Cuts drawn items into pieces that do not overlap, and takes a batch of those at random.
+    """Cuts drawn items into pieces, and takes a batch of those at random.
 
     Each piece has its item's info. What is left over at an item's end is in no piece.
 
     Args:
         items: Draws the items, which may be padded to the longest.
+        eta: The share of the largest in the mix of an item's errors.
         batch_size: The number of pieces.
         steps: The length of a piece.
+        every: The steps from one piece's start to the next one's.
         least: The real steps that a piece needs.
-        eta: The share of the largest in the mix of an item's errors.
         prepare: Is applied to the items before they are cut.
     """
 
     def __init__(
         self,
         items: Draws,
+        eta: float,
         batch_size: int,
         steps: int,
+        every: int,
         least: int,
-        eta: float,
         prepare: Callable[..., Sample] = lambda *sample: sample,
     ) -> None:
         super().__init__(items.uniform, items.counters, None)
         self._items, self._eta, self._prepare = items, eta, prepare
-        cut = functools.partial(_cut, batch_size, steps, least)
+        calls = graphs.variable(0, tf.int64, "calls")
+        cut = functools.partial(_cut, batch_size, steps, every, least, calls)
         self._cut = tf.function(cut, autograph=False, reduce_retracing=True)
 
     def draw_now(self, axes: Axes) -> Sample:
@@ -74,21 +77,20 @@ class PieceDraws(Draws):
         self._items.announce()
 
 
-def _cut(batch_size: int, steps: int, least: int, *sample: tf.Tensor) -> Sample:
+def _cut(
+    batch_size: int, steps: int, every: int, least: int, calls: tf.Variable, *sample: Any
+) -> Sample:
     experience, info = sample
-    count = tf.shape(info.mask)[1] // steps
-    masks = tf.reshape(info.mask[:, : count * steps], [tf.shape(info.mask)[0], count, steps])
-    found = tf.random.shuffle(tf.where(tf.reduce_sum(tf.cast(masks, tf.int32), 2) >= least))
+    masks = tf.signal.frame(tf.cast(info.mask, tf.int32), steps, every)
+    found = tf.where(tf.reduce_sum(masks, 2) >= least)
     too_short = f"None of the drawn items has the {steps} steps of a piece."
     with tf.control_dependencies(graphs.require(tf.size(found) > 0, too_short)):
-        items, pieces = tf.unstack(
-            tf.gather(found, tf.range(batch_size) % tf.shape(found)[0]), 2, 1
-        )
-    places = pieces[:, None] * steps + tf.range(steps, dtype=tf.int64)
+        seed = tf.stack([calls.assign_add(1), tf.bitcast(info.key[0], tf.int64)])
+        order = tf.argsort(tf.random.stateless_uniform(tf.shape(found)[:1], seed))
+        chosen = tf.gather(found, tf.gather(order, tf.range(batch_size) % tf.size(order)))
+    items, pieces = tf.unstack(chosen, 2, 1)
+    places = pieces[:, None] * every + tf.range(steps, dtype=tf.int64)
     indices = tf.stack([items[:, None] + 0 * places, places], -1)
-    experience, mask = tf.nest.map_structure(
-        lambda x: tf.gather_nd(x, indices), (experience, info.mask)
-    )
-    return experience, tf.nest.map_structure(lambda x: tf.gather(x, items), info)._replace(
-        mask=mask
-    )
+    parts = tf.nest.map_structure(lambda x: tf.gather_nd(x, indices), (experience, info.mask))
+    info = tf.nest.map_structure(lambda x: tf.gather(x, items), info)
+    return parts[0], info._replace(mask=parts[1])

@@ -145,9 +145,10 @@ def over_pieces(
 def _with_mask(errors: tf.Tensor, mask: types.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the errors, and a mask of their shape."""
     mask = tf.ones_like(errors, tf.bool) if mask is None else tf.cast(mask, tf.bool)
+    length = mask.shape[-1] or 0
     if errors.shape.rank == 1 and mask.shape.rank == 2:
         mask = tf.reduce_any(mask, 1)
-    elif mask.shape.rank == 2 and 0 < (errors.shape[1] or 0) < (mask.shape[1] or 0):
+    elif mask.shape.rank == 2 and errors.shape[1] in (length - 1, *range(2, length)):
         # `info.mask` is by step; a transition is real if its end is. A burn-in may be left out.
         mask = mask[:, -errors.shape[1] :]
     if not mask.shape.is_compatible_with(errors.shape):

@@ -79,8 +79,10 @@ def test_r2d2_learns_a_task_that_needs_memory_resumes_and_exports(tmp_path):
     policy = per.load_policy(tmp_path)
     assert [tasks.play(tasks.Cue(), policy, seed) for seed in range(8)] == [1] * 8
     policy.reset()
-    for observations in ([0, 1], [2, 2], [2, 2], [3, 3]):
+    for observations in ([0, 0], [2, 1], [2, 2], [3, 2]):
+        policy.reset([False, observations[1] == 1])
         actions = policy.act_batch(observations)
+    actions[1] = policy.act_batch([0, 3])[1]
     assert actions.tolist() == [0, 1]
     with pytest.raises(ValueError, match="unless it is recurrent"):
         policy.q_values(0)

@@ -204,6 +204,8 @@ def test_a_recorded_policy_is_a_share_a_prefill_or_all_that_a_run_has(cli, tmp_p
 
     settings = {"capacity": 20, "dataset_share": per.LinearSchedule(0.5, 0.25, 16)}
     run("share", **settings).close()
+    with per.load_run("share") as loaded:
+        assert loaded.replay.num_frames() == 20
     experiment = dataclasses.replace(first, dataset="pole/mine-v0", **settings)
     with per.experiments.loop.Trainer(experiment, "share") as trainer:
         stats = trainer._dataset.protected.stats()

@@ -6,6 +6,7 @@ import tensorflow as tf
 from tf_agents.replay_buffers import reverb_replay_buffer, reverb_utils
 
 import per_tfagents as per
+from per_tfagents.replay.draws import Axes
 from tests.episodes import LAST, SPEC, contents, episode, stack
 from tests.training import agent_zoo as zoo
 
@@ -103,6 +104,18 @@ def test_the_pieces_of_an_item_share_its_key_and_their_errors_make_its_priority(
     np.testing.assert_allclose(contents(replay)[1].priority, per.Proportional().priorities(mixes))
 
 
+def test_a_seeded_buffers_pieces_repeat_and_differ_from_call_to_call(in_graph_buffer):
+    def firsts():
+        replay = in_graph_buffer(sequence_length=8, stride=8, gamma=0.9)
+        replay.add_episode(stack(episode(7)))
+        return [(*replay.get_next(8, 2)[0].observation.numpy()[:, 0, 0],) for _ in range(4)]
+
+    tf.random.set_seed(0)
+    drawn = firsts()
+    assert drawn == firsts()
+    assert len({*drawn}) == 4
+
+
 @pytest.mark.reverb
 def test_a_stock_table_of_whole_episodes_gives_episodes_and_pieces_and_trains():
     import reverb
@@ -126,6 +139,10 @@ def test_a_stock_table_of_whole_episodes_gives_episodes_and_pieces_and_trains():
         replay.update_from_td_errors(info.key, np.where(pieces.observation[:, 0, 0] == 102, 1e4, 0))
         assert np.mean(np.sum(next(iter(replay.as_dataset(200)))[1].mask, 1) == 7) > 0.97
 
+        trained = replay.draws(200, uniform=False, training=True).draw_now(Axes())[0]
+        assert {*trained.observation.numpy()[:, 0, 0]} >= {*range(100, 106)}
+        with pytest.raises(RuntimeError, match="remote server"):
+            next(replay.store.survey())
         loss = per.make_train_step(zoo.make("dqn"), replay, 64, steps_per_call=3)().loss
         assert np.isfinite(loss)
         assert np.max(next(iter(replay.as_dataset(40)))[1].priority) < 1e3

@@ -10,7 +10,7 @@ from per_tfagents._compat import graphs
 from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn.agent import BdqnAgent
-from per_tfagents.replay.mixture.mixture import Replay
+from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
 
 # A refit reads the buffer in chunks of about this many bytes, within these numbers of items.
 _CHUNK_BYTES = 1 << 23
@@ -63,4 +63,5 @@ class BdqnAdapter(AgentAdapter):
         if self.has_work_between_steps(agent, steps_taken):
             chunk = min(max(_CHUNK_BYTES // replay.item_bytes, _MIN_CHUNK_ITEMS), _MAX_CHUNK_ITEMS)
             items = replay.snapshot(agent.refit_items, chunk, min_coverage=agent.refit_coverage)
-            agent.fit_posterior(items, int(replay.num_frames()))
+            is_uniform = not isinstance(replay, ReplayMixture)  # A mixture's follow its shares.
+            agent.fit_posterior(items, int(replay.num_frames()) if is_uniform else 0)

@@ -76,7 +76,8 @@ class BdqnAgent(tf_agent.TFAgent):
             `InformationDirected` and the statistics see.
         emit_action_statistics: Makes `action_statistics` the collect policy's info, which is then
             stored with every step.
-        target_feature_network: The target network, if `feature_network.copy()` will not do.
+        target_feature_network: The target network, if `feature_network.copy()` will not do. With
+            "auto" that must work all the same.
         seed: Seeds the initial heads and the exploration. None follows `tf.random.set_seed`.
 
     Raises:
@@ -296,7 +297,7 @@ class BdqnAgent(tf_agent.TFAgent):
     ) -> tf_agent.LossInfo:
         self._refit.before_step(experience, self.train_step_counter)
         variables = self._online.network.trainable_weights
-        if variables and self._online.mean.trainable:
+        if self.reward_unit is not None or (variables and self._online.mean.trainable):
             variables = [*variables, self._online.mean]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)

@@ -3,8 +3,8 @@
 Gradient steps train the network as they do a `ValueAgent`'s: in the rewards' unit, towards
 Munchausen targets from a lagged copy. Its values are the prior mean of the optimistic refit, so the
 regression learns only what the network has missed. Where the features can tell all states apart,
-that is everything, as in a table. Elsewhere a sample of the buffer knows less than the network, and
-corrects it only as far as it explains the network's errors.
+that is everything, as in a table. Elsewhere a sample of the buffer knows less than the network. The
+greedy policy is then the network's, and the regression corrects only the values for exploring.
 """
 
 from __future__ import annotations
@@ -114,6 +114,8 @@ class AutoRefit(OptimisticRefit):
 
     def before_step(self, experience: Trajectory, step: tf.Variable) -> None:
         """Takes in the rewards, and moves the lagged network if that is due."""
+        if not isinstance(experience, Trajectory):
+            raise TypeError("With value_scale='auto', train takes a Trajectory.")
         self.reward_unit.update(experience)
         if self._whole.network is not self.online.network:  # The rest learns its inputs' ranges.
             starts = tf.nest.map_structure(lambda leaf: leaf[:, 0], experience.observation)
@@ -130,6 +132,11 @@ class AutoRefit(OptimisticRefit):
         before = self.scale
         steps = windows.rewards[windows.acts], windows.discounts[windows.acts]
         found = before * found_scale(*steps, self._layout.gamma)
+        if self.reward_unit.is_known():  # Training may have met a reward that this sample lacks.
+            found = max(found, self._reward_size())
+        if graphs.read(self._found):  # A state that is rare in the buffer may pay again and again.
+            best = states.values[windows.states[:, 0], 0, windows.actions[:, 0]].max()
+            found = max(found, before * min(float(best), q_function.LARGEST_VALUE) / 2)
         self._now_found = max(found, float(graphs.read(self._found)))
         self._unit = self._now_found or before
         ratio = before / self._unit
@@ -137,6 +144,9 @@ class AutoRefit(OptimisticRefit):
         # What was promised before any reward says nothing of the first one's size.
         kept = ratio if graphs.read(self._found) else float(not found)
         return states._replace(values=states.values * kept), windows, self._unit
+
+    def _reward_size(self) -> float:
+        return abs(self._layout.reward_scale) * float(self.reward_unit())
 
     def _network_weights(self) -> np.ndarray:
         """Returns the weights that give the network's values on the whole features, [A, D]."""
@@ -147,7 +157,7 @@ class AutoRefit(OptimisticRefit):
         return weights.astype(np.float32)
 
     def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
-        unit = abs(self._layout.reward_scale) * float(self.reward_unit()) / self._unit
+        unit = self._reward_size() / self._unit
         prior = self._network_weights() * unit * bool(self._now_found)
         predicted = states.features @ prior.T
         at_rows = predicted[windows.states[:, 0], windows.actions[:, 0]]
@@ -166,7 +176,7 @@ class AutoRefit(OptimisticRefit):
                 break
         regression.values, regression.weights = values, prior + np.cumsum(regression.weights, 0)
         if not is_table:
-            regression.weights[0] = prior
+            regression.weights[0], regression.values = prior, values - values[0] + predicted
 
     def _finish(self, regression: Regression, states: States, windows: Windows) -> None:
         super()._finish(regression, states, windows)

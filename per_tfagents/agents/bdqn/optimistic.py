@@ -93,9 +93,8 @@ class OptimisticRefit(Refit):
         # A regression with little noise has large weights that cancel, under which gradient steps
         # go astray. So the features are trained under a head of their own.
         head = tf.zeros(layout.shape)
-        self.online = UnitQFunction(
-            layout.features, *shared, head, None if model.is_auto else prior, True
-        )
+        of_head = (None, False) if model.is_auto else (prior, True)  # That mode has its own head.
+        self.online = UnitQFunction(layout.features, *shared, head, *of_head)
         self.target = self.acting = FittedQFunction(
             layout.target_features, *shared, layout.shape, prior, value_scale
         )

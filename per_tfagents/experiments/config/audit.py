@@ -20,7 +20,7 @@ from per_tfagents.experiments.config.bindings import Binding, Config, Source
 
 # Advice only: the setting that supplies an argument of another name.
 _SUPPLIED_BY = {
-    "sequence_length": "Experiment.n_step",
+    "sequence_length": "Experiment.n_step or Experiment.sequence_length",
     "n_step_update": "Experiment.n_step",
     "environment_name": "Experiment.env",
     "port": "--port",

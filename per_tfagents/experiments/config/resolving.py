@@ -77,7 +77,7 @@ def resolve(
         config, choices = _resumed(config, choices, root, stamp, experiment.name)
         defaults = stamp["defaults"]
     elif experiment.warm_start and experiment.agent is None:
-        defaults = _inherited(folder.path_of(experiment.warm_start))
+        defaults = _inherited(folder.path_of(experiment.warm_start), config.chosen())
     config = bindings.statements(defaults, Source.RUN) + config
     config, filled = recipe.completed(config)
     if config.value("Experiment.buffer", "auto") == "auto":
@@ -88,14 +88,15 @@ def resolve(
     return Resolved(from_config(config), facts | {"recipe": filled})
 
 
-def _inherited(source: Path) -> list[str]:
+def _inherited(source: Path, chosen: set[str]) -> list[str]:
     """Returns the statements that a run takes from the one whose networks it starts with."""
     stamp, path = folder.read_stamp(source), source / folder.CONFIG
     left_out = (*_OF_ONE_RUN, *stamp.get("recipe", ()))
     return stamp["defaults"] + [
         f"{binding.key} = {text.source(binding.value)}"
         for binding in bindings.read([str(path)]).bindings
-        if not binding.key.name.startswith(left_out) and binding.key.name != "Experiment.steps"
+        if not binding.key.name.startswith(left_out)
+        and binding.key.name not in {*chosen, "Experiment.steps"}
     ]
 
 
@@ -133,7 +134,8 @@ def _resumed(
         f"{key} = {own.in_force[key].value!r}"
         for key, binding in config.in_force.items()
         if binding.source is Source.BUNDLED
-        and repr(binding.value) not in (repr(own.in_force.get(key, binding).value), "'auto'")
+        and repr(binding.value) != repr(own.in_force.get(key, binding).value)
+        and (key.parameter, binding.value) != ("buffer", "auto")
     ]:
         logging.warning("The run keeps its own settings over the config's: %s.", "; ".join(kept))
     return own, now

@@ -80,6 +80,7 @@ class Checkpoints:
         self._agent = agent
         self._replay = replay
         self._protected = protected
+        self._has_share = bool(experiment.dataset) and experiment.dataset_use == "share"
         self._sequence_length = settings.item_length(experiment)
         self._settings = {
             "env": settings.env_name(experiment),
@@ -160,7 +161,7 @@ class Checkpoints:
         grows = self._settings.get("capacity", 0) > saved.get("capacity", 0)
         sizes = {name: self._settings[name] for name in SIZES if grows and name in self._settings}
         archive.require_same(saved | sizes, self._settings, save.path)
-        if "dataset" in save.meta and self._protected is None and self._replay is not None:
+        if "dataset" in save.meta and not self._has_share and self._replay is not None:
             raise ValueError(
                 f"{save.path} keeps its dataset in a buffer of its own, so Experiment.dataset_use "
                 "must stay 'share'. For another use, start a new run."

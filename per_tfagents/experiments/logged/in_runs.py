@@ -13,7 +13,7 @@ from per_tfagents._util import console
 from per_tfagents.agents.factories import normalizer
 from per_tfagents.environments import wrappers
 from per_tfagents.experiments import acting, building, goals
-from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.config.experiment import Experiment, stride
 from per_tfagents.experiments.experience import ExperienceSource
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.logged import reading
@@ -50,16 +50,19 @@ class RunDataset:
             reading.require_same_task(dataset, gym)
         self._discount = next((x.discount for x in layers if isinstance(x, wrappers.Adapter)), 1.0)
         self._hindsight = experiment.hindsight and goals.hindsight_for(env, experiment.hindsight)
-        self._items = dataset.total_steps * building.items_per_step(experiment)
-        if experiment.dataset_use == "offline" and self._items > experiment.capacity:
+        items = dataset.total_steps * building.items_per_step(experiment) // stride(experiment)
+        if experiment.dataset_use == "offline" and items > experiment.capacity:
             raise ValueError(
-                f"The dataset {dataset.id} makes {self._items:,} items. Raise Experiment.capacity "
+                f"The dataset {dataset.id} makes {items:,} items. Raise Experiment.capacity "
                 "to that, or the oldest would never be trained on."
             )
         self.protected: PrioritizedReplayBuffer | None = None
         if experiment.dataset_use == "share":
             rows = dataset.total_steps + dataset.total_episodes * experiment.frame_stack
-            self.protected = building.make_protected_replay(experiment, agent, self._items, rows)
+            items += dataset.total_episodes * (
+                stride(experiment) > 1
+            )  # Each may end in a short one.
+            self.protected = building.make_protected_replay(experiment, agent, items, rows)
 
     def mixed_with(self, replay: PrioritizedReplayBuffer) -> Replay:
         """Returns what the run trains on, given its own buffer."""
@@ -89,10 +92,11 @@ class RunDataset:
             hindsight=self._hindsight,
             verbose=console.is_verbose(),
         )
-        kept = int(target.num_frames())
-        if self._experiment.dataset_use == "offline" and kept < self._items // target.stride:
+        target.flush()
+        kept, items = target.counts()
+        if self._experiment.dataset_use == "offline" and kept < items:
             raise ValueError(
-                f"The buffer has steps for only {kept:,} of the dataset's {self._items:,} items. "
+                f"The buffer has steps for only {kept:,} of the dataset's {items:,} items. "
                 "Raise Experiment.capacity, or PrioritizedTFReplayBuffer.step_capacity."
             )
         if is_new_run and (statistics := normalizer.find(self._agent)) is not None:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TOP, _BINS = 8, 40
-_TYPED = {"family": "monospace", "size": 7}
 _AXES = {"age": "Age (items inserted since)", "episode_step": "Step in the episode"}
 _VALUES = {"priority": "Priority", "times_sampled": "Draws so far"}
 
@@ -28,18 +27,20 @@ _VALUES = {"priority": "Priority", "times_sampled": "Draws so far"}
 def survey(replay: PrioritizedReplayBuffer) -> tuple[pd.DataFrame, Trajectory]:
     """Returns a row for each item, highest priority first, and the first rows' items.
 
+    Items that were never drawn come last, since their priority says nothing about them.
     On Reverb this uses up the buffer's priorities, so give it one that was loaded for the purpose.
     """
-    tables, top, priorities = [], None, np.zeros(0)
+    tables, top, ranks = [], None, np.zeros(0)
     for items, columns in replay.store.survey():
-        tables.append(pd.DataFrame(columns))
+        rank = np.where(columns["times_sampled"], -columns["priority"], 1 / columns["priority"])
+        tables.append(pd.DataFrame(columns).set_index(rank))
         top = items if top is None else tf.nest.map_structure(_joined, top, items)
-        priorities = np.concatenate([priorities, columns["priority"]])
-        best = np.argsort(-priorities, kind="stable")[:_TOP]
-        top, priorities = tf.nest.map_structure(lambda x, at=best: x[at], top), priorities[best]
+        ranks = np.concatenate([ranks, rank])
+        best = np.argsort(ranks, kind="stable")[:_TOP]
+        top, ranks = tf.nest.map_structure(lambda x, at=best: x[at], top), ranks[best]
     if top is None:
         raise ValueError("The run's buffer is empty.")
-    table = pd.concat(tables).sort_values("priority", ascending=False, kind="stable")
+    table = pd.concat(tables).sort_index(kind="stable")
     alpha = schedules.value_at(replay.prioritization.alpha, replay.priority_state.batches)
     mass = table.priority ** float(alpha)
     return table.assign(probability=mass / mass.sum()).reset_index(drop=True), top
@@ -58,9 +59,9 @@ def make(replay: PrioritizedReplayBuffer, output: Path | None) -> str:
     summary = (
         f"{len(table):,} items. The effective sample size is {effective:,.0f} "
         f"({effective / len(table):.0%}), and {np.mean(table.times_sampled == 0):.0%} of the items "
-        "were never drawn."
+        "were never drawn by priority."
     )
-    first = table.head(_TOP).assign(reward=top.reward.reshape(len(top.reward), -1).sum(1))
+    first = table.head(_TOP).assign(reward=top.reward[:, :-1].reshape(len(top.reward), -1).sum(1))
     if output:
         leaves = zip(specs, tf.nest.flatten(top.observation), strict=True)
         images = (channels_last(s, x[:, 0]) for s, x in leaves if image_shape(s))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -196,7 +197,9 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         """Returns the store's batches of this size. Of whole episodes, they are pieces."""
         if not self._has_episodes:
             return super().draws(batch_size, uniform, training)
-        return self._asked_for(batch_size, self.sequence_length, uniform)[0]
+        items = super().draws(pieces.items_for(batch_size, 1), uniform)
+        steps = self.sequence_length  # They start at any step, so that every transition is trained.
+        return pieces.PieceDraws(items, self.priority_state.eta, batch_size, steps, 1, steps)
 
     def _asked_for(
         self, batch_size: int | None, num_steps: int | None, uniform: bool, *prepare: Any
@@ -206,9 +209,9 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         size, axes = self._size_and_axes(batch_size, 1)
         if num_steps is None:
             return super().draws(size, uniform), axes
-        self._has_pieces, steps = True, checks.integer("num_steps", num_steps)
-        items = super().draws(pieces.items_for(size, 1), uniform)
-        return pieces.PieceDraws(items, size, steps, steps, self.priority_state.eta, *prepare), axes
+        steps = checks.integer("num_steps", num_steps)
+        items = functools.partial(super().draws, pieces.items_for(size, 1), uniform)
+        return self._pieces(items, uniform, size, steps, steps, steps, *prepare), axes
 
     @property
     def py_client(self) -> types.ReverbClient:

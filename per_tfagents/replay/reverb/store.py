@@ -86,6 +86,10 @@ class ReverbStore(Store):
 
     def survey(self) -> Iterator[Surveyed]:
         """Draws until it has seen every item, and takes those that it has seen out of the draw."""
+        if self._connection.embedded is None:
+            raise RuntimeError(
+                "The items are on a remote server, whose priorities this would spoil."
+            )
         self.flush()
         table, layout, (size, inserts) = self._table, self._table.layout, self.counts()
         reader, seen = readers.Reader(table, 256, alpha=1.0), set[int]()

@@ -8,12 +8,14 @@ from gymnasium import spaces
 import per_tfagents as per
 from per_tfagents.agents.bdqn import auto
 from per_tfagents.agents.factories import normalizer, observations
+from tests import tasks
 from tests.agents.bdqn.bdqn_helpers import (
     first_steps,
     items,
     make_agent,
     one_hot,
     random_windows,
+    values,
     windows,
 )
 from tests.support import factories
@@ -109,3 +111,34 @@ def test_a_refit_asks_for_as_many_items_as_hold_its_limit_of_states_and_counts_t
     assert agent.refit_items == auto._MOST_STATES // 2
     assert deviations[0] / deviations[1] == pytest.approx(10, rel=0.01)
     assert agent.refit_period == 24 * 8
+
+
+def test_a_rare_state_that_pays_again_and_again_raises_the_scale_to_its_value():
+    agent = make_agent(2, value_scale="auto", gamma=0.95)
+    states = one_hot([[0, 0]] * 1000 + [[1, 1]] * 6, 2)
+    experience = items(windows(states, np.arange(1006) % 2, states[:, 0, 1], 1))
+    for _ in range(12):
+        agent.fit_posterior(experience)
+    np.testing.assert_allclose(agent.action_statistics(one_hot([1], 2)).mean, 20, rtol=0.02)
+
+
+def test_with_fixed_features_it_keeps_a_reward_that_the_refits_sample_lacks():
+    features = per.MlpFeatures(tf.TensorSpec([3]), ())
+    options = {"use_bias": True, "optimizer": tf.keras.optimizers.Adam(0.01)}
+    agent = make_agent(network=features, value_scale="auto", **options)
+    unpaid = random_windows(100, discount=0.0)
+    unpaid = unpaid._replace(reward=0 * unpaid.reward)
+    for _ in range(20):
+        agent.train(unpaid._replace(reward=tf.cast(unpaid.action, tf.float32)))
+    agent.fit_posterior(items(unpaid))
+    assert agent.policy.action(first_steps(unpaid.observation[:, 0])).action.numpy().all()
+
+
+@pytest.mark.reverb
+def test_it_takes_a_mask_and_a_dict_on_reverb_and_resumes(tmp_path):
+    settings = {"env": tasks.Cards, "action_mask": "action_mask", "buffer": "reverb"}
+    bindings = ["make_train_step.jit_compile = False", "Experiment.gamma = 0.1"]
+    with per.train(per.load_config("bdqn", bindings, steps=400, **settings), tmp_path) as run:
+        assert run.metrics[-1]["eval_return"] == 4
+    with per.load_run(tmp_path, run.experiment) as loaded:
+        np.testing.assert_equal(values(loaded.agent.variables), values(run.agent.variables))
