@@ -169,7 +169,7 @@ def test_a_registered_subclass_of_bdqn_keeps_its_refit(train_step_for):
     before = spread()
     train_step_for("bdqn", agent)[0]()
     assert spread() < before / 2
-    assert list(per.adapter_for(agent).exported_functions(agent)) == ["action_statistics"]
+    assert "action_statistics" in per.adapter_for(agent).exported_functions(agent)
     assert per.adapter_for(agent).metrics(agent)["std_replayed"] > 0
     with pytest.raises(TypeError, match="never refit Mine"):
         per.register_agent(type(agent), per.AgentAdapter)

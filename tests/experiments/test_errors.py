@@ -99,4 +99,4 @@ def test_every_documented_command_line_is_understood():
         r"^[\w./]*per-tfagents \w(?:'[^']*'|[^#\n])*", pages.replace("\\\n", ""), re.M
     )
     commands = {parse(shlex.split(line)).command for line in lines}
-    assert len(commands) == 8
+    assert len(commands) == 9

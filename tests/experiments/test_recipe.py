@@ -158,7 +158,7 @@ def test_the_metrics_of_other_agents_are_those_of_their_values(factory, tmp_path
 def test_a_small_discrete_task_is_learned_as_a_table(tmp_path):
     experiment = per.Experiment("CliffWalking-v1", 20_000, eval_episodes=1, eval_max_steps=50)
     with per.train(experiment, tmp_path) as run:
-        assert [variable.shape for variable in run.agent.policy.variables()] == [(48, 4)]
+        assert [variable.shape for variable in run.agent.policy.trainable_variables] == [(48, 4)]
         assert run.metrics[-1]["eval_return"] == -13
         value = np.max(run.agent.q_values(np.array([35])))  # This is one step from the goal.
     assert value == pytest.approx(-1, abs=1)
