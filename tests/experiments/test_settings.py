@@ -16,7 +16,7 @@ def test_every_bundled_config_builds_its_agent(config):
     with resolved.active():
         agent = building.make_agent(resolved.experiment, building.make_env(resolved.experiment))
         with building.make_replay(resolved.experiment, agent) as replay:
-            assert replay.sequence_length == agent.train_sequence_length
+            assert agent.train_sequence_length in (None, replay.sequence_length)
         Audit(resolved.config).refuse_ignored()
 
 

@@ -352,7 +352,7 @@ def test_bad_arguments(any_buffer, options, message):
 
 def test_bad_calls(any_buffer):
     replay = any_buffer()
-    with pytest.raises(ValueError, match="num_steps=3 differs"):
+    with pytest.raises(ValueError, match="not a multiple of num_steps=3"):
         replay.as_dataset(4, num_steps=3)
     with pytest.raises(ValueError, match="boundary step"):
         replay.add_episode(stack(episode(2, end="stopped")))

@@ -33,9 +33,8 @@ class ItemFormat:
         episodic: Whether steps are `Trajectory`s, which mark the ends of episodes.
         step_type: The index of that field, if `episodic`.
         discount: The index of that field, if `episodic`.
-        state: The bytes of a packed row that hold `ITEM_STATE`. A store keeps them apart.
-        state_bytes: Their number.
-        step_bytes: The number of the others.
+        state_bytes: The size of `ITEM_STATE` in a packed row. A store keeps it apart.
+        step_bytes: The size of the rest.
     """
 
     def __init__(
@@ -74,8 +73,8 @@ class ItemFormat:
         self.stacks = FrameStacks(self.fields, self.history + 1, frame_axis)
         self.packer = Packer(self.fields, self.stacks)
         parts = [*map(self.packer.columns, self.fields.under(f"policy_info.{ITEM_STATE}"))]
-        self.state = slice(parts[0].start, parts[-1].stop) if parts else slice(0, 0)
-        self.state_bytes = self.state.stop - self.state.start
+        self._state_at = parts[0].start if parts else 0
+        self.state_bytes = sum(part.stop - part.start for part in parts)
         self.step_bytes = self.packer.width - self.state_bytes
         if self.episodic:
             self.step_type = self.fields.index("step_type")
@@ -104,6 +103,11 @@ class ItemFormat:
             **({"burn_in": self.burn_in} if self.burn_in else {}),
             **self.fields.describe(),
         }
+
+    @property
+    def state(self) -> slice:
+        """The bytes of a packed row that hold `ITEM_STATE`."""
+        return slice(self._state_at, self._state_at + self.state_bytes)
 
     def starts_an_item(self, start: Any, actions: Any) -> Any:
         """Returns whether the window from an episode's step `start`, with these actions, is one.
