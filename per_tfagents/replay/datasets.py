@@ -200,7 +200,7 @@ class Sampled:
         if length % steps:
             raise ValueError(
                 f"sequence_length={length} is not a multiple of num_steps={steps}, so an item "
-                "cannot be cut into such pieces."
+                "cannot be cut into such pieces. Nor can it if num_steps > sequence_length."
             )
         if self.item_format.burn_in or self.item_format.state_bytes:
             raise ValueError("A piece would lack its burn-in or its state. Leave num_steps out.")
