@@ -59,9 +59,8 @@ class RunDataset:
         self.protected: PrioritizedReplayBuffer | None = None
         if experiment.dataset_use == "share":
             rows = dataset.total_steps + dataset.total_episodes * experiment.frame_stack
-            items += dataset.total_episodes * (
-                stride(experiment) > 1
-            )  # Each may end in a short one.
+            if stride(experiment) > 1:  # Each episode may end in a short item.
+                items += dataset.total_episodes
             self.protected = building.make_protected_replay(experiment, agent, items, rows)
 
     def mixed_with(self, replay: PrioritizedReplayBuffer) -> Replay:

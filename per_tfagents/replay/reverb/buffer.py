@@ -127,9 +127,8 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         )
         checks.one_of("normalize", normalize, ("batch", None))
         remote_only = ["episodes"] * isinstance(server_address, str)
-        self._has_episodes = (
-            checks.one_of("layout", layout, ("packed", "columns", *remote_only)) == "episodes"
-        )
+        checks.one_of("layout", layout, ("packed", "columns", *remote_only))
+        self._has_episodes = layout == "episodes"
         uniform_view = checks.boolean("uniform_view", uniform_view)
         if prioritization is not None:
             schemes.checked(prioritization)
