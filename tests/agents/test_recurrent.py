@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from scipy import special
 from tf_agents.agents import DqnAgent
-from tf_agents.networks import q_rnn_network
+from tf_agents.networks import lstm_encoding_network, q_rnn_network
 from tf_agents.trajectories import TimeStep
 
 import per_tfagents as per
@@ -106,6 +106,16 @@ def test_a_stock_recurrent_agent_learns_it_too(tmp_path):
     experiment = per.Experiment(agent=stock_recurrent, steps=3000, **lengths, **SHORT)
     with per.train(experiment, tmp_path, verbose=False) as run:
         assert run.metrics[-1]["eval_return"] == 1
+
+
+def test_features_with_a_state_are_refused_with_advice_that_works():
+    def features(spec):
+        return lstm_encoding_network.LSTMEncodingNetwork(spec, lstm_size=(4,))
+
+    with pytest.raises(ValueError, match="Set recurrent=True instead"):
+        make_agent(per.value_agent, spaces.Box(0, 1, (1,)), features=features)
+    agent = make_agent(per.value_agent, spaces.Box(0, 1, (1,)), recurrent=True)
+    assert agent.policy.policy_state_spec.shape == [128]
 
 
 @pytest.mark.parametrize(

@@ -138,12 +138,16 @@ class AutoRefit(OptimisticRefit):
             best = states.values[windows.states[:, 0], 0, windows.actions[:, 0]].max()
             found = max(found, before * min(float(best), q_function.LARGEST_VALUE) / 2)
         self._now_found = max(found, float(graphs.read(self._found)))
-        self._unit = self._now_found or before
         ratio = before / self._unit
         windows = windows._replace(rewards=windows.rewards * ratio)
         # What was promised before any reward says nothing of the first one's size.
         kept = ratio if graphs.read(self._found) else float(not found)
         return states._replace(values=states.values * kept), windows, self._unit
+
+    @property
+    def _unit(self) -> float:
+        """The scale that the values will have after the refit in progress."""
+        return self._now_found or self.scale
 
     def _reward_size(self) -> float:
         return abs(self._layout.reward_scale) * float(self.reward_unit())
