@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
-from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.data.ops import iterator_ops, map_op
 from tensorflow.python.eager import context, execute
 from tf_agents.typing import types
 
@@ -117,6 +117,11 @@ class WithEagerPass(WithEagerIterator):
 
     def __iter__(self) -> _Iterator:
         return _PassIterator(self, self._elements())
+
+
+def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.data.Dataset:
+    """Returns `dataset.map(function)`, whose ops run on the reading thread and so wake no other."""
+    return map_op._MapDataset(dataset, function, use_inter_op_parallelism=False)
 
 
 def next_element(iterator: tf.data.Iterator, cancellation: CancellationManager) -> list[tf.Tensor]:

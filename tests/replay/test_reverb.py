@@ -230,9 +230,15 @@ def test_unequal_shards_give_true_chances_and_an_unbiased_mean(reverb_buffer):
 
     replay.update_priorities(contents(replay)[1].key, np.ones(25))
     assert set(priorities(hosts[0])) == set(priorities(hosts[1])) == {1}
+    batches = iter(replay.as_dataset(64))
+    next(batches)
     add_ids(replay, range(30))
     assert replay.num_frames() == 55
     assert [host.num_frames() for host in hosts] == [15, 30, 10]
+    # An open iterator takes in a shard that has got its first items.
+    deadline = time.monotonic() + 20
+    while next(batches)[1].table_size[0] != 55:
+        assert time.monotonic() < deadline
 
 
 def test_rank_state_stays_proportional_to_capacity(reverb_buffer):

@@ -18,6 +18,7 @@ from tf_agents.agents.tf_agent import LossInfo
 from per_tfagents._compat import graphs, tracing
 from per_tfagents.replay.draws import GradientStep, after, repeat, tensors_of, zeros_for
 from per_tfagents.replay.errors import ReplayTimeoutError
+from per_tfagents.replay.reverb import readers
 from per_tfagents.replay.reverb.connection import OP_ERRORS, BrokenCallError
 from per_tfagents.replay.reverb.draws import RawBatch, ReverbDraws
 from per_tfagents.replay.reverb.priorities import Update
@@ -41,7 +42,7 @@ class OverlappingDraws(ReverbDraws):
 
     def allow_lag(self) -> None:
         """Takes note, and draws ahead from the time that the table is large enough."""
-        self._may_lag = len(self._table.connection.shards) == 1
+        self._may_lag = True
 
     def loop(self, step: GradientStep, steps: int) -> Callable[[], LossInfo]:
         """Returns a function that takes exactly `steps` steps, also if a server restarts."""
@@ -129,10 +130,10 @@ class OverlappingDraws(ReverbDraws):
         def fetch() -> RawBatch | list[RawBatch]:
             batches: list[RawBatch] = []
             with tf.name_scope(_SCOPE):
-                batches.append((self._reader.fetch(handle[0]), handle[1]))
+                batches.append((readers.fetch(handle[0]), handle[1]))
                 while len(batches) < size:
                     with after(batches[-1]):
-                        batches.append((self._reader.fetch(handle[0]), handle[1]))
+                        batches.append((readers.fetch(handle[0]), handle[1]))
             return batches if size > 1 else batches[0]
 
         def take(batch: Any) -> tuple[LossInfo, list[tf.Tensor]]:

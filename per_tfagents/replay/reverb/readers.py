@@ -1,9 +1,7 @@
-"""Reads raw batches from one table, or from several shards as if they were one."""
+"""Reads raw batches, within the time-out and across restarts."""
 
 from __future__ import annotations
 
-import abc
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -12,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents._compat import graphs
-from per_tfagents._compat.datasets import next_element
-from per_tfagents.replay import datasets
 from per_tfagents.replay.errors import WaitCancelledError
-from per_tfagents.replay.reverb import health, library, tables
-from per_tfagents.replay.reverb.connection import Connection, Progress, reverb_ops
+from per_tfagents.replay.reverb import health, tables
+from per_tfagents.replay.reverb.connection import Connection, Progress
+from per_tfagents.replay.reverb.sessions import Session
 from per_tfagents.replay.reverb.table_client import TableClient
 from per_tfagents.replay.reverb.workers import Job
 from per_tfagents.replay.sample_info import Draw
@@ -52,126 +48,10 @@ def from_python(connection: Connection, read: Callable[[], Columns], spec: Any) 
     return tf.nest.pack_sequence_as(spec, shaped)
 
 
-@datasets.as_written
-def _with_length(sample: Any) -> Any:
-    return sample._replace(data=(*sample.data, tf.shape(sample.data[0])[0]))
-
-
-class Session(abc.ABC):
-    """Open iterators on the servers, which last until a call on them fails or a server restarts.
-
-    Attributes:
-        handle: What a traced function is given, so that `Reader.fetch` can read in it.
-        cancellation: Ends the session's blocked reads.
-        cancelled: Whether the session has been given up.
-    """
-
-    handle: Any
-
-    def __init__(self, connection: Connection, table: str, specs: tuple[tf.TensorSpec, ...]):
-        self.generation = connection.generation
-        self.cancellation = graphs.CancellationManager()
-        self.cancelled = False
-        self._connection = connection
-        self._table = table
-        self._specs = specs
-
-    def _iterator(self, shard: int, batch_size: int, prefetch: int = 0) -> tf.data.Iterator:
-        # The worker holds up to twice its draws in flight. More would make the priorities staler.
-        in_flight = 2 * batch_size if prefetch else max(3 * batch_size // 4, 1)
-        vary = self._specs[0].shape[0] is None  # Then the last column is each item's length.
-        specs = self._specs[:-1] if vary else self._specs
-        with tf.device("CPU:0"):
-            dataset = library.load().TrajectoryDataset(
-                self._connection.shards[shard].target,
-                self._table,
-                dtypes=tuple(spec.dtype for spec in specs),
-                shapes=tuple(spec.shape for spec in specs),
-                max_in_flight_samples_per_worker=in_flight,
-                num_workers_per_iterator=1,
-            )
-            if vary:
-                dataset = dataset.map(_with_length).padded_batch(batch_size, drop_remainder=True)
-            else:
-                dataset = dataset.batch(batch_size, drop_remainder=True)
-            return iter(datasets.plain(dataset.prefetch(prefetch) if prefetch else dataset))
-
-    def _read(self, iterator: tf.data.Iterator) -> list[tf.Tensor]:
-        with reverb_ops():
-            return next_element(iterator, self.cancellation)
-
-    @abc.abstractmethod
-    def next_batch(self) -> Columns:
-        """Reads a batch, for however long that blocks."""
-
-
-class _OneServer(Session):
-    """A session on a table that one server holds."""
-
-    def __init__(self, *arguments: Any, batch_size: int, prefetch: int = 0) -> None:
-        super().__init__(*arguments)
-        self.handle = self._iterator(0, batch_size, prefetch)
-
-    def next_batch(self) -> Columns:
-        return self._read(self.handle)
-
-
-class _Shards(Session):
-    """A session that picks each draw's shard in proportion to the shard's mass.
-
-    A draw reveals its shard's mass, priority^alpha / probability. The chance reported is the
-    share used times the shard's own probability, so it is true even when a mass is out of date.
-    """
-
-    handle = ()
-
-    def __init__(self, *arguments: Any, batch_size: int, alpha: float) -> None:
-        super().__init__(*arguments)
-        self._batch_size = batch_size
-        self._alpha = alpha
-        self._block = max(1, batch_size // (2 * len(self._connection.shards)))
-        self._random = np.random.default_rng()
-        self._iterators: dict[int, tf.data.Iterator] = {}
-        self._leftovers: dict[int, list[np.ndarray]] = {}
-        self._checked_at = -np.inf
-
-    def _admit_shards(self) -> None:
-        """Opens an iterator on each shard that now has enough items."""
-        connection, now = self._connection, time.monotonic()
-        recent = self._iterators and now - self._checked_at < _RECHECK_SECONDS
-        if recent or len(self._iterators) == len(connection.shards):
-            return
-        self._checked_at = now
-        obstacle = health.sampling_obstacle(self._table)
-        for index, info in enumerate(connection.infos(_ACTION, obstacle, lambda: self.cancelled)):
-            if index not in self._iterators and not tables.why_no_sample(info[self._table]):
-                self._iterators[index] = self._iterator(index, self._block)
-
-    def _read_block(self, index: int) -> list[np.ndarray]:
-        return [column.numpy() for column in self._read(self._iterators[index])]
-
-    def next_batch(self) -> Columns:
-        self._admit_shards()
-        indices = sorted(self._iterators)
-        newest = [self._read_block(index) for index in indices]
-        draws = [Draw(*(column[-1] for column in block[: len(Draw._fields)])) for block in newest]
-        masses = np.array([draw.priority**self._alpha / draw.probability for draw in draws])
-        shares = masses / masses.sum()
-        counts = self._random.multinomial(self._batch_size, shares)
-        parts = []
-        for index, block, share, count in zip(indices, newest, shares, counts, strict=True):
-            blocks = [self._leftovers[index], block] if index in self._leftovers else [block]
-            while sum(len(columns[0]) for columns in blocks) < count:
-                blocks.append(self._read_block(index))
-            columns = [np.concatenate(column) for column in zip(*blocks, strict=True)]
-            # At most a block is kept for the next batch, so a light shard does not go stale.
-            self._leftovers[index] = [column[count:][-self._block :] for column in columns]
-            keys, probability, *others = (column[:count] for column in columns)
-            parts.append([keys, probability * share, *others])
-        order = self._random.permutation(self._batch_size)
-        batch = [np.concatenate(column)[order] for column in zip(*parts, strict=True)]
-        batch[Draw._fields.index("table_size")][:] = sum(draw.table_size for draw in draws)
-        return batch
+def fetch(handle: tf.data.Iterator) -> Batch:
+    """Traces a read from the session whose `handle` the function will be called with."""
+    sample = handle.get_next()
+    return Batch(Draw(*sample.info), sample.data)
 
 
 class Reader:
@@ -186,17 +66,11 @@ class Reader:
     def __init__(self, table: TableClient, batch_size: int, alpha: float | None) -> None:
         """Reads by priority under `alpha`, or from the uniform view if that is None."""
         self._table = table
-        self._connection = connection = table.connection
-        name = table.names[alpha is None]
-        self._obstacle = health.sampling_obstacle(name)
-        self._spec = batch_spec(table.layout.specs, batch_size)
-        self._sharded = len(connection.shards) > 1
-        kind: Callable[..., Session] = _OneServer
-        if self._sharded:
-            kind = functools.partial(_Shards, alpha=alpha or 0.0)
-        self._open = functools.partial(
-            kind, connection, name, table.layout.specs, batch_size=batch_size
-        )
+        self._connection = table.connection
+        self._name, self._alpha = table.names[alpha is None], alpha or 0.0
+        self._obstacle = health.sampling_obstacle(self._name)
+        self._batch_size = batch_size
+        self._checked_at = 0.0
         self._session: Session | None = None
         self._read_ahead: Job[Columns] | None = None
         self.lock = threading.RLock()
@@ -205,22 +79,36 @@ class Reader:
         table.readers.add(self)
 
     def set_prefetch(self, batches: int) -> None:
-        """Sets `prefetch`, for a table on one server. A change ends the session."""
+        """Sets `prefetch`. A change ends the session."""
         if batches != self.prefetch:
             self.prefetch = batches
-            self._open = functools.partial(self._open, prefetch=batches)
             self.close()
 
     def session(self) -> Session:
         """Returns the open session, or waits until the table can be sampled and opens one."""
         connection, session = self._connection, self._session
         connection.require_usable()
-        if session is None or session.generation != connection.generation:
-            self.close()
-            self._table.flush()  # The first batches would otherwise hold only the earliest items.
-            connection.infos(_ACTION, self._obstacle, self.is_abandoned)
-            session = self._session = connection.retrying(self._open, _ACTION)
-        return session
+        if session is not None and session.generation == connection.generation:
+            is_recent = time.monotonic() - self._checked_at < _RECHECK_SECONDS
+            is_whole = len(session.targets) == len(connection.shards)
+            if is_whole or is_recent or self._ready_shards() == session.targets:
+                return session
+        self.close()
+        self._table.flush()  # The first batches would otherwise hold only the earliest items.
+
+        def open_session() -> Session:
+            generation, targets = connection.generation, self._ready_shards()
+            reading = self._name, self._table.layout.specs, self._batch_size, self._alpha
+            return Session(targets, *reading, self.prefetch, generation)
+
+        self._session = connection.retrying(open_session, _ACTION)
+        return self._session
+
+    def _ready_shards(self) -> list[str]:
+        """Waits until any shard has enough items, and returns the addresses of all that have."""
+        infos = self._connection.infos(_ACTION, self._obstacle, self.is_abandoned)
+        self._checked_at, pairs = time.monotonic(), zip(self._connection.shards, infos, strict=True)
+        return [shard.target for shard, info in pairs if not tables.why_no_sample(info[self._name])]
 
     def is_abandoned(self) -> bool:
         """Returns `abandoned`."""
@@ -234,7 +122,6 @@ class Reader:
         """Gives up the session, and cancels its reads. The next use opens another."""
         session, self._session, self._read_ahead = self._session, None, None
         if session is not None:
-            session.cancelled = True
             # This can take seconds, and so can freeing the iterators, which the job also does.
             self._connection.workers.in_background(lambda: session.cancellation.start_cancel())
 
@@ -268,22 +155,10 @@ class Reader:
             session = self.session()
             job, self._read_ahead = self._read_ahead or self.start(session.next_batch), None
             batch = self.finish(job, session)
-            if ahead and not self._sharded:
+            if ahead:
                 self._read_ahead = self._connection.workers.submit(session.next_batch)
             return batch
 
         self._table.send_waiting_items()
         with self.lock:
             return self._connection.retry(attempt, _ACTION, self.is_abandoned)
-
-    def fetch(self, handle: Any) -> Batch:
-        """Traces a read from the session whose `handle` the function will be called with."""
-        if self._sharded:
-            return from_python(self._connection, self._next_of_open_session, self._spec)
-        sample = handle.get_next()
-        return Batch(Draw(*sample.info), sample.data)
-
-    def _next_of_open_session(self) -> Columns:
-        if (session := self._session) is None:
-            raise tf.errors.CancelledError(None, None, "The call has been given up.")
-        return session.next_batch()
