@@ -9,26 +9,19 @@ import functools
 import io
 import os
 import re
-import secrets
 import signal
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Callable
+from logging import getLogger
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
 from absl import app, flags, logging
 from absl.flags import argparse_flags
 
-from per_tfagents._util import console, quiet
-from per_tfagents.experiments import api, folder, stopping
+from per_tfagents._util import quiet
+from per_tfagents.experiments import folder, stopping
 from per_tfagents.experiments.config import bindings
-from per_tfagents.experiments.config import experiment as settings
-from per_tfagents.experiments.distributed import actor, server
-from per_tfagents.experiments.logged import recording
-from per_tfagents.experiments.study import plan, runner
 
 
 def _count(text: str, least: int = 1) -> int:
@@ -79,73 +72,18 @@ _SETTINGS = "env", "steps", "checkpoint_every", "seed", "dataset", "buffer"
 _CONFIG = "gin_file", "gin_bindings", *_SETTINGS
 
 
-def _given(args: Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+def _call(args: Namespace) -> int | None:
+    """Imports only what the command needs."""
+    if args.command != "report":
+        from per_tfagents.experiments import commands
 
-
-def _experiment(args: Namespace, root_dir: str | None, *first: str) -> settings.Experiment:
-    """Reads the config. Without --gin_file, a run goes on with the one in its folder."""
-    saved = folder.path_of(root_dir or "") / folder.CONFIG
-    files = args.gin_file or ([str(saved)] if root_dir and saved.exists() else [])
-    return settings.load_config(files, [*first, *args.gin_bindings], **_given(args, *_SETTINGS))
-
-
-def _train(args: Namespace) -> None:
-    servers = getattr(args, "server_address", ())
-    api.train(_experiment(args, args.root_dir), args.root_dir, server_address=servers).close()
-
-
-def _eval(args: Namespace) -> None:
-    root = folder.path_of(args.root_dir)
-    folder.read_stamp(root)
-    files = [str(root / folder.CONFIG), *args.gin_file]
-    experiment = settings.read(files, args.gin_bindings, _given(args, "env"), ["Experiment.env"])
-    returns = api.evaluate(experiment, root, args.episodes, args.seed, args.video)
-    print(
-        f"Mean return {returns.mean():.1f} (std {returns.std():.1f}) over {len(returns)} episodes."
-    )
-
-
-def _record(args: Namespace) -> None:
-    options = _given(args, "episodes", "seed")
-    dataset = recording.record_minari_dataset(args.root_dir, args.dataset, **options)
-    mean = np.mean([episode.rewards.sum() for episode in dataset.iterate_episodes()])
-    print(f"Recorded {dataset.id}: {dataset.total_episodes} episodes, with mean return {mean:.1f}.")
-
-
-def _study(args: Namespace) -> int:
-    shared = _given(args, *_SETTINGS)
-    seeds = args.seeds, shared.pop("seed", 0)
-    config = args.gin_file, args.gin_bindings
-    study = plan.Study(args.root_dir, *config, args.vary, *seeds, shared, args.arms)
-    outcome = runner.run(study, args.jobs)
-    console.say(outcome.summary())
-    return outcome.exit_code
-
-
-def _report(args: Namespace) -> None:
-    from per_tfagents.experiments import report  # The other commands do without its imports.
+        name = {"eval": "evaluate", "learn": "train"}.get(args.command, args.command)
+        return getattr(commands, name)(args)
+    from per_tfagents.experiments import report
 
     shown = args.panel, args.statistic, args.aggregate
     print(report.make(args.folders, args.output, args.table, *shown))
-
-
-def _inspect(args: Namespace) -> None:
-    print(api.inspect_run(args.folder, args.output))
-
-
-def _serve(args: Namespace) -> int:
-    experiment = _experiment(args, args.root_dir)
-    return _code(server.serve(experiment, args.root_dir, args.port, interface=args.interface))
-
-
-def _collect(args: Namespace) -> int:
-    experiment = _experiment(args, None, f"Experiment.seed = {secrets.randbits(31)}")
-    return _code(actor.collect(experiment, args.server_address))
-
-
-def _code(stop: stopping.Stop) -> int:
-    return 128 + stop.signal if stop.signal else 0
+    return 0
 
 
 def parse(argv: list[str]) -> Namespace:
@@ -159,10 +97,10 @@ def parse(argv: list[str]) -> Namespace:
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def add(name: str, call: Callable[[Namespace], int | None], job: str, *names: str) -> Any:
+    def add(name: str, job: str, *names: str) -> Any:
         """Adds a command. It needs those of its flags that end in "!"."""
         command = commands.add_parser(name, help=job, description=job, **options)
-        command.set_defaults(call=call)
+        command.set_defaults(settings=_SETTINGS)
         for marked in names:
             flag = marked.removesuffix("!")
             alias = ["--gin_param"] if flag == "gin_bindings" else []
@@ -172,22 +110,22 @@ def parse(argv: list[str]) -> Namespace:
     played, remote = ("root_dir!", "episodes", "seed"), ("server_address!", *_CONFIG)
     varied = "vary", "arms", "seeds", "jobs"
     shown = "output", "table", "panel", "statistic", "aggregate"
-    add("train", _train, "Train, or resume a run.", "root_dir", *_CONFIG)
-    add("eval", _eval, "Play a run's best policy.", *played, "video", *_CONFIG[:2], "env")
-    add("record", _record, "Save that policy's episodes as a dataset.", *played, "dataset!")
-    add("study", _study, "Train each combination on several seeds.", "root_dir!", *varied, *_CONFIG)
-    report = add("report", _report, "Plot runs, and print a summary.", *shown)
+    add("train", "Train, or resume a run.", "root_dir", *_CONFIG)
+    add("eval", "Play a run's best policy.", *played, "video", *_CONFIG[:2], "env")
+    add("record", "Save that policy's episodes as a dataset.", *played, "dataset!")
+    add("study", "Train each combination on several seeds.", "root_dir!", *varied, *_CONFIG)
+    report = add("report", "Plot runs, and print a summary.", *shown)
     report.add_argument("folders", nargs="+", type=folder.path_of, help="Runs, or folders of them.")
-    inspect = add("inspect", _inspect, "Show what a run's buffer replays.", "output")
+    inspect = add("inspect", "Show what a run's buffer replays.", "output")
     inspect.add_argument("folder", type=folder.path_of, help="A run.")
-    add("serve", _serve, "Host a replay.", "root_dir!", "port", "interface", *_CONFIG)
-    add("collect", _collect, "Act, and write to that replay.", *remote)
-    add("learn", _train, "Train on that replay, and send the weights.", "root_dir", *remote)
+    add("serve", "Host a replay.", "root_dir!", "port", "interface", *_CONFIG)
+    add("collect", "Act, and write to that replay.", *remote)
+    add("learn", "Train on that replay, and send the weights.", "root_dir", *remote)
     return parser.parse_args(argv[1:])
 
 
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError)
-_SHORTAGES = (MemoryError, tf.errors.ResourceExhaustedError)
+_SHORTAGES = ("MemoryError", "ResourceExhaustedError")  # By name, since one is TensorFlow's.
 # An error that passed through any other module may be a fault in the user's own code.
 _OURS_AND_DEPENDENCIES = sys.stdlib_module_names | {
     *("absl", "gin", "gymnasium", "imageio", "keras", "matplotlib", "numpy", "per_tfagents"),
@@ -211,10 +149,13 @@ def _passed_through_other_code(error: BaseException | None) -> bool:
 def execute(args: Namespace) -> int:
     """Runs a command, and returns its exit code. A mistake gets one line, and no traceback."""
     try:
-        return args.call(args) or 0
+        return _call(args) or 0
     except KeyboardInterrupt:
         return 130
-    except (*_MISTAKES, *_SHORTAGES) as error:
+    except Exception as error:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if not isinstance(error, _MISTAKES) and kinds.isdisjoint(_SHORTAGES):
+            raise
         message = " ".join(_GIN_CALL.sub("", str(error)).split())
         if not message or quiet.verbose() or _passed_through_other_code(error):
             raise
@@ -229,7 +170,7 @@ def _main(args: Namespace) -> int:
     if not flags.FLAGS["verbosity"].present:
         logging.set_verbosity(logging.WARNING)
     if not quiet.verbose():
-        tf.get_logger().setLevel("ERROR")
+        getLogger("tensorflow").setLevel("ERROR")
         logging.get_absl_handler().addFilter(lambda record: "/tensorflow/" not in record.pathname)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path need not be text that it can encode.
         sys.stdout.reconfigure(errors="backslashreplace")

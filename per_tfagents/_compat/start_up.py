@@ -26,10 +26,13 @@ def _is_command() -> bool:
 
 
 @contextlib.contextmanager
-def importing(own_version: str) -> Iterator[None]:
+def importing(own_version: str) -> Iterator[bool]:
     """Checks the stack and chooses Keras 2, and then keeps the enclosed imports quiet.
 
     The command's `--version` is answered here, so that it is quick and works on a broken stack.
+
+    Yields:
+        Whether to import the library, which the command's `--help` and `report` do without.
     """
     is_command = _is_command()
     if is_command and "--version" in sys.argv[1:]:
@@ -49,8 +52,11 @@ def importing(own_version: str) -> Iterator[None]:
     quiet.before_imports(is_command)
     if is_command:  # It saves about two seconds if the collector never visits the imports' objects.
         gc.disable()
-    yield
-    importlib.import_module("per_tfagents._compat.spec_sampling").mend()
+    words = sys.argv[1:] or ["--help"]
+    is_needed = not (is_command and (words[0] == "report" or {"-h", "--help"} & {*words}))
+    yield is_needed
+    if is_needed:
+        importlib.import_module("per_tfagents._compat.spec_sampling").mend()
     if is_command:
         gc.freeze()
         gc.enable()

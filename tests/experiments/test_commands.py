@@ -84,6 +84,18 @@ def test_without_a_config_a_command_means_the_plain_experiment(cli):
     assert (root / "config.gin").read_text() == Path("longer/config.gin").read_text()
 
 
+def test_help_and_a_report_do_without_tensorflow(cli, command, tmp_path, small_flags):
+    for n_step in (1, 2):
+        flags = f"--root_dir={n_step}", "--steps=20", f"--gin_param=Experiment.n_step={n_step}"
+        assert cli("train", *small_flags, *flags)[0] == 0
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    for words in (["train", "--help"], ["report", "1", "2"]):
+        process = command(*words, cwd=tmp_path)
+        assert process.wait() == 0, process.output
+    assert "n_step=2" in process.output
+    assert process.output == cli(*words)[1]
+
+
 def test_an_error_is_one_line(command):
     train = command("train", "--gin_file=cartpole")
     assert train.wait() == 1

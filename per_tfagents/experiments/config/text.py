@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import re
+import sys
 import tokenize
 from collections.abc import Mapping
 from pathlib import Path
@@ -144,6 +145,8 @@ def source(value: Any) -> str:
 @functools.cache
 def _look_up(name: str) -> tuple[str, str | None]:
     """Returns a setting's shortest name and its default. One that gin does not know stays as is."""
+    if "per_tfagents.experiments.config.experiment" not in sys.modules:  # As in a `report`.
+        return name, None
     try:
         key = Key.parse(name)
     except (ValueError, KeyError):

@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 from typing_extensions import Self
 
+from per_tfagents import __version__
 from per_tfagents._util import archive, formats, quiet
 
 CONFIG = "config.gin"
@@ -121,6 +122,7 @@ class RunFolder:
         """Writes the config, and a stamp that holds `facts`."""
         version = formats.RUN_FOLDER.version
         stamp = {"format": "per_tfagents.run", "version": version, "role": self.role, **facts}
+        stamp["release"] = __version__
         archive.write_atomically(self.root / _STAMP, json.dumps(stamp) + "\n")
         archive.write_atomically(self.root / CONFIG, config)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Any
 
 from absl import logging
 
+from per_tfagents import __version__
 from per_tfagents.experiments import folder
-from per_tfagents.experiments.config import experiment as _registers_with_gin  # noqa: F401
 from per_tfagents.experiments.config import text as gin_text
 from per_tfagents.experiments.folder import metrics_file
 
@@ -82,7 +83,7 @@ def find(roots: Sequence[Path]) -> list[Run]:
     """
     if not roots:
         raise ValueError("report needs at least one run folder.")
-    found: dict[Path, Run] = {}
+    found: dict[Path, tuple[Path, dict[str, Any]]] = {}
     for root in [root for root in roots if not root.is_file()] or roots:
         stamps = {path: folder.read_stamp(path) for path in _run_folders(root)}
         if not stamps:
@@ -91,8 +92,16 @@ def find(roots: Sequence[Path]) -> list[Run]:
             raise ValueError(f"{root} is a server's folder. The metrics are in the learner's.")
         for path, stamp in stamps.items():
             if stamp["role"] != "serve" and path.resolve() not in found:
-                found[path.resolve()] = _read(path, stamp)
-    return list(found.values())
+                found[path.resolve()] = path, stamp
+    # Another release wrote other settings, and comparing those takes the library's defaults.
+    if not all(_is_of_this_release(*each) for each in found.values()):
+        importlib.import_module("per_tfagents.experiments.api")
+    return [_read(*each) for each in found.values()]
+
+
+def _is_of_this_release(root: Path, stamp: dict[str, Any]) -> bool:
+    has_a_past = stamp["defaults"] or any(root.glob(f"{folder.SUPERSEDED}/*/{folder.CONFIG}"))
+    return stamp.get("release") == __version__ and not has_a_past
 
 
 def _run_folders(root: Path) -> Iterator[Path]:
