@@ -106,11 +106,17 @@ class Direct:
 
     Binding costs more than a small network does. The call takes flat tensors, which must have
     the traced dtypes and shapes, and returns the traced structure. An XLA program has to be
-    given the `device` of its variables. `captures` take the place of the function's own.
+    given the `device` of its variables. `captures` take the place of the function's own. Where
+    there is only a CPU, an `inline` function runs op after op on the calling thread, since waking
+    another thread also costs more than a small network does.
     """
 
     def __init__(
-        self, concrete: Any, device: str | None = None, captures: Sequence[tf.Tensor] = ()
+        self,
+        concrete: Any,
+        device: str | None = None,
+        captures: Sequence[tf.Tensor] = (),
+        inline: bool = False,
     ) -> None:
         on_one_cpu = len(tf.config.list_logical_devices()) == 1
         self._device = None if on_one_cpu else device
@@ -120,8 +126,12 @@ class Direct:
         self._captured = list(captures or concrete.captured_inputs)
         self._num_outputs = len(concrete.outputs)
         self._pack = packer(concrete.structured_outputs)
-        config = context.context().function_call_options.config_proto_serialized
-        self._attrs = ("executor_type", "", "config_proto", config)
+        config, executor = context.context().function_call_options.config_proto_serialized, ""
+        if inline and on_one_cpu:
+            options = tf.compat.v1.ConfigProto.FromString(config)
+            executor = options.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+            config = options.SerializeToString()
+        self._attrs = ("executor_type", executor, "config_proto", config)
 
     def uses_input(self, index: int) -> bool:
         """Returns whether any op reads the flat input `index`."""
@@ -162,9 +172,9 @@ def traced(function: Callable[..., Any], *example: Any, jit_compile: bool = Fals
     return traceable.get_concrete_function(*example)
 
 
-def direct(function: Callable[..., Any], *example: Any) -> Direct:
+def direct(function: Callable[..., Any], *example: Any, inline: bool = False) -> Direct:
     """Does what `traced` does, for eager calls."""
-    return Direct(traced(function, *example))
+    return Direct(traced(function, *example), inline=inline)
 
 
 def shape(value: tf.Tensor) -> tuple[int | None, ...] | None:

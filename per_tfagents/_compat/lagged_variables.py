@@ -39,4 +39,4 @@ def detach(reader: graphs.Direct, writer: graphs.Direct) -> Callable[[], object]
             value = tf.raw_ops.ReadVariableOp(resource=shared[index], dtype=copy.dtype)
             copy.assign(value, read_value=False)
 
-    return graphs.direct(refresh).flat
+    return graphs.direct(refresh, inline=True).flat

@@ -19,8 +19,8 @@ from per_tfagents._compat import graphs
 
 # Each stateful op's stateless twin, as a function of a seed, the result's dtype and the inputs.
 _TWINS: dict[str, Callable[..., tf.Tensor]] = {
-    "RandomStandardNormal": lambda s, t, shape: tf.random.stateless_normal(shape, s, dtype=t),
-    "RandomUniform": lambda s, t, shape: tf.random.stateless_uniform(shape, s, dtype=t),
+    "RandomStandardNormal": lambda s, t, n: tf.random.stateless_normal(n, s, dtype=t, **fast()),
+    "RandomUniform": lambda s, t, n: tf.random.stateless_uniform(n, s, dtype=t, **fast()),
     "RandomUniformInt": lambda s, t, shape, *ends: tf.random.stateless_uniform(shape, s, *ends, t),
     "TruncatedNormal": lambda s, t, shape: tf.random.stateless_truncated_normal(shape, s, dtype=t),
     "Multinomial": lambda s, t, logits, n: tf.random.stateless_categorical(logits, n, s, t),
@@ -28,6 +28,11 @@ _TWINS: dict[str, Callable[..., tf.Tensor]] = {
         values, tf.argsort(tf.random.stateless_uniform(tf.shape(values)[:1], s))
     ),
 }
+
+
+def fast() -> dict[str, str]:
+    """Chooses a stateless op's generator. Only XLA has Threefry, and there it is the faster."""
+    return {"alg": "threefry" if graphs.in_xla() else "philox"}
 
 
 @contextlib.contextmanager

@@ -252,19 +252,23 @@ class Checked(PyEnvironmentBaseWrapper):
 
 
 class TFAdapter(PyEnvironment):
-    """A `TFEnvironment` as a checked batch. Like any, it must reset itself when an episode ends."""
+    """A `TFEnvironment` as a checked batch. Like any, it must reset itself when an episode ends.
+
+    Attributes:
+        tf_env: The environment.
+    """
 
     def __init__(self, env: TFEnvironment, seed: int | None) -> None:
         super().__init__()
-        self._env, specs = env, (env.time_step_spec(), env.action_spec())
+        self.tf_env, specs = env, (env.time_step_spec(), env.action_spec())
         self._specs = tensor_spec.to_nest_array_spec(specs)
         self._checks = spaces.map_named(spaces.checker, self._specs[0])
         actions = tensor_spec.add_outer_dims_nest(specs[1], [env.batch_size])
         # Under one global seed, the random ops of all copies would draw the same numbers.
         self._key = graphs.variable(np.random.randint(2**31), tf.int64, "seed")
         with random_ops.seeded(self._key) as self._draws:
-            self._reset_call = tf.function(env.reset).get_concrete_function()
-            self._step_call = tf.function(env.step).get_concrete_function(actions)
+            self._reset_call = graphs.direct(tf.function(env.reset), inline=True)
+            self._step_call = graphs.direct(tf.function(env.step), actions, inline=True)
         self.seed(seed)
 
     @property
@@ -275,7 +279,7 @@ class TFAdapter(PyEnvironment):
     @property
     def batch_size(self) -> int:
         """The number of environments."""
-        return int(self._env.batch_size)
+        return int(self.tf_env.batch_size)
 
     def observation_spec(self) -> types.NestedArraySpec:
         """Returns the spec of one environment's observation."""
@@ -290,25 +294,28 @@ class TFAdapter(PyEnvironment):
         if seed is not None:
             self._key.assign(seed % 2**31)
             self._draws.assign(0)
-            if hasattr(self._env, "seed"):
-                seeding.seed_if_possible(self._env, seed)
+            if hasattr(self.tf_env, "seed"):
+                seeding.seed_if_possible(self.tf_env, seed)
 
     def close(self) -> None:
         """Closes the environment, if it can be."""
-        getattr(self._env, "close", bool)()
+        getattr(self.tf_env, "close", bool)()
 
     def _reset(self) -> TimeStep:
-        return self._checked(self._reset_call())
+        return self.checked(self._reset_call(), self.batch_size)
 
     def _step(self, action: types.NestedArray) -> TimeStep:
-        return self._checked(self._step_call(tf.nest.map_structure(tf.constant, action)))
+        leaves = spaces.map_leaves(lambda spec, x: np.array(x, spec.dtype), self._specs[1], action)
+        step = self._step_call(*map(graphs.tensor, tf.nest.flatten(leaves)))
+        return self.checked(step, self.batch_size)
 
-    def _checked(self, step: TimeStep) -> TimeStep:
-        outer = (self.batch_size,)
+    def checked(self, step: TimeStep, size: int) -> TimeStep:
+        """Returns the tensors of `size` environments as arrays, or raises `ValueError`."""
+        outer = (size,)
         try:
             return spaces.map_leaves(lambda check, x: check(x.numpy(), outer), self._checks, step)
         except _MISFITS as error:
-            raise _misfit(self._env, error) from None
+            raise _misfit(self.tf_env, error) from None
 
     def get_info(self) -> list[Info]:
         """Returns an empty `info` for each environment."""

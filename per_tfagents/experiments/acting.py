@@ -27,8 +27,8 @@ Meanwhile = contextlib.AbstractContextManager[object]
 class Actor:
     """Chooses the actions of a batch of environments, and keeps the policy's state.
 
-    It calls one concrete function, since `PyTFEagerPolicy` costs several times as much. That is not
-    compiled with XLA, which would ignore the seed of the policy's random ops.
+    It calls one concrete function, since `PyTFEagerPolicy` costs several times as much. Compiling
+    that with XLA would take a second, and a run would then be no faster.
     """
 
     def __init__(self, policy: TFPolicy, env: PyEnvironment) -> None:
@@ -49,7 +49,7 @@ class Actor:
             return (step.action, step.info, stuck), tf.nest.flatten(step.state)
 
         self._shapes = [tuple(spec.shape) for spec in tf.nest.flatten(time_step_spec)]
-        self._call = graphs.direct(act, time_step_spec, state_spec)
+        self._call = graphs.direct(act, time_step_spec, state_spec, inline=True)
         # Most policies read only the observation, and the other inputs can stay as they first were.
         self._used = [index for index in range(len(self._shapes)) if self._call.uses_input(index)]
         self._inputs: list[tf.Tensor] = []
@@ -106,7 +106,10 @@ class Collector:
         on_episode: Functions that are given the return of each finished episode.
         on_info: Functions that are given the last `info` of each finished episode.
         on_observations: Functions that are given all the observations of a `collect`, stacked.
+        is_compiled: Whether it writes from XLA, and so cannot run beside the training.
     """
+
+    is_compiled = False
 
     def __init__(self, env: PyEnvironment, policy: TFPolicy, observer: Observer) -> None:
         self.env = env

@@ -124,7 +124,9 @@ def load_run(root_dir: str | os.PathLike[str], experiment: Experiment | None = N
         acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
         identity.require_same_run(root, stamp, experiment)
         why_not = _why_no_buffer(stamp["role"], experiment)
-        replay = None if why_not else stack.enter_context(building.make_replay(experiment, agent))
+        replay = (
+            None if why_not else stack.enter_context(building.make_replay(experiment, agent, env))
+        )
         Checkpoints(root, experiment, agent, replay).restore()
         policy = registry.adapter_for(agent).greedy_policy(agent)
         evaluator = Evaluator.of(experiment, env, policy)

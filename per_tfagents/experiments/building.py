@@ -22,7 +22,7 @@ from per_tfagents._compat import gin_state
 from per_tfagents._util import checks
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer, observations, options
-from per_tfagents.environments import interface, spaces, suite_gymnasium
+from per_tfagents.environments import interface, spaces, suite_gymnasium, wrappers
 from per_tfagents.experiments import masks
 from per_tfagents.experiments.config import objects
 from per_tfagents.experiments.config.experiment import Experiment, item_length, stride
@@ -148,12 +148,18 @@ def _argument(
     return {name: value}
 
 
-def make_replay(experiment: Experiment, agent: TFAgent) -> PrioritizedReplayBuffer:
-    """Returns a new buffer for `agent`, of the kind that a resolved experiment names."""
+def make_replay(
+    experiment: Experiment, agent: TFAgent, env: PyEnvironment
+) -> PrioritizedReplayBuffer:
+    """Returns a new buffer for `agent` on any batch of `env`, of the experiment's resolved kind."""
     if experiment.buffer == "reverb":
         return make_reverb_replay(experiment, agent)
     checks.one_of("A resolved Experiment.buffer", experiment.buffer, ("reverb", "in_graph"))
     arguments = _replay_arguments(experiment)
+    if isinstance(env.prototype, wrappers.TFAdapter):  # It may write through `add_batch`.
+        arguments["batch_size"] = (
+            experiment.num_envs + -experiment.num_envs % env.prototype.batch_size
+        )
     bound = gin.get_bindings(PrioritizedTFReplayBuffer, resolve_references=False)
     if experiment.hindsight is not None and bound.get("step_capacity") is None:
         # A relabelled item shares no steps with others.

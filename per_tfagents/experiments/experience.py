@@ -14,7 +14,9 @@ from tf_agents.environments.py_environment import PyEnvironment
 from per_tfagents._compat import graphs
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer
+from per_tfagents.environments.wrappers import TFAdapter
 from per_tfagents.experiments import acting, building, evaluation, goals
+from per_tfagents.experiments.compiled_acting import CompiledCollector
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.folder.metrics_file import Record
@@ -95,8 +97,20 @@ class LocalExperience(ExperienceSource):
         self._policy = agent.collect_policy
         # Workers that were forked after the buffer was made would keep a copy of its memory.
         env = stack.enter_context(building.make_env(experiment))
-        self.replay = stack.enter_context(building.make_replay(experiment, agent))
-        self.collector = make_collector(experiment, agent, self.replay, env)
+        self.replay = stack.enter_context(building.make_replay(experiment, agent, env))
+        statistics, item_format = normalizer.find(agent), self.replay.item_format
+        # Only Python can relabel, rate new items, find the axis of frames, and keep items' states.
+        needs_python = (
+            experiment.hindsight is not None
+            or experiment.actor_priorities
+            or item_format.history + item_format.state_bytes > 0
+        )
+        is_graph = isinstance(env.prototype, TFAdapter) and experiment.buffer == "in_graph"
+        self.collector = (
+            CompiledCollector(env, self._policy, self.replay, statistics)
+            if is_graph and not needs_python
+            else make_collector(experiment, agent, self.replay, env)
+        )
         self._returns: list[float] = []
         self.collector.on_episode.append(self._returns.append)
         self._infos: list[acting.Info] = []
@@ -104,7 +118,7 @@ class LocalExperience(ExperienceSource):
             self.collector.on_info.append(
                 lambda i: self._infos.append(evaluation.info_numbers(i, keys))
             )
-        if (statistics := normalizer.find(agent)) is not None:
+        if statistics is not None:
             self.collector.on_observations.append(
                 functools.partial(statistics.update, relabelled=experiment.hindsight is not None)
             )
@@ -113,10 +127,12 @@ class LocalExperience(ExperienceSource):
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Collects one round."""
         self._collect(at_most)
+        self.replay.store.flush(wait=False)  # The writes then have one size, and compile once.
 
     def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
         """Gives the collector its own copy of the weights, unless its policy writes to them."""
-        if self._experiment.overlap and self.collector.actor.detach_from(training):
+        may_overlap = self._experiment.overlap and not self.collector.is_compiled
+        if may_overlap and self.collector.actor.detach_from(training):
             return self._collect
         return None
 

@@ -22,7 +22,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -31,7 +31,7 @@ import tensorflow as tf
 
 from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.draws import Draws
-from per_tfagents.replay.items.windows import Window
+from per_tfagents.replay.items.windows import Block, Window
 
 # Items as arrays, and their "priority", "times_sampled", "age" and "episode_step", or else NaN.
 Surveyed = tuple[Any, dict[str, np.ndarray]]
@@ -67,13 +67,19 @@ class ItemWriter(Protocol):
 
 
 class GraphWriter(Protocol):
-    """Stores tensors without leaving the graph. Without one, traced writes go through Python."""
+    """Stores arrays whole. Without one, all writes go through Python, a step at a time."""
 
     def check_num_envs(self, count: int | None) -> None:
         """Raises `ValueError` unless `add_steps` takes this many environments."""
 
     def add_steps(self, leaves: list[tf.Tensor]) -> None:
         """Takes one step of each environment, and stores the windows that they finish."""
+
+    def make_room(self, steps: int) -> None:
+        """Prepares for this many steps from an XLA program, which cannot make room by itself."""
+
+    def add_stream(self, blocks: Iterable[Block]) -> None:
+        """Eagerly stores the consecutive blocks of one stream."""
 
     def add_rows(self, rows: tf.Tensor, priorities: tf.Tensor | None) -> None:
         """Does what `ItemWriter.write_rows` does."""

@@ -13,7 +13,7 @@ from per_tfagents.replay.items.item_format import FIRST, LAST, MID, ItemFormat
 from per_tfagents.replay.items.windows import Leaves
 
 _CHUNK_BYTES = 1 << 22
-_MOST_IN_A_CHUNK = 4096
+_MOST_IN_A_CHUNK = 1 << 16
 _FLAG = Field("flag", (), np.dtype(bool))
 
 # Gives the arguments of `add_transitions` by name, for one part of a log after the other.
@@ -140,17 +140,16 @@ class Transitions:
                 reason = f"outside the spec's range of {spec.minimum} to {spec.maximum}"
                 self._columns["actions"][index].refuse(outside, values, start, reason)
 
-    def check(self) -> int:
-        """Reads all the arrays once, and returns their length, or raises at a wrong value."""
+    def check(self, axes: list[int]) -> list[int]:
+        """Reads all the arrays, and raises at a wrong value. Returns the frame `axes` that fit."""
         stacks = self._format.stacks
-        axes = stacks.writable
         for chunk in self._chunks():
             before, after = (
                 stacks.as_bytes(self._fill(part, len(chunk.ends)), len(chunk.ends))
                 for part in (chunk.observations, chunk.next_observations)
             )
             axes = stacks.choices_that_fit(axes, before, after)
-        return self.count
+        return axes
 
     def _fill(self, given: dict[int, np.ndarray], count: int) -> list[np.ndarray]:
         """Returns all fields of `count` steps, with zeros for those that are not given."""

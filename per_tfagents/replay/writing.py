@@ -21,7 +21,7 @@ from per_tfagents.replay import updates
 from per_tfagents.replay.datasets import as_written
 from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.items.windows import Leaves, episode_windows
+from per_tfagents.replay.items.windows import Leaves, blocks, episode_windows
 from per_tfagents.replay.observer import (
     Observer,
     Recorder,
@@ -154,7 +154,18 @@ class Writers:
     def add_transitions(self, groups: Groups, hindsight: Hindsight | None, verbose: bool) -> None:
         """Takes plain arrays, all at one moment."""
         self._format.require_episodes("add_transitions")
-        total = sum(Transitions(self._format, arrays).check() for arrays in groups())
+        total, axes = 0, self._format.stacks.writable
+        for arrays in groups():
+            transitions = Transitions(self._format, arrays)
+            total, axes = total + transitions.count, transitions.check(axes)
+
+        def stream() -> Iterator[Leaves]:
+            with console.late_bar(total, "step", verbose) as bar:
+                for arrays in groups():
+                    for leaves, count in Transitions(self._format, arrays).steps():
+                        yield leaves
+                        bar.update(count)
+
         with self.paused(), contextlib.ExitStack() as stack:
             recorder = Recorder(self._format, self._store, self._lock, 1, None, hindsight)
             stack.callback(recorder.abandon)
@@ -162,13 +173,13 @@ class Writers:
             if items > (capacity := self._store.capacity):
                 message = f"Only the last {capacity:,} of these {items:,} items fit the capacity."
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
-            bar = stack.enter_context(console.late_bar(total, "step", verbose))
-            for arrays in groups():
-                for leaves, count in Transitions(self._format, arrays).steps():
-                    with recorder.holding():
-                        for index in range(len(leaves[0])):
-                            recorder.record([leaf[index, ...] for leaf in leaves])
-                    bar.update(count)
+            if hindsight is None and self._store.graph_writer is not None:
+                self._store.graph_writer.add_stream(blocks(self._format, stream(), axes[0]))
+                return
+            for leaves in stream():
+                with recorder.holding():
+                    for index in range(len(leaves[0])):
+                        recorder.record([leaf[index, ...] for leaf in leaves])
             recorder.close()
 
     def _as_steps(self, leaves: Leaves, reshape: Callable[..., types.Tensor]) -> Leaves:

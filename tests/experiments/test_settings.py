@@ -14,8 +14,9 @@ from per_tfagents.experiments.config.audit import Audit
 def test_every_bundled_config_builds_its_agent(config):
     resolved = resolving.resolve(per.load_config(config, capacity=100, num_envs=1))
     with resolved.active():
-        agent = building.make_agent(resolved.experiment, building.make_env(resolved.experiment))
-        with building.make_replay(resolved.experiment, agent) as replay:
+        env = building.make_env(resolved.experiment)
+        agent = building.make_agent(resolved.experiment, env)
+        with building.make_replay(resolved.experiment, agent, env) as replay:
             assert agent.train_sequence_length in (None, replay.sequence_length)
         Audit(resolved.config).refuse_ignored()
 

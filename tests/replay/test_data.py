@@ -1,5 +1,7 @@
 """Data in and out: arrays, copies, other capacities, strings, and a schedule for alpha."""
 
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -64,6 +66,34 @@ def test_arrays_as_people_save_them_give_the_items_of_their_episodes(
         replay.add_transitions(*arrays.values())
         tf.nest.map_structure(np.testing.assert_array_equal, real(contents(replay)), expected)
         assert replay.stats()["dropped_actions"] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sequence_length": 1},
+        {"sequence_length": 4, "frame_stack": 3, "capacity": 700},
+        {"sequence_length": 7, "stride": 2, "burn_in": 3, "capacity": 30},
+    ],
+    ids=["steps", "frames", "sequences that overflow"],
+)
+def test_a_long_log_is_written_in_bulk_as_its_episodes_are(in_graph_buffer, monkeypatch, options):
+    monkeypatch.setattr(transitions, "_MOST_IN_A_CHUNK", 45)
+    spec = SPEC._replace(observation=tf.TensorSpec([3]))
+    bulk, single = (in_graph_buffer(spec, gamma=0.5, **options) for _ in range(2))
+    parts = []
+    for number, actions in enumerate(np.random.default_rng(0).integers(1, 14, 80)):
+        steps = stack(episode(actions, 20 * number, ("terminated", "truncated")[number % 2]))
+        seen = steps.observation + np.float32([0, 1, 2])
+        single.add_episode(steps._replace(observation=seen))
+        ends = steps.discount[:-1] == 0, steps.next_step_type[:-1] == 2
+        parts.append((seen[:-1], steps.action[:-1], steps.reward[:-1], seen[1:], *ends))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Only the last")
+        bulk.add_transitions(*map(np.concatenate, zip(*parts, strict=True)))
+    assert bulk.counts() == single.counts()
+    found = (real(contents(x, num_steps=options["sequence_length"])) for x in (bulk, single))
+    tf.nest.map_structure(np.testing.assert_array_equal, *found)
 
 
 def test_bad_arrays_are_refused_before_anything_is_written(in_graph_buffer, monkeypatch):

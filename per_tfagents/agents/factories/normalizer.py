@@ -76,23 +76,25 @@ class Normalizer(tf.Module):
         ]
         self._ranges = [_Range(specs[index], axis) for index, axis in images.items()]
 
-        def update(observations: types.NestedTensor) -> None:
-            leaves = tf.nest.flatten(splitter(observations)[0] if splitter else observations)
-            for index, moments in zip(numbers, self._moments, strict=True):
-                moments.update(tf.cast(leaves[index], tf.float64))
-            for index, extent in zip(images, self._ranges, strict=True):
-                extent.update(leaves[index])
-
+        self._inputs = (lambda seen: splitter(seen)[0]) if splitter else (lambda seen: seen)
         batches = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), observation_spec
         )
         self._dtypes = tuple(
             np.dtype(x.dtype.as_numpy_dtype).name for x in tf.nest.flatten(batches)
         )
-        self._traced_update = functools.cache(lambda: graphs.direct(update, batches))
+        self._traced_update = functools.cache(lambda: graphs.direct(self.add, batches, inline=True))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A target network is a deep copy.
+
+    def add(self, observations: types.NestedTensor) -> None:
+        """Traces an update from a batch of whole observations."""
+        leaves = tf.nest.flatten(self._inputs(observations))
+        for index, moments in zip(self._numbers, self._moments, strict=True):
+            moments.update(tf.cast(leaves[index], tf.float64))
+        for index, extent in zip(self._images, self._ranges, strict=True):
+            extent.update(leaves[index])
 
     def update(self, observations: types.NestedArray, relabelled: bool = False) -> None:
         """Takes in a batch of whole observations.

@@ -115,7 +115,7 @@ class OfflineExperience(ExperienceSource):
     ) -> None:
         acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
         self._experiment = experiment
-        self.replay = stack.enter_context(building.make_replay(experiment, agent))
+        self.replay = stack.enter_context(building.make_replay(experiment, agent, env))
         self.env_steps = 0
 
     def advance(self, at_most: int, updates_owed: float) -> None:

@@ -7,7 +7,7 @@ import secrets
 import numpy as np
 import tensorflow as tf
 
-from per_tfagents._compat import graphs
+from per_tfagents._compat import graphs, random_ops
 from per_tfagents._util import checks
 from per_tfagents.replay.in_graph.storage import Storage
 
@@ -29,7 +29,7 @@ class Sampler(tf.Module):
 
     def _uniform(self, count: int | tf.Tensor) -> tf.Tensor:
         seed = self._state.assign_add([0, 1])
-        return tf.random.stateless_uniform([count], seed, dtype=tf.float64, alg="philox")
+        return tf.random.stateless_uniform([count], seed, dtype=tf.float64, **random_ops.fast())
 
     def check_batch_size(self, batch_size: int) -> None:
         """Raises `ValueError` if a batch of this size cannot be split into strata."""

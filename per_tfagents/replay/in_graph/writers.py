@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,13 +14,17 @@ from per_tfagents._compat import graphs
 from per_tfagents.replay.in_graph.gate import SMALLEST_CALL, Gate, call_size, largest_call
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.items import frames
-from per_tfagents.replay.items.windows import Row, Window
+from per_tfagents.replay.items.windows import Block, Row, Window
 from per_tfagents.replay.sharing import Runner
 
 _FEW_ITEMS = 64  # No more than this are cheaper to add to the chunk than to give their own call.
 _INSERT_PRIORITIES = itertools.repeat(math.nan)
 
 CallPython = Callable[[Callable[..., object], list[tf.Tensor]], None]
+
+
+def _filled(rows: np.ndarray, size: int, value: int) -> np.ndarray:
+    return np.pad(rows, [(0, size - len(rows)), (0, 0)], constant_values=value)
 
 
 class InGraphWriter:
@@ -61,6 +66,32 @@ class InGraphWriter:
 
         self._gate.run(add)
 
+    def add_stream(self, blocks: Iterable[Block]) -> None:
+        """Stores the consecutive blocks of one stream, in calls of few sizes."""
+        reach = self._format.rows
+        # An item may start in an earlier call, and a graph may have written rows since then.
+        recent = np.zeros(reach, np.int64)
+
+        def add(rows: np.ndarray, items: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+            head = int(graphs.read(self._storage.row_head))
+            serials = np.concatenate([recent, head + np.arange(len(rows))])[items + reach]
+            self._gate.room.keep(int(serials.min(initial=head)), head + len(rows), len(items))
+            listed = _filled(np.column_stack([starts, serials]), size, -1)
+            arrays = _filled(rows, size, 0), np.append([head, len(rows)], listed)
+            tensors = map(graphs.tensor, (*arrays, np.full(size, np.nan)))
+            head = int(self._run(Programs.add_chunk, *tensors))
+            return np.concatenate([recent, head + np.arange(len(rows))])[-reach:]
+
+        for rows, items, starts in blocks:
+            size = min(call_size(len(rows) + reach), largest_call(rows[0].nbytes))
+            size = max(size, call_size(2 * reach))
+            # Several items can end in an episode's last row, and a call must not outrun the buffer.
+            stride = min(size - reach, self._storage.capacity)
+            for at in range(0, len(rows), stride):
+                own = slice(*np.searchsorted(items[:, -1], [at, at + stride]))
+                part = rows[at : at + stride], items[own] - at, starts[own]
+                recent = self._gate.run(functools.partial(add, *part, size))
+
     def wait_for_room(self) -> None:
         """Returns at once, since the oldest items make room."""
 
@@ -93,12 +124,14 @@ class InGraphWriter:
             with tf.control_dependencies(checks):
                 self._run(Programs.add_steps, *leaves)
 
-        if self._may_lack_room:
-            self._make_room(self._windower.num_envs * (self._format.history + 1))
+        self.make_room(self._windower.num_envs)
         self._gate.run(add)
 
-    def _make_room(self, rows: int) -> None:
+    def make_room(self, steps: int) -> None:
         """Makes room now, or has a graph ask Python for it when it is due, which XLA cannot."""
+        if not self._may_lack_room:
+            return
+        rows = steps * (self._format.history + 1)
 
         def make() -> None:
             self._gate.run(lambda: self._gate.room.make(rows, 0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,14 @@ class Window(NamedTuple):
 
     rows: list[Row]
     start: int
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a stream, and the windows that end in them."""
+
+    rows: np.ndarray  # `[R, width]`
+    items: np.ndarray  # `[N, rows]` padded indices of those. A negative one is of an earlier block.
+    starts: np.ndarray  # `[N]` places in their episodes.
 
 
 class Windower:
@@ -216,6 +224,32 @@ def episode_windows(item_format: ItemFormat, leaves: Leaves) -> tuple[list[Windo
     _push(item_format, leaves, [windower] * count, axes[0])
     dropped = windower.end_episode()
     return windows, int(actions), dropped
+
+
+def blocks(item_format: ItemFormat, stream: Iterable[Leaves], axes: int) -> Iterator[Block]:
+    """Does what a `Windower` does, for many steps at once. Each episode has its boundary step."""
+    history, packer, before = item_format.history, item_format.packer, 0
+    for leaves in stream:
+        step_types = leaves[item_format.step_type]
+        index, is_first = np.arange(len(step_types)), step_types == FIRST
+        steps = index + 1 - np.maximum.accumulate(np.where(is_first, index, -before))
+        rows, before = packer.pack(leaves, len(index), 0, axes), steps[-1]
+        if history and (firsts := index[is_first]).size:
+            own = [leaf[firsts] for leaf in leaves]
+            earlier = [packer.pack(own, len(firsts), age, axes) for age in range(history, 0, -1)]
+            rows = np.insert(rows, np.tile(firsts, history), np.concatenate(earlier), 0)
+        # A step ends one whole window, and a boundary step also all the shorter ones.
+        longest = np.minimum(steps, item_format.length)
+        counts = np.where(step_types == LAST, longest - 1, longest == item_format.length)
+        ends = np.repeat(index, counts)
+        lengths = longest[ends] - np.arange(len(ends)) + (np.cumsum(counts) - counts)[ends]
+        starts = steps[ends] - lengths
+        last = (index + history * np.cumsum(is_first))[ends, None]
+        items = np.minimum(
+            last - lengths[:, None] + 1 - history + np.arange(item_format.rows), last
+        )
+        is_due = item_format.starts_an_item(starts, lengths - 1)
+        yield Block(rows, items[is_due], starts[is_due])
 
 
 def _push(item_format: ItemFormat, leaves: Leaves, windowers: Sequence[Windower], axes: int) -> int:

@@ -1,0 +1,114 @@
+"""A `TFEnvironment` that a run steps inside XLA."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.environments.tf_environment import TFEnvironment
+from tf_agents.environments.tf_py_environment import TFPyEnvironment
+from tf_agents.specs import BoundedTensorSpec
+from tf_agents.trajectories import time_step
+
+import per_tfagents as per
+from examples.compiled_cartpole import CartPole
+from per_tfagents.experiments.loop import Trainer
+
+SHORT = {"initial_steps": 100, "updates_per_step": 0.1, "eval_episodes": 2}
+
+
+def test_the_example_is_gymnasiums_cartpole_step_for_step():
+    ours, random = per.suite_gymnasium.load(CartPole, seed=0), np.random.default_rng(0)
+    theirs = [gymnasium.make("CartPole-v1") for _ in range(8)]
+    now, ends = ours.reset(), set()
+    for _ in range(520):
+        for index in np.flatnonzero(now.is_first()):
+            assert np.abs(now.observation[index]).max() < 0.05
+            theirs[index].reset()
+            theirs[index].unwrapped.state = ours.tf_env.state.numpy()[index]
+        # Half of them balance the pole until the time limit.
+        actions = np.append(now.observation[:4] @ [1, 1, 10, 3] > 0, random.integers(0, 2, 4))
+        was_over, now = now.is_last(), ours.step(actions)
+        np.testing.assert_array_equal(now.is_first(), was_over)
+        for index in np.flatnonzero(~was_over):
+            seen, reward, terminated, truncated, _ = theirs[index].step(actions[index])
+            np.testing.assert_allclose(now.observation[index], seen, atol=1e-4)
+            assert (now.reward[index], now.discount[index]) == (reward, not terminated)
+            assert now.is_last()[index] == (terminated or truncated)
+            ends.add((terminated, truncated))
+        for index, env in enumerate(theirs):  # Rounding would grow, since the pole is unstable.
+            env.unwrapped.state = ours.tf_env.state.numpy()[index]
+    assert {(True, False), (False, True)} <= ends
+
+
+class Counter(TFEnvironment):
+    """Shows its step and the last action, and pays the step. An episode has three actions."""
+
+    def __init__(self, fails_at=-1):
+        seen, action = tf.TensorSpec([2]), BoundedTensorSpec([], tf.int64, 0, 4)
+        super().__init__(time_step.time_step_spec(seen), action, 2)
+        self._seen, self._calls, self._fails_at = (
+            tf.Variable(tf.zeros([2, 2])),
+            tf.Variable(0),
+            fails_at,
+        )
+
+    def _current_time_step(self):
+        steps = self._seen[:, 0]
+        step_type = tf.cast(steps > 0, tf.int32) + tf.cast(steps == 3, tf.int32)
+        reward = tf.where(self._calls == self._fails_at, np.nan, steps)
+        return time_step.TimeStep(step_type, reward, tf.ones(2), self._seen.read_value())
+
+    def _reset(self):
+        self._seen.assign(tf.zeros([2, 2]))
+        return self._current_time_step()
+
+    def _step(self, action):
+        self._calls.assign_add(1)
+        self._seen.assign(tf.stack([(self._seen[:, 0] + 1) % 4, tf.cast(action, tf.float32)], 1))
+        return self._current_time_step()
+
+
+def assert_holds_each_action(run, actions):
+    items = run.replay.gather_all()
+    assert len(items.reward) == actions
+    np.testing.assert_array_equal(items.observation[:, 1, 0], items.observation[:, 0, 0] + 1)
+    np.testing.assert_array_equal(items.observation[:, 1, 1], items.action[:, 0])
+    np.testing.assert_array_equal(items.reward[:, 0], items.observation[:, 1, 0])
+    return items.action.numpy()[:, 0]
+
+
+def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_path):
+    experiment = functools.partial(per.Experiment, Counter, num_envs=3, **SHORT)
+    with Trainer(experiment(steps=200), tmp_path) as trainer:
+        trainer.train()
+        assert trainer.source.collector.is_compiled
+        last = trainer.metrics[-1]
+        assert (last["env_steps"], last["episodes"], last["train_return"]) == (200, 64, 6)
+        first = assert_holds_each_action(trainer.run, 200)[:40]
+        assert len({*first}) == 5
+    with per.train(experiment(steps=400), tmp_path, verbose=False) as run:
+        assert run.train_steps == 24
+    with per.load_run(tmp_path, experiment(steps=400)) as run:
+        assert (assert_holds_each_action(run, 400)[200:240] != first).any()
+
+
+def test_a_reward_that_is_not_finite_is_named_and_nothing_of_its_step_is_stored(tmp_path):
+    experiment = per.Experiment(functools.partial(Counter, 31), num_envs=2, **SHORT)
+    with Trainer(experiment, tmp_path) as trainer:
+        with pytest.raises(ValueError, match=r"Counter returned a step that .* reward has nan"):
+            trainer.train()
+        assert trainer.source.collector.is_compiled
+        assert_holds_each_action(trainer.run, trainer.source.env_steps)
+        assert trainer.source.env_steps == 44
+
+
+def test_an_environment_that_xla_refuses_is_stepped_from_python(tmp_path, caplog):
+    def make():
+        return TFPyEnvironment(per.suite_gymnasium.load("CartPole-v1"))
+
+    experiment = per.Experiment(make, steps=200, num_envs=2, **SHORT)
+    with per.train(experiment, tmp_path, verbose=False) as run:
+        assert run.replay.num_frames() == run.metrics[-1]["env_steps"] >= 200
+    assert "stepped from Python" in caplog.text
