@@ -129,7 +129,6 @@ class ValueAgent(TFAgent):
         self._optimizer, self._seed = optimizer, randomness.resolve_seed(seed)
         self._munchausen = checks.boolean("munchausen", munchausen)
         self._double = not munchausen if double is None else checks.boolean("double", double)
-        self._is_noisy = checks.boolean("noisy", noisy)
         self._gamma = checks.fraction("gamma", gamma)
         self._n_step = checks.integer("n_step_update", n_step_update)
         self._period = checks.integer("target_update_period", target_update_period)
@@ -154,7 +153,7 @@ class ValueAgent(TFAgent):
                 (self._joint.count, self._head.size),
                 fc_layer_params=checks.layer_sizes(fc_layer_params),
                 dueling=checks.boolean("dueling", dueling),
-                noisy=self._is_noisy,
+                noisy=checks.boolean("noisy", noisy),
                 layer_norm=checks.boolean("layer_norm", layer_norm),
                 use_bias=checks.boolean("use_bias", use_bias),
                 memory_units=units * checks.boolean("recurrent", recurrent),
@@ -237,10 +236,8 @@ class ValueAgent(TFAgent):
         self, network: QNetwork, batch: batches.Windows, side: int, use: int, training: bool = False
     ) -> tf.Tensor:
         """Returns `[N, A, size]`, under this gradient step's noise for one of its three passes."""
-        noise = None  # Without the seed in it, XLA's cache has one program for all seeds.
-        if self._is_noisy:
-            step = tf.cast(self.train_step_counter, tf.int64)
-            noise = Noise(tf.stack([tf.constant(self._seed, tf.int64), 3 * step + use]))
+        step = tf.cast(self.train_step_counter, tf.int64)
+        noise = Noise(tf.stack([tf.constant(self._seed, tf.int64), 3 * step + use]))
         return network(batch.features(network, side, training), noise)
 
     def _targets(self, batch: batches.Windows, taken: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
