@@ -73,7 +73,14 @@ def _in_other_units(env_id: str, factor: float) -> Any:
 def train(case: dict[str, Any], bindings: list[str], python: str = "") -> dict[str, Any]:
     if case["variant"] == PEER:
         script = Path(__file__).with_name("stable_baselines.py")
-        arguments = python, script, *TASKS[case["task"]], case["seed"], EPISODES
+        arguments = (
+            python,
+            script,
+            "stable_baselines3",
+            *TASKS[case["task"]],
+            case["seed"],
+            EPISODES,
+        )
         output = subprocess.check_output([*map(str, arguments)], text=True)
         return dict(json.loads(output.splitlines()[-1]))
 

@@ -23,7 +23,7 @@ def record_all(
     cases: Iterable[dict[str, Any]],
 ) -> None:
     """Calls `run(case, bindings)` in other processes, with a "seed" added to each case."""
-    for name in ("TF_NUM_INTRAOP_THREADS", "OPENBLAS_NUM_THREADS"):
+    for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
     seeded = [case | {"seed": int(seed)} for case in cases for seed in _SEEDS.value]
     with futures.ProcessPoolExecutor(_JOBS.value, multiprocessing.get_context("spawn")) as pool:

@@ -1,6 +1,7 @@
-"""Trains Stable-Baselines3's DQN or SAC with its defaults, in the peers' Python.
+"""Trains the DQN or the SAC of Stable-Baselines3 or of SBX with its defaults, in the peers' Python.
 
-The arguments are an environment's id, the steps, the seed and the number of final episodes.
+The arguments are the module, an environment's id, the steps, the seed, the episodes of an
+evaluation, and perhaps a target. With a target, it evaluates twenty times and stops there.
 """
 
 import importlib
@@ -9,8 +10,7 @@ import sys
 import time
 
 import gymnasium
-import stable_baselines3
-import torch
+from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -24,13 +24,16 @@ def make(env_id: str) -> gymnasium.Env:
 
 
 if __name__ == "__main__":
-    env_id, (steps, seed, episodes) = sys.argv[1], map(int, sys.argv[2:])
-    torch.set_num_threads(1)
+    library, env_id = importlib.import_module(sys.argv[1]), sys.argv[2]
+    steps, seed, episodes, *target = map(int, sys.argv[3:])
     start, env = time.monotonic(), make(env_id)
-    is_discrete = isinstance(env.action_space, gymnasium.spaces.Discrete)
-    algorithm = stable_baselines3.DQN if is_discrete else stable_baselines3.SAC
-    model = algorithm("MlpPolicy", env, seed=seed, device="cpu").learn(steps)
-    minutes = (time.monotonic() - start) / 60
+    algorithm = (
+        library.DQN if isinstance(env.action_space, gymnasium.spaces.Discrete) else library.SAC
+    )
     envs = make_vec_env(lambda: make(env_id), episodes, seed=1_000_000 + seed * episodes)
-    mean, _ = evaluate_policy(model, envs, episodes)
+    stop = callbacks.StopTrainingOnRewardThreshold(*target) if target else None
+    watch = stop and callbacks.EvalCallback(envs, stop, None, episodes, steps // 20, verbose=0)
+    model = algorithm("MlpPolicy", env, seed=seed, device="cpu").learn(steps, watch)
+    minutes = (time.monotonic() - start) / 60
+    mean = watch.best_mean_reward if watch else evaluate_policy(model, envs, episodes)[0]
     print(json.dumps({"final": round(float(mean), 2), "minutes": round(minutes, 1)}))

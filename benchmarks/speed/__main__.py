@@ -14,12 +14,11 @@ from absl import app, flags
 
 import per_tfagents as per
 from benchmarks.speed import (
+    commands,
     footprint,
     hand_written,
     harness,
-    importing,
     peers,
-    private_api,
     runs,
     stock,
 )
@@ -122,6 +121,20 @@ def train(workload: Workload) -> None:
         compare(measure, times, "in-graph", "in-graph, no diagnostics")
 
 
+def shards() -> None:
+    spec, sides = CARTPOLE.agent().collect_data_spec, {}
+    with contextlib.ExitStack() as stack:
+
+        def opened(**options: Any) -> Any:
+            return stack.enter_context(_BUFFERS["Reverb"](spec, capacity=CAPACITY, **options))
+
+        for name, count in {"one server": 1, "two shards": 2}.items():
+            replay = opened(server_address=[opened().server_address for _ in range(count)])
+            CARTPOLE.fill(replay.observer())
+            sides[name] = Side(iter(replay.as_dataset(CARTPOLE.batch_size, 2)).__next__)
+        compare("CartPole: read a batch", race(sides), *sides)
+
+
 def in_graph_step() -> None:
     """Needs no Reverb, so it runs on both stacks. Each has its own baseline."""
     for workload in (CARTPOLE, MINATAR):
@@ -161,19 +174,21 @@ MEASURES: dict[str, Callable[[], None]] = {
     "atari_io": lambda: write_and_read(ATARI),
     "bdqn": runs.bdqn,
     "hand_written": hand_written.against_uniform,
-    "peer_runs": runs.against_peers,
+    "dqn_peers": runs.dqn_against_peers,
+    "sac_peers": runs.sac_against_peers,
     "workers": runs.workers,
     "xla": xla,
-    "importing": importing.transitions,
+    "cold": commands.cold,
+    "shards": shards,
     "peers": peers.against_peers,
     "scaling": peers.scaling,
     "memory": footprint.memory,
-    "start_up": footprint.start_up,
     "equal_buffers": footprint.equal_buffers,
     "in_graph_step": in_graph_step,
-    "private_api": private_api.costs,
+    "solving": commands.solving,
 }
-_WITHOUT_REVERB = ["in_graph_step", "hand_written", "peer_runs", "xla", "equal_buffers"]
+_WITHOUT_REVERB = ["in_graph_step", "hand_written", "dqn_peers", "sac_peers", "xla"]
+_WITHOUT_REVERB += ["cold", "equal_buffers", "solving"]
 _POSSIBLE = list(MEASURES) if library.is_available() else _WITHOUT_REVERB
 _ONLY = flags.DEFINE_list("only", _POSSIBLE, "The measures to take. Most need Reverb.")
 

@@ -1,12 +1,10 @@
-"""Bytes for each stored step, start-up time and compile time, each in a fresh process."""
+"""Bytes for each stored step, and the cost of equal buffers, each in a fresh process."""
 
 from __future__ import annotations
 
 import gc
 import itertools
 import multiprocessing
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -54,25 +52,6 @@ def _bytes_per_step(name: str, buffer: str) -> float:
     return (psutil.Process().memory_info().rss - before) / _STEPS
 
 
-def _first_call_seconds(buffer: str) -> float:
-    agent = CARTPOLE.agent()
-    if buffer == "stock":
-        baseline = stock.StockReverb(CARTPOLE, agent.collect_data_spec)
-        step = baseline.train_step(agent)
-    else:
-        kind = (
-            per.PrioritizedReverbReplayBuffer
-            if buffer == "Reverb"
-            else per.PrioritizedTFReplayBuffer
-        )
-        replay = kind(agent.collect_data_spec, capacity=100_000)
-        CARTPOLE.fill(replay.observer())
-        step = per.make_train_step(agent, replay, 64, 8)
-    started = time.perf_counter()
-    step()
-    return time.perf_counter() - started
-
-
 def _use_a_new_buffer(spec: object, steps: list[object]) -> float:
     """Returns the CPU seconds that it takes to make one, write, draw, update and close it."""
     started = time.process_time()
@@ -103,12 +82,6 @@ def _equal_buffers() -> dict[str, float]:
     }
 
 
-def _import_seconds(module: str) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", f"import {module}"], check=True, capture_output=True)
-    return time.perf_counter() - started
-
-
 def _in_a_new_process(
     measure: str, buffer: str, function: Callable[..., float], *arguments: str
 ) -> None:
@@ -121,14 +94,6 @@ def memory() -> None:
     for buffer in _BUFFERS:
         for name in (*_WORKLOADS, "Atari noise"):
             _in_a_new_process(f"{name}: bytes a step", buffer, _bytes_per_step, name, buffer)
-
-
-def start_up() -> None:
-    for buffer in _BUFFERS:
-        _in_a_new_process("Seconds to trace and compile", buffer, _first_call_seconds, buffer)
-        seconds = _import_seconds("tf_agents" if buffer == "stock" else "per_tfagents")
-        case = {"measure": "Seconds to start Python and import", "side": buffer}
-        results.record("footprint", case, {"value": round(seconds, 1)})
 
 
 def equal_buffers() -> None:

@@ -18,7 +18,8 @@ from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE
 _WARM_UP_ITERATIONS = 200  # Enough for rounds that end an episode to have been compiled too.
 
 
-def _loop(agent: Any, observer: Any, learn: Callable[[], object]) -> Side:
+def _loop(agent: Any, observer: Any, learn: Callable[[], object]) -> tuple[Side, Side]:
+    """Returns the whole loop, and the same without its steps and writes."""
     env, policy = CARTPOLE.env(), PyTFEagerPolicy(agent.collect_policy, use_tf_function=True)
     driver = PyDriver(env, policy, [observer], max_steps=STEPS_PER_UPDATE)
     time_step = env.reset()
@@ -32,10 +33,10 @@ def _loop(agent: Any, observer: Any, learn: Callable[[], object]) -> Side:
 
     for _ in range(_WARM_UP_ITERATIONS):
         iteration()
-    return Side(iteration)
+    return Side(iteration), Side(learn)
 
 
-def _uniform() -> Side:
+def _uniform() -> tuple[Side, Side]:
     agent = CARTPOLE.agent()
     replay = TFUniformReplayBuffer(agent.collect_data_spec, 1, CAPACITY)
 
@@ -55,7 +56,7 @@ def _uniform() -> Side:
     return _loop(agent, add, learn)
 
 
-def _prioritized(prefetch: bool) -> Side:
+def _prioritized(prefetch: bool) -> tuple[Side, Side]:
     agent = CARTPOLE.agent()
     replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
     observer = CARTPOLE.fill(replay.observer())
@@ -75,7 +76,9 @@ def _prioritized(prefetch: bool) -> Side:
 
 def against_uniform() -> None:
     ours = {"in-graph": _prioritized(False), "in-graph, prefetching": _prioritized(True)}
-    times = race({"TFUniformReplayBuffer": _uniform(), **ours}, 2)
-    for name in ours:
-        measure = f"CartPole: hand-written loop on TensorFlow {tf.__version__}"
-        compare(measure, times, "TFUniformReplayBuffer", name)
+    loops = {"TFUniformReplayBuffer": _uniform(), **ours}
+    for index, kind in enumerate(("hand-written loop", "hand-written loop with no writes")):
+        times = race({name: sides[index] for name, sides in loops.items()})
+        for name in ours:
+            measure = f"CartPole: {kind} on TensorFlow {tf.__version__}"
+            compare(measure, times, "TFUniformReplayBuffer", name)

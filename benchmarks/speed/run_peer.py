@@ -1,48 +1,93 @@
-"""A peer's side of `whole_runs`, in its own Python. Each input line is a number of steps to take.
+"""A peer's side of a whole run, in its own Python. Each input line is a number of steps to take.
 
-The settings are those of the config ddqn. The arguments are the library and its threads.
+The arguments are the library, the algorithm and the number of threads. DQN has the settings of the
+config ddqn. SAC has those of its paper, but for the environments and rounds of our runs.
 """
 
+import importlib
+import os
 import sys
 from collections.abc import Callable
 
 import gymnasium
-import torch
 
 ENV, NUM_ENVS, LAYERS, N_STEP, BATCH = "CartPole-v1", 8, [128, 128], 3, 64
 CAPACITY, GAMMA, RATE, EPSILON = 100_000, 0.99, 1e-3, 0.05
 ROUND_STEPS, ROUND_UPDATES, TARGET_PERIOD = 32, 8, 100
+_MODULES = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
-def stable_baselines3() -> Callable[[int], object]:
-    from stable_baselines3 import DQN
+def stable_baselines(library: str, algorithm: str) -> Callable[[int], object]:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.logger import Logger
 
-    model = DQN(
+    own = {
+        "DQN": {
+            "batch_size": BATCH,
+            "gradient_steps": ROUND_UPDATES,
+            "n_steps": N_STEP,
+            "target_update_interval": TARGET_PERIOD * ROUND_STEPS // ROUND_UPDATES,
+            "exploration_initial_eps": EPSILON,
+            "exploration_final_eps": EPSILON,
+            "policy_kwargs": {"net_arch": LAYERS},
+        },
+        "SAC": {
+            "batch_size": 256,
+            "gradient_steps": ROUND_STEPS,
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
+    }
+    model = getattr(importlib.import_module(_MODULES[library]), algorithm)(
         "MlpPolicy",
-        make_vec_env(ENV, NUM_ENVS, seed=0),
+        make_vec_env(ENV if algorithm == "DQN" else "Pendulum-v1", NUM_ENVS, seed=0),
         learning_rate=RATE,
         buffer_size=CAPACITY,
         learning_starts=1000,
-        batch_size=BATCH,
         gamma=GAMMA,
         train_freq=ROUND_STEPS // NUM_ENVS,
-        gradient_steps=ROUND_UPDATES,
-        n_steps=N_STEP,
-        target_update_interval=TARGET_PERIOD * ROUND_STEPS // ROUND_UPDATES,
-        exploration_initial_eps=EPSILON,
-        exploration_final_eps=EPSILON,
-        policy_kwargs={"net_arch": LAYERS},
         seed=0,
         device="cpu",
+        **own[algorithm],
     )
     model.set_logger(Logger(None, []))
     model.learn(1024)
     return lambda steps: model.learn(steps, reset_num_timesteps=False, log_interval=None)
 
 
-def tianshou() -> Callable[[int], object]:
+def rejax(*_: str) -> Callable[[int], object]:
+    """It has only one-step targets, and steps gymnax's CartPole inside its compiled loop."""
+    import jax
+    from rejax import DQN
+
+    algorithm = DQN.create(
+        env=ENV,
+        agent_kwargs={"activation": "relu"},
+        num_envs=NUM_ENVS,
+        num_epochs=ROUND_UPDATES * NUM_ENVS // ROUND_STEPS,
+        batch_size=BATCH,
+        buffer_size=CAPACITY,
+        fill_buffer=1000,
+        learning_rate=RATE,
+        gamma=GAMMA,
+        eps_start=EPSILON,
+        eps_end=EPSILON,
+        target_update_freq=TARGET_PERIOD * ROUND_STEPS // ROUND_UPDATES,
+    )
+    algorithm = algorithm.replace(agent=algorithm.agent.clone(hidden_layer_sizes=tuple(LAYERS)))
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    iterate = jax.jit(
+        lambda state, n: jax.lax.fori_loop(0, n, lambda _, x: algorithm.train_iteration(x), state)
+    )
+
+    def run(steps: int) -> None:
+        nonlocal state
+        state = jax.block_until_ready(iterate(state, steps // NUM_ENVS))
+
+    run(1024)
+    return run
+
+
+def tianshou(*_: str) -> Callable[[int], object]:
     from tianshou.algorithm.modelfree.dqn import DQN, DiscreteQLearningPolicy
     from tianshou.algorithm.optim import AdamOptimizerFactory
     from tianshou.data import Collector, PrioritizedVectorReplayBuffer
@@ -78,8 +123,11 @@ def tianshou() -> Callable[[int], object]:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(int(sys.argv[2]))
-    advance = {"Stable-Baselines3": stable_baselines3, "Tianshou": tianshou}[sys.argv[1]]()
+    name, kind, threads = sys.argv[1:]
+    if threads == "1" and hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    importlib.import_module("torch").set_num_threads(int(threads))
+    advance = {"Tianshou": tianshou, "rejax": rejax}.get(name, stable_baselines)(name, kind)
     for line in sys.stdin:
         advance(int(line))
         print("done", flush=True)

@@ -17,18 +17,25 @@ import per_tfagents as per
 from benchmarks.speed import peer_process, stock
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import CAPACITY, CARTPOLE, STEPS_PER_UPDATE, Workload
+from examples import compiled_cartpole
 from per_tfagents.experiments import acting, loop
 from per_tfagents.experiments.config.experiment import load_config
 from per_tfagents.replay.reverb import library
 
 _BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
+_STACK = f"on TensorFlow {tf.__version__}"
 _TURN_STEPS = 1024
 _WARM_UP_STEPS = 4500  # By then a run on Reverb has compiled the loop that draws ahead.
 _SLOW_STEP_SECONDS = 0.004
 
 
 def _run(
-    stack: contextlib.ExitStack, steps: int, files: list[str], *bindings: str, **settings: Any
+    stack: contextlib.ExitStack,
+    steps: int,
+    files: list[str],
+    *bindings: str,
+    warm_up: int = _WARM_UP_STEPS,
+    **settings: Any,
 ) -> Side:
     """`steps` environment steps of the loop that `train` runs, without evaluation."""
     never: dict[str, Any] = dict.fromkeys(("steps", "eval_every", "checkpoint_every"), 10**9)
@@ -44,7 +51,7 @@ def _run(
         while run.source.env_steps < target:
             run._round()
 
-    while run.source.env_steps < _WARM_UP_STEPS:
+    while run.source.env_steps < warm_up:
         advance()
     return Side(advance, steps)
 
@@ -92,30 +99,56 @@ def bdqn() -> None:
             compare(f"CartPole: whole run, {buffer}", race(sides, 0), "BDQN", "DDQN")
 
 
-def against_peers() -> None:
-    """Each peer runs with every number of threads, and is compared at its best."""
+def _against(
+    stack: contextlib.ExitStack, algorithm: str, ours: dict[str, Side], pairs: dict[str, list[str]]
+) -> dict[str, np.ndarray]:
+    """Races our sides against the peers that `pairs` names, each at its best number of threads."""
+    steps, theirs = int(min(side.units for side in ours.values())), {}
+    for name in pairs if peer_process.PYTHON.value else ():
+        for threads in {1, 2, os.cpu_count() or 1}:
+            request = stack.enter_context(
+                peer_process.started("run_peer.py", name, algorithm, threads)
+            )
+            theirs[f"{name}, threads={threads}"] = Side(functools.partial(request, steps), steps)
+    times = race(ours | theirs)
+    for name in pairs if theirs else ():
+        best = min((s for s in theirs if s.startswith(name)), key=lambda s: np.median(times[s]))
+        print(f"The best of {name} is {best}.")
+        for own in pairs[name]:
+            compare(f"{algorithm} run {_STACK}", times | {name: times[best]}, name, own)
+    return times
+
+
+def dqn_against_peers() -> None:
+    """The runs of the config ddqn, of which rejax's and our compiled ones have one-step targets."""
     with contextlib.ExitStack() as stack:
+        run = functools.partial(_run, stack, _TURN_STEPS, ["ddqn"])
         ours = {
-            name + suffix: _run(stack, _TURN_STEPS, ["ddqn"], buffer=buffer, overlap=not suffix)
+            name + suffix: run(buffer=buffer, overlap=not suffix)
             for name, buffer in _BUFFERS.items()
             for suffix in ("", ", no overlap")
         }
-        libraries = ("Stable-Baselines3", "Tianshou") if peer_process.PYTHON.value else ()
-        theirs = {}
-        for name in libraries:
-            for threads in {1, 2, os.cpu_count() or 1}:
-                request = stack.enter_context(peer_process.started("run_peer.py", name, threads))
-                side = Side(functools.partial(request, _TURN_STEPS), _TURN_STEPS)
-                theirs[f"{name}, threads={threads}"] = side
-        times = race(ours | theirs, 2)
-    measure = f"CartPole: whole run on TensorFlow {tf.__version__}"
-    for name in libraries:
-        best = min((s for s in theirs if s.startswith(name)), key=lambda s: np.median(times[s]))
-        print(f"The best of {name} is {best}.")
-        for own in _BUFFERS:
-            compare(measure, times | {name: times[best]}, name, own)
+        ours["compiled"] = run(env=compiled_cartpole.CartPole, n_step=1)
+        pairs = {name: [*_BUFFERS] for name in ("SBX", "Stable-Baselines3", "Tianshou")}
+        times = _against(stack, "DQN", ours, pairs | {"rejax": ["compiled"]})
     for own in _BUFFERS:
-        compare(measure, times, f"{own}, no overlap", own)
+        compare(f"DQN run {_STACK}", times, f"{own}, no overlap", own)
+    compare(f"DQN run {_STACK}", times, "in-graph", "compiled")
+
+
+def sac_against_peers() -> None:
+    """SAC on Pendulum, with 256x256 networks, batches of 256 and an update for each step."""
+    agent = functools.partial(per.sac_agent, fc_layer_params=(256, 256))
+    settings: dict[str, Any] = {"env": "Pendulum-v1", "batch_size": 256, "updates_per_step": 1}
+    with contextlib.ExitStack() as stack:
+        ours = {"in-graph": _run(stack, 64, [], warm_up=1100, agent=agent, **settings)}
+        pairs = {name: [*ours] for name in ("SBX", "Stable-Baselines3")}
+        square = tf.random.normal([256, 256], stddev=1 / 16)
+        # An update has at least 16 products of that size.
+        products = tf.function(lambda x: functools.reduce(tf.matmul, [x] * 17))
+        ours["its matrix products"] = Side(lambda: [products(square) for _ in range(64)], 64)
+        times = _against(stack, "SAC", ours, pairs)
+    compare(f"SAC run {_STACK}", times, *ours)
 
 
 class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -1,7 +1,4 @@
-"""Cheap ways into TensorFlow, for calls that happen on every step.
-
-docs/performance.md has what each would cost through the public API.
-"""
+"""Cheap ways into TensorFlow, for calls that happen on every step."""
 
 from __future__ import annotations
 
