@@ -241,6 +241,24 @@ def test_unequal_shards_give_true_chances_and_an_unbiased_mean(reverb_buffer):
         assert time.monotonic() < deadline
 
 
+def test_a_shard_that_another_client_clears_is_left_out(reverb_buffer):
+    hosts = [reverb_buffer(ITEM_SPEC) for _ in range(2)]
+    for host, ids in zip(hosts, (range(5), range(5, 25)), strict=True):
+        add_ids(host, ids)
+        host.flush()
+    addresses = [host.server_address for host in hosts]
+    impatient = reverb_buffer(ITEM_SPEC, server_address=addresses, timeout=1)
+    batches = iter(reverb_buffer(ITEM_SPEC, server_address=addresses).as_dataset(32))
+    assert next(batches)[1].table_size[0] == 25
+    hosts[1].clear()
+    experience, info = [next(batches) for _ in range(100)][-1]  # Some were already drawn.
+    assert info.table_size[0] == 5 and np.max(experience["id"]) < 5
+
+    hosts[0].clear()
+    with pytest.raises(per.ReplayTimeoutError, match="holds 0 items"):
+        next(iter(impatient.as_dataset(8)))
+
+
 def test_rank_state_stays_proportional_to_capacity(reverb_buffer):
     replay = reverb_buffer(
         ITEM_SPEC, capacity=200, prioritization=per.RankBased(rerank_period=10**9)

@@ -13,6 +13,7 @@ from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 
 import per_tfagents as per
+from per_tfagents.replay.reverb import readers
 from per_tfagents.replay.reverb.readers import Reader
 from per_tfagents.replay.reverb.table_client import TableClient
 from tests.episodes import SPEC, episode, priorities, stack
@@ -95,7 +96,7 @@ def break_off(monkeypatch):
 
     Returns a list for each, of whether its next calls fail.
     """
-    plans, fetch, send = {"fetch": [], "commit": []}, Reader.fetch, TableClient.write_priorities
+    plans, fetch, send = {"fetch": [], "commit": []}, readers.fetch, TableClient.write_priorities
 
     def checked(name, tensors):
         def fail_as_planned(_):
@@ -106,7 +107,7 @@ def break_off(monkeypatch):
         with tf.control_dependencies([check]):
             return tf.nest.map_structure(tf.identity, tensors)
 
-    monkeypatch.setattr(Reader, "fetch", lambda *given: checked("fetch", fetch(*given)))
+    monkeypatch.setattr(readers, "fetch", lambda *given: checked("fetch", fetch(*given)))
     monkeypatch.setattr(
         TableClient,
         "write_priorities",

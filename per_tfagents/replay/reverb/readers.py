@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from per_tfagents.replay.errors import WaitCancelledError
 from per_tfagents.replay.reverb import health, tables
-from per_tfagents.replay.reverb.connection import Connection, Progress
+from per_tfagents.replay.reverb.connection import BrokenCallError, Connection, Progress
 from per_tfagents.replay.reverb.sessions import Session
 from per_tfagents.replay.reverb.table_client import TableClient
 from per_tfagents.replay.reverb.workers import Job
@@ -90,25 +90,26 @@ class Reader:
         connection.require_usable()
         if session is not None and session.generation == connection.generation:
             is_recent = time.monotonic() - self._checked_at < _RECHECK_SECONDS
-            is_whole = len(session.targets) == len(connection.shards)
-            if is_whole or is_recent or self._ready_shards() == session.targets:
+            is_whole = len(session.shards) == len(connection.shards)
+            if is_whole or is_recent or self._wait_for_shards() == session.shards:
                 return session
         self.close()
         self._table.flush()  # The first batches would otherwise hold only the earliest items.
-
-        def open_session() -> Session:
-            generation, targets = connection.generation, self._ready_shards()
-            reading = self._name, self._table.layout.specs, self._batch_size, self._alpha
-            return Session(targets, *reading, self.prefetch, generation)
-
-        self._session = connection.retrying(open_session, _ACTION)
+        reading = self._wait_for_shards(), self._name, self._table.layout.specs, self._batch_size
+        self._session = connection.retrying(
+            lambda: Session(*reading, self._alpha, self.prefetch, connection.generation), _ACTION
+        )
         return self._session
 
-    def _ready_shards(self) -> list[str]:
-        """Waits until any shard has enough items, and returns the addresses of all that have."""
+    def _wait_for_shards(self) -> list[health.Shard]:
+        """Waits until any shard has enough items, and returns all that have."""
         infos = self._connection.infos(_ACTION, self._obstacle, self.is_abandoned)
-        self._checked_at, pairs = time.monotonic(), zip(self._connection.shards, infos, strict=True)
-        return [shard.target for shard, info in pairs if not tables.why_no_sample(info[self._name])]
+        self._checked_at = time.monotonic()
+        return self._ready(infos)
+
+    def _ready(self, infos: Sequence[tables.ServerInfo]) -> list[health.Shard]:
+        pairs = zip(self._connection.shards, infos, strict=True)
+        return [shard for shard, info in pairs if not tables.why_no_sample(info[self._name])]
 
     def is_abandoned(self) -> bool:
         """Returns `abandoned`."""
@@ -131,11 +132,18 @@ class Reader:
 
     def finish(self, job: Job[Any], session: Session, progress: Progress | None = None) -> Any:
         """Waits for a call that reads from `session`. If it fails, the session is given up."""
+
+        def obstacle(infos: Sequence[tables.ServerInfo]) -> health.Cause | None:
+            # Each batch reads from all the session's shards, so one that was cleared blocks it.
+            if (ready := self._ready(infos)) and not {*session.shards} <= {*ready}:
+                raise BrokenCallError("A shard has lost its items.")
+            return self._obstacle(infos)
+
         try:
             self._connection.wait(
                 job.wait,
                 _ACTION,
-                self._obstacle,
+                obstacle,
                 progress,
                 generation=session.generation,
                 abandoned=self.is_abandoned,

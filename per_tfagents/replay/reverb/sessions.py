@@ -14,13 +14,14 @@ from per_tfagents._compat.datasets import map_inline, next_element
 from per_tfagents.replay import datasets
 from per_tfagents.replay.reverb import library
 from per_tfagents.replay.reverb.connection import reverb_ops
+from per_tfagents.replay.reverb.health import Shard
 
 
 class Session:
     """Reads batches in TensorFlow's own pipeline, until a call on it fails or a server restarts.
 
     Args:
-        targets: The address of each server that has enough items.
+        shards: The servers that have enough items.
         table: The table's name.
         specs: Those of its columns. If the steps vary, the last column is each item's length.
         size: The items in a batch.
@@ -35,7 +36,7 @@ class Session:
 
     def __init__(
         self,
-        targets: Sequence[str],
+        shards: Sequence[Shard],
         table: str,
         specs: tuple[tf.TensorSpec, ...],
         size: int,
@@ -43,12 +44,12 @@ class Session:
         prefetch: int,
         generation: int,
     ) -> None:
-        self.targets, self.generation = targets, generation
+        self.shards, self.generation = shards, generation
         self.cancellation = graphs.CancellationManager()
         vary = specs[0].shape[0] is None
         specs = specs[:-1] if vary else specs
         # A worker holds up to twice its draws in flight. More would make the priorities staler.
-        in_flight = 2 * size // len(targets) + 1 if prefetch else max(3 * size // 4, 1)
+        in_flight = 2 * size // len(shards) + 1 if prefetch else max(3 * size // 4, 1)
 
         def batched(items: tf.data.Dataset, count: int) -> tf.data.Dataset:
             if vary:
@@ -56,20 +57,18 @@ class Session:
             return items.batch(count, drop_remainder=True)
 
         with tf.device("CPU:0"):
-            shards = [
+            each = [
                 library.load().TrajectoryDataset(
-                    target,
+                    shard.target,
                     table,
                     dtypes=tuple(spec.dtype for spec in specs),
                     shapes=tuple(spec.shape for spec in specs),
                     max_in_flight_samples_per_worker=in_flight,
                     num_workers_per_iterator=1,
                 )
-                for target in targets
+                for shard in shards
             ]
-            batches = (
-                _mixed(shards, size, alpha, batched) if shards[1:] else batched(shards[0], size)
-            )
+            batches = _mixed(each, size, alpha, batched) if each[1:] else batched(each[0], size)
             self.handle = iter(datasets.plain(batches.prefetch(prefetch) if prefetch else batches))
 
     def next_batch(self) -> list[tf.Tensor]:
