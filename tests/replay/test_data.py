@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
+from per_tfagents._compat import graphs
 from per_tfagents.replay import transitions
 from tests.episodes import (
     ITEM_SPEC,
@@ -74,8 +75,9 @@ def test_arrays_as_people_save_them_give_the_items_of_their_episodes(
         {"sequence_length": 1},
         {"sequence_length": 4, "frame_stack": 3, "capacity": 700},
         {"sequence_length": 7, "stride": 2, "burn_in": 3, "capacity": 30},
+        {"sequence_length": 3, "frame_stack": 3, "capacity": 2},
     ],
-    ids=["steps", "frames", "sequences that overflow"],
+    ids=["steps", "frames", "sequences that overflow", "a capacity below one call"],
 )
 def test_a_long_log_is_written_in_bulk_as_its_episodes_are(in_graph_buffer, monkeypatch, options):
     monkeypatch.setattr(transitions, "_MOST_IN_A_CHUNK", 45)
@@ -94,6 +96,17 @@ def test_a_long_log_is_written_in_bulk_as_its_episodes_are(in_graph_buffer, monk
     assert bulk.counts() == single.counts()
     found = (real(contents(x, num_steps=options["sequence_length"])) for x in (bulk, single))
     tf.nest.map_structure(np.testing.assert_array_equal, *found)
+
+
+def test_a_tiny_capacity_does_not_split_a_log_into_tiny_calls(in_graph_buffer, monkeypatch):
+    replay, seen, calls = in_graph_buffer(capacity=2), np.arange(3000), []
+    flat, no = graphs.Direct.flat, np.zeros(3000, int)
+    monkeypatch.setattr(graphs.Direct, "flat", lambda *a, **k: calls.append(1) or flat(*a, **k))
+    with pytest.warns(RuntimeWarning, match="Only the last 2 of") as caught:
+        replay.add_transitions(seen, no, no, seen + 1, no, no)
+    assert [warning.filename for warning in caught if "items" in str(warning.message)] == [__file__]
+    assert len(calls) < 5
+    assert ids_of(replay.gather_all()).tolist() == [2998, 2999]
 
 
 def test_bad_arrays_are_refused_before_anything_is_written(in_graph_buffer, monkeypatch):

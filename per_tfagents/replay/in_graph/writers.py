@@ -75,7 +75,8 @@ class InGraphWriter:
         def add(rows: np.ndarray, items: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
             head = int(graphs.read(self._storage.row_head))
             serials = np.concatenate([recent, head + np.arange(len(rows))])[items + reach]
-            self._gate.room.keep(int(serials.min(initial=head)), head + len(rows), len(items))
+            oldest = serials[-self._storage.capacity :].min(initial=head)  # Of those that stay.
+            self._gate.room.keep(int(oldest), head + len(rows), len(items))
             listed = _filled(np.column_stack([starts, serials]), size, -1)
             arrays = _filled(rows, size, 0), np.append([head, len(rows)], listed)
             tensors = map(graphs.tensor, (*arrays, np.full(size, np.nan)))
@@ -85,8 +86,7 @@ class InGraphWriter:
         for rows, items, starts in blocks:
             size = min(call_size(len(rows) + reach), largest_call(rows[0].nbytes))
             size = max(size, call_size(2 * reach))
-            # Several items can end in an episode's last row, and a call must not outrun the buffer.
-            stride = min(size - reach, self._storage.capacity)
+            stride = size - reach  # Several items can end in an episode's last row.
             for at in range(0, len(rows), stride):
                 own = slice(*np.searchsorted(items[:, -1], [at, at + stride]))
                 part = rows[at : at + stride], items[own] - at, starts[own]

@@ -244,12 +244,10 @@ def blocks(item_format: ItemFormat, stream: Iterable[Leaves], axes: int) -> Iter
         ends = np.repeat(index, counts)
         lengths = longest[ends] - np.arange(len(ends)) + (np.cumsum(counts) - counts)[ends]
         starts = steps[ends] - lengths
-        last = (index + history * np.cumsum(is_first))[ends, None]
-        items = np.minimum(
-            last - lengths[:, None] + 1 - history + np.arange(item_format.rows), last
-        )
         is_due = item_format.starts_an_item(starts, lengths - 1)
-        yield Block(rows, items[is_due], starts[is_due])
+        last = (index + history * np.cumsum(is_first))[ends[is_due], None]
+        first = last - lengths[is_due, None] + 1 - history
+        yield Block(rows, np.minimum(first + np.arange(item_format.rows), last), starts[is_due])
 
 
 def _push(item_format: ItemFormat, leaves: Leaves, windowers: Sequence[Windower], axes: int) -> int:
