@@ -20,7 +20,9 @@ from tests.support import contents
 def _reported_errors(replay: Any, keys: np.ndarray) -> np.ndarray:
     """The last error of each key; negative or NaN if it has none."""
     if isinstance(replay, per.PrioritizedTFReplayBuffer):
-        errors = replay._in_graph.programs.scores._errors
+        ranks = replay._in_graph.programs.ranks
+        assert ranks is not None
+        errors = ranks._errors
         return errors.numpy()[(keys % replay.capacity).astype(int)]
     entries = replay.store.priorities.ranks._merge()
     known = dict(zip(entries["key"].tolist(), entries["error"], strict=True))

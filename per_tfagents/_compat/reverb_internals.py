@@ -1,4 +1,4 @@
-"""The private parts of Reverb, and of TF-Agents' Reverb buffer, that we use.
+"""The private parts of Reverb, and of TF-Agents' Reverb buffer and container, that we use.
 
 Nothing here imports `reverb`, so the callers pass in its objects.
 """
@@ -27,6 +27,16 @@ def resource_of(tf_client: Any) -> tf.Tensor:
 def free_server(server: Any) -> None:
     """Frees a stopped `reverb.Server`'s threads, which would last as long as any reference."""
     vars(server).pop("_server", None)
+
+
+def with_client(container: Any, tf_client: Any) -> Any:
+    """Returns a `ReverbVariableContainer`, which now sends and reads through `tf_client`.
+
+    The container takes no client, and the one that it makes has no shared name. So it is destroyed
+    whenever TensorFlow's seed is set, and it does not follow a reconnection.
+    """
+    container._tf_client = tf_client
+    return container
 
 
 class TableLocation(NamedTuple):

@@ -1,4 +1,4 @@
-"""The scores that a scheme reads: errors, or their ranks.
+"""The ranks of errors, for a scheme that reads those.
 
 For items in numbered slots, all methods compile under XLA. The slot `capacity` is a spare one,
 where masked-out writes go.
@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import threading
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,39 +26,7 @@ _ENTRY = np.dtype([("key", "<u8"), (_INSERT_INDEX, "<f8"), ("error", "<f8")])
 _LEAST_LOG_LENGTH = 1024
 
 
-class SlotScores(tf.Module):
-    """Gives a scheme each error as it is, which needs no state."""
-
-    def scores(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
-        """Takes the new errors of `slots`, and returns what the scheme makes priorities from."""
-        return errors
-
-    def forget(self, slots: tf.Tensor) -> None:
-        """Takes note that `slots` hold new items."""
-
-    def is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
-        """Returns whether it is time to sort all items again, or will be after more updates."""
-        return False
-
-    def sort(self, slots_by_age: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sorts the items by their last error, and gives ties to the older.
-
-        Args:
-            slots_by_age: `[capacity]`, the oldest first, with the spare slot for a missing item.
-
-        Returns:
-            Slots and their ranks. The spare slot stands for an item without an error.
-        """
-        return slots_by_age[:0], tf.zeros([0], tf.float64)
-
-    def reset(self) -> None:
-        """Takes note that the buffer is empty."""
-
-    def take_from(self, old: Any, old_slots: tf.Tensor) -> None:
-        """Takes over the scores of a buffer of another size, given each slot's old slot."""
-
-
-class SlotRanks(SlotScores):
+class SlotRanks(tf.Module):
     """Gives a scheme the rank that each error has among the errors of the last sort."""
 
     def __init__(self, capacity: int, period: int) -> None:
@@ -71,7 +38,7 @@ class SlotRanks(SlotScores):
         self._sorted = graphs.variable(np.full(capacity + 1, _UNRANKED), tf.float64, "sorted")
         self.updates = graphs.variable(0, tf.int64, "updates")  # Since the last sort.
 
-    def scores(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
+    def rank(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
         """Records the errors, and returns their ranks."""
         self._errors.scatter_nd_update(slots[:, None], errors)
         self.updates.assign_add(1)
@@ -91,12 +58,19 @@ class SlotRanks(SlotScores):
         self._errors.scatter_nd_update(slots[:, None], unranked)
 
     def is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
-        """Returns whether `period` updates have come since the last sort."""
+        """Returns whether `period` updates have come since the last sort, or will after more."""
         updates = graphs.read(self.updates) if tf.executing_eagerly() else self.updates
         return updates + after_updates >= self._period
 
     def sort(self, slots_by_age: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sorts the errors, and keeps them for ranking later ones."""
+        """Sorts the items by their last error, with ties to the older, for ranking later errors.
+
+        Args:
+            slots_by_age: `[capacity]`, the oldest first, with the spare slot for a missing item.
+
+        Returns:
+            Slots and their ranks. The spare slot stands for an item without an error.
+        """
         held = slots_by_age < self._capacity
         errors = tf.where(held, tf.gather(self._errors, slots_by_age), _UNRANKED)
         errors, order = tf.math.top_k(errors, self._capacity)  # Ties go to the lower index.
@@ -111,7 +85,7 @@ class SlotRanks(SlotScores):
         self.updates.assign(0)
 
     def take_from(self, old: SlotRanks, old_slots: tf.Tensor) -> None:
-        """Keeps each item's error, and as much of the last sort as fits."""
+        """Keeps each item's error, given its old slot, and as much of the last sort as fits."""
         errors, ordered = old.errors_and_sort()
         is_item = old_slots < tf.size(errors) - 1
         self._errors.assign(tf.where(is_item, tf.gather(errors, old_slots), _UNRANKED))
@@ -125,11 +99,9 @@ class SlotRanks(SlotScores):
         return self._errors.read_value(), self._sorted.read_value()
 
 
-def scores_for(scheme: Scheme, capacity: int) -> SlotScores:
-    """Returns the scores that `scheme` asks for."""
-    if scheme.rerank_period is None:
-        return SlotScores()
-    return SlotRanks(capacity, int(scheme.rerank_period))
+def for_slots(scheme: Scheme, capacity: int) -> SlotRanks | None:
+    """Returns the ranks that `scheme` asks for, if any."""
+    return None if scheme.rerank_period is None else SlotRanks(capacity, int(scheme.rerank_period))
 
 
 class KeyRanks:
@@ -143,10 +115,6 @@ class KeyRanks:
         self._period = period
         self._lock = threading.RLock()
         self.reset()
-
-    def __len__(self) -> int:
-        """Returns the number of entries that the log has room for."""
-        return len(self._log)
 
     def reset(self) -> None:
         """Forgets every key and error."""

@@ -159,6 +159,12 @@ class PriorityState(tf.Module):
         self.insert_priority.assign(tf.where(tf.reduce_any(mask), raised, current))
         return priorities
 
+    def admit(self, priorities: tf.Tensor) -> tf.Tensor:
+        """Clips new items' priorities, and raises the insert priority to them. A NaN stays."""
+        usable = self.usable_mask(priorities, tf.ones_like(priorities, tf.bool))
+        clipped = self.clip_and_track_max(priorities, usable, decay=False)
+        return tf.where(usable, clipped, tf.constant(float("nan"), tf.float64))
+
     def reset(self) -> None:
         """Returns to the state of a new buffer."""
         self.insert_priority.assign(1.0)

@@ -1,20 +1,17 @@
-"""The interface that both prioritized buffers have."""
+"""The interface that both prioritized buffers have. `Written` and `Sampled` are parts of it."""
 
 from __future__ import annotations
 
 import itertools
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy.typing as npt
 import tensorflow as tf
 from absl import logging
 from tf_agents.replay_buffers import replay_buffer
-from tf_agents.trajectories import Trajectory
-from tf_agents.typing import types
 from typing_extensions import Self
 
 from per_tfagents._compat import forks
@@ -24,17 +21,14 @@ from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.draws import Draws
 from per_tfagents.replay.errors import ReplayTimeoutError, WaitCancelledError
-from per_tfagents.replay.hindsight import Hindsight
 from per_tfagents.replay.items.item_format import ItemFormat
-from per_tfagents.replay.observer import Observer, TdErrorFn
 from per_tfagents.replay.store import Counts, Store
-from per_tfagents.replay.transitions import Groups
-from per_tfagents.replay.writing import Writers
+from per_tfagents.replay.writing import Written
 
 _HEALTH_CHECK_PERIOD = 500  # The number of eager updates or train calls between checks.
 
 
-class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
+class PrioritizedReplayBuffer(Written, datasets.Sampled, replay_buffer.ReplayBuffer):
     """The type of `PrioritizedTFReplayBuffer` and `PrioritizedReverbReplayBuffer`.
 
     Every method may be called from any thread. On Reverb, one that waits for the server for longer
@@ -54,7 +48,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             raise ValueError("A scheme is compiled, so it cannot take an experience with strings.")
         self.item_format = item_format
         self.store = store
-        self._writers = Writers(item_format, store)
+        self._start_writing()
         self._calls = itertools.count(1)
         saving.attach(self, priority_state=store.priority_state)
 
@@ -67,119 +61,6 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
     def prioritization(self) -> Scheme:
         """The scheme that turns errors into priorities."""
         return self.priority_state.scheme
-
-    # Writing.
-
-    def observer(
-        self,
-        batch_size: int | None = None,
-        *,
-        td_error_fn: TdErrorFn | None = None,
-        hindsight: Hindsight | None = None,
-    ) -> Observer:
-        """Returns an observer for one driver.
-
-        Args:
-            batch_size: The environment's batch size, if it is batched.
-            td_error_fn: Maps a `[N, T, ...]` batch of new items to their TD errors. If given, these
-                set the first priorities, as in Ape-X.
-            hindsight: Stores each episode again with other goals, once it has ended.
-
-        Raises:
-            TypeError: If the buffer's spec is not a `Trajectory`.
-            ValueError: If `td_error_fn` is given with a scheme that ranks, or `hindsight` does not
-                fit the spec.
-        """
-        return self._writers.observer(batch_size, td_error_fn, hindsight)
-
-    def add_batch(self, items: types.NestedTensorOrArray) -> tuple[()] | None:
-        """Adds one step of each environment. It also works inside `tf.function`.
-
-        Args:
-            items: `[num_envs, ...]`. If the spec is not a `Trajectory`, any `sequence_length`
-                consecutive steps make an item, and whole items are taken as by `add_items`.
-
-        Returns:
-            Nothing. In a graph that is an empty tuple, which the dynamic drivers need.
-
-        Raises:
-            ValueError: If the steps do not fit the spec, or break a frame stack.
-        """
-        self._writers.add_batch(items)
-        return None if tf.executing_eagerly() else ()
-
-    def add_episode(self, trajectory: Trajectory, priorities: npt.ArrayLike | None = None) -> None:
-        """Adds a whole episode. It also works inside `tf.function`.
-
-        Args:
-            trajectory: `[steps, ...]`. If the boundary step is missing, as from
-                `trajectory.from_episode`, a last action that is not terminal is dropped.
-            priorities: One for each action. The default is the insert priority.
-
-        Raises:
-            ValueError: If the steps are not one episode of the spec, or a priority is not valid.
-        """
-        self._writers.add_episode(trajectory, priorities)
-
-    def add_items(
-        self, items: types.NestedTensorOrArray, priorities: npt.ArrayLike | None = None
-    ) -> None:
-        """Adds independent items. It also works inside `tf.function`.
-
-        Args:
-            items: `[N, ...]` if `sequence_length` is 1, else `[N, sequence_length, ...]`. Items
-                that were drawn from a buffer keep their padding, and so their masks.
-            priorities: `[N]`. The default is the insert priority.
-
-        Raises:
-            ValueError: If the items do not fit the spec, or a priority is not valid.
-        """
-        self._writers.add_items(items, priorities)
-
-    def add_transitions(
-        self,
-        observations: types.NestedArray,
-        actions: types.NestedArray,
-        rewards: npt.ArrayLike,
-        next_observations: types.NestedArray,
-        terminated: npt.ArrayLike,
-        truncated: npt.ArrayLike,
-        *,
-        discount: float = 1.0,
-        hindsight: Hindsight | None = None,
-        verbose: bool = True,
-    ) -> None:
-        """Adds logged episodes from plain arrays, each with an entry for each of N transitions.
-
-        Values are cast to the spec, and axes of length 1 are ignored. An episode ends at a flag, at
-        the last entry, and wherever the next entry does not start from `next_observations`. Any
-        `policy_info` is zero. The arrays are read in slices, so they may be memory maps.
-
-        Args:
-            observations: `[N, ...]`, in the nest of the spec.
-            actions: `[N, ...]`, likewise.
-            rewards: `[N]`.
-            next_observations: What each action led to.
-            terminated: `[N]` flags: nothing can follow, so no value is bootstrapped.
-            truncated: `[N]` flags: the episode was only cut off.
-            discount: That of each step that does not terminate, as for `suite_gymnasium.load`.
-            hindsight: Also adds the episodes with other goals.
-            verbose: Whether a long import shows a progress bar.
-
-        Raises:
-            TypeError: If the buffer's spec is not a `Trajectory`.
-            ValueError: If the lengths differ, or an array does not fit. Nothing is then written.
-        """
-        arrays = {
-            "observations": observations,
-            "actions": actions,
-            "rewards": rewards,
-            "next_observations": next_observations,
-            "terminated": terminated,
-            "truncated": truncated,
-            "discount": discount,
-        }
-        self.add_transition_groups(lambda: [arrays], hindsight, verbose)
 
     def flush(self) -> None:
         """Returns once every item finished so far can be sampled."""
@@ -256,7 +137,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             OSError: If the save cannot be written in full. The earlier saves all stay.
         """
         saves = archive.Archive(directory, formats.REPLAY)
-        with self._writers.paused(), saves.write(self.settings()) as folder:
+        with self._paused(), saves.write(self.settings()) as folder:
             self.write_state(folder)
         memory.release()
 
@@ -272,7 +153,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
             FileNotFoundError: If it holds no save.
             ValueError: If every save is damaged, or the settings differ. Nothing is then changed.
         """
-        with self._writers.paused():
+        with self._paused():
             save = archive.Archive(directory, formats.REPLAY).newest()
             differs = saving.needs_resizing(save.meta, self.settings(), save.path, resize)
             self.read_state(save.path, save.version, save.meta if differs else None)
@@ -282,18 +163,18 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
         if not tf.executing_eagerly():
             self.store.call_python(self.clear, [])
             return
-        with self._writers.paused():
+        with self._paused():
             self.store.clear()
-            self._writers.forget_open_episodes()
+            self._forget_open_episodes()
 
     def close(self) -> None:
         """Writes the waiting windows, and closes the observers. It may be called twice.
 
         An in-graph buffer stays readable. A Reverb buffer ends its threads, and its own server.
         """
-        with self._writers.paused():
+        with self._paused():
             try:
-                self._writers.close()
+                self._close_writers()
             except (ReplayTimeoutError, WaitCancelledError) as error:
                 logging.warning("Closing with items unsent. %s", error)
             finally:
@@ -316,12 +197,6 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
     def stride(self) -> int:
         """Every `stride`-th action starts an item."""
         return self.item_format.stride
-
-    def add_transition_groups(
-        self, groups: Groups, hindsight: Hindsight | None, verbose: bool
-    ) -> None:
-        """Does what `add_transitions` does for each group of arrays, once all are checked."""
-        self._writers.add_transitions(groups, hindsight, verbose)
 
     def draws(self, batch_size: int, uniform: bool, training: bool = False) -> Draws:
         """Returns the store's batches of this size."""
@@ -348,7 +223,7 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
 
     def write_state(self, folder: Path) -> None:
         """Saves into an empty folder. A remote server's items are not included."""
-        with self._writers.paused():
+        with self._paused():
             self.store.save(folder)
 
     def read_state(
@@ -358,10 +233,10 @@ class PrioritizedReplayBuffer(datasets.Sampled, replay_buffer.ReplayBuffer):
 
         `other_size` has the save's settings, if its capacity differs.
         """
-        with self._writers.paused():
+        with self._paused():
             self.store.restore(folder, version, other_size)
-            self._writers.forget_open_episodes()
+            self._forget_open_episodes()
 
     def cancel_waits_when(self, requested: Callable[[], bool]) -> AbstractContextManager[None]:
         """Returns a block in which blocked calls raise `WaitCancelledError` once `requested()`."""
-        return self.store.cancel_waits_when(requested)
+        return nullcontext()

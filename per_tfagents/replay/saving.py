@@ -26,7 +26,7 @@ _STORED_NAMES = {
     "storage": "storage",
     "sampler": "sampler",
     "windower": "lanes",
-    "scores": "ranks",
+    "ranks": "ranks",
     "stamp": "stamp",
 }
 _FILE_PREFIX = "variables"

@@ -21,7 +21,6 @@ That constructor makes an `ItemFormat` from the spec and the window's settings, 
 from __future__ import annotations
 
 import abc
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -173,9 +172,3 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Ends the store's threads and connections. It may be called twice."""
-
-    def cancel_waits_when(
-        self, requested: Callable[[], bool]
-    ) -> contextlib.AbstractContextManager[None]:
-        """Returns a block in which blocked calls raise `WaitCancelledError` once `requested()`."""
-        return contextlib.nullcontext()

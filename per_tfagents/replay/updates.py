@@ -1,4 +1,4 @@
-"""Checks and reshapes the arguments of the two priority updates, eagerly or in a graph."""
+"""Checks and reshapes the errors and priorities that users give, eagerly or in a graph."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 from tf_agents.typing import types
 
@@ -167,7 +168,7 @@ def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tf.Tensor:
     """
     priorities = _one_for_each_key("priorities", priorities, keys, (1,))
     if tf.executing_eagerly():
-        check_priorities(priorities.numpy())
+        _check_priorities(priorities.numpy())
         return priorities
     sound = tf.reduce_all(tf.math.is_finite(priorities) & (priorities >= 0))
     message = "priorities must be finite and not negative; none was applied:"
@@ -175,7 +176,20 @@ def raw_priorities(keys: tf.Tensor, priorities: types.Tensor) -> tf.Tensor:
         return tf.where(sound, priorities, tf.constant(np.nan, tf.float64))
 
 
-def check_priorities(priorities: np.ndarray) -> None:
+def given_priorities(priorities: npt.ArrayLike | None, count: int, each: str) -> np.ndarray | None:
+    """Returns the priorities that a user gave for `count` of `each`, as float64."""
+    if priorities is None:
+        return None
+    values = np.asarray(priorities, np.float64)
+    if values.shape != (count,):
+        raise ValueError(
+            f"priorities has shape {values.shape}, but needs ({count},): one for each {each}."
+        )
+    _check_priorities(values)
+    return values
+
+
+def _check_priorities(priorities: np.ndarray) -> None:
     """Raises `ValueError` at the first priority that is NaN, infinite or negative."""
     bad = np.flatnonzero(~(np.isfinite(priorities) & (priorities >= 0)))
     if bad.size:

@@ -268,7 +268,7 @@ def test_rank_state_stays_proportional_to_capacity(reverb_buffer):
         add_ids(replay, range(start, start + 200))
         experience, info = next(batches)
         replay.update_from_td_errors(info.key, tf.cast(experience["id"], tf.float32))
-    assert len(replay.store.priorities.ranks) <= 1024
+    assert len(replay.store.priorities.ranks._log) <= 1024
     experience, info = contents(replay)
     replay.update_from_td_errors(info.key, experience["id"])
     replay.rerank()

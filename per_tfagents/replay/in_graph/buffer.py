@@ -17,6 +17,7 @@ from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.prioritization.state import PriorityState
 from per_tfagents.replay import datasets, saving
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
+from per_tfagents.replay.in_graph.programs import Programs
 from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, default_ring, require_fit
 from per_tfagents.replay.in_graph.store import InGraphStore
@@ -134,13 +135,14 @@ class PrioritizedTFReplayBuffer(trackables.NoticesTraversals, PrioritizedReplayB
             sampler = Sampler(seed, stratified, draws_per_stratum)
             tracked = normalize == "buffer", "episode_step" in state.needs
             storage = Storage(item_format, capacity, ring, scheme.alpha, *tracked)
-            self._in_graph = InGraphStore(item_format, storage, sampler, state, num_envs, may_grow)
+            programs = Programs(item_format, storage, sampler, state, num_envs)
+            self._in_graph = InGraphStore(programs, may_grow)
         super().__init__(item_format, self._in_graph)
         stamp = _Stamp(self._in_graph, self.settings(), self._on_restore)
         saving.attach(self, stamp=stamp, in_graph=self._in_graph.variables)
 
     def _on_restore(self) -> None:
-        self._writers.forget_open_episodes()
+        self._forget_open_episodes()
         self._in_graph.before_restore()
 
     def _on_traversal(self) -> None:

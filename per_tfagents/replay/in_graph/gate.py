@@ -84,11 +84,10 @@ class Gate:
 
     def update(self, tensors: Sequence[tf.Tensor], raw: bool, may_wait: bool) -> None:
         """Takes the arguments of `Programs.update`. An update that makes a sort due never waits."""
-        scores = self._programs.scores
         with self._lock:
             self.apply()
             self._update = tensors, raw
-            sorts = not raw and scores.is_due(after_updates=1)
+            sorts = not raw and self._programs.sort_is_due(after_updates=1)
             if sorts or not may_wait or self._is_open or self._readers:
                 self.apply()
             if sorts:

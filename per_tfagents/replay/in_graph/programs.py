@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization import ranks
+from per_tfagents.prioritization.ranks import SlotRanks, for_slots
 from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay import sample_info, saving, updates
 from per_tfagents.replay.draws import Axes
@@ -48,30 +48,31 @@ class Programs:
         storage: Storage,
         sampler: Sampler,
         state: PriorityState,
-        windower: BatchedWindower | None,
+        num_envs: int,
     ) -> None:
         self.item_format = item_format
         self.storage = storage
         self.sampler = sampler
         self.state = state
-        self.windower = windower
-        self.scores = ranks.scores_for(state.scheme, storage.capacity)
+        self.num_envs = num_envs
+        self.windower = BatchedWindower(item_format, num_envs) if item_format.episodic else None
+        self.ranks = for_slots(state.scheme, storage.capacity)
         self._key_tag = graphs.variable(0, tf.int64, "key_tag")  # It is in no save.
 
-    def variables(self, storage: Storage, scores: ranks.SlotScores) -> tf.Module:
+    def variables(self, storage: Storage, ranks: SlotRanks | None) -> tf.Module:
         """Returns a module of these two and our other variables, under their stored names."""
         return saving.group(
             storage=storage,
             sampler=self.sampler,
             priority_state=self.state,
             windower=self.windower,
-            scores=scores if scores.variables else None,
+            ranks=ranks,
         )
 
     def saved_variables(self) -> tuple[tf.Variable, ...]:
         """Returns all that a save holds, always in the same order."""
         with tf.init_scope():
-            return self.variables(self.storage, self.scores).variables
+            return self.variables(self.storage, self.ranks).variables
 
     def read_variables(self) -> list[tf.Tensor]:
         """Returns the values of `saved_variables`."""
@@ -123,7 +124,8 @@ class Programs:
             windows.write_mask,
             evicted,
         )
-        self.scores.forget(slots)
+        if self.ranks is not None:
+            self.ranks.forget(slots)
         return slots
 
     def add_chunk(self, rows: tf.Tensor, numbers: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
@@ -267,13 +269,19 @@ class Programs:
             spec = self.item_format.fields.spec
             layout = {name: spec if name == "experience" else 0 for name in self.state.needs}
             named = tf.nest.pack_sequence_as(layout, signals)
-            slots, values = self._apply_scheme(slots, self.scores.scores(slots, values), named)
+            scores = values if self.ranks is None else self.ranks.rank(slots, values)
+            slots, values = self._apply_scheme(slots, scores, named)
         priorities = self.state.clip_and_track_max(values, slots < self.storage.capacity)
         self.storage.set_priorities(slots, priorities)
 
+    def sort_is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
+        """Returns whether it is time for `rerank`, or will be after more updates."""
+        return self.ranks is not None and self.ranks.is_due(after_updates)
+
     def rerank(self) -> None:
         """Sorts all items by their errors, and gives each the priority of its rank."""
-        slots, priorities = self._apply_scheme(*self.scores.sort(self.storage.slots_by_age()), {})
+        assert self.ranks is not None
+        slots, priorities = self._apply_scheme(*self.ranks.sort(self.storage.slots_by_age()), {})
         self.storage.set_all_priorities(
             tf.tensor_scatter_nd_update(
                 self.storage.priorities, slots[:, None], self.state.clip(priorities)

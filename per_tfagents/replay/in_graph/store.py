@@ -13,17 +13,15 @@ import tensorflow as tf
 
 from per_tfagents._compat import graphs
 from per_tfagents.prioritization import ranks, schemes
-from per_tfagents.prioritization.state import PriorityState, Signals
+from per_tfagents.prioritization.state import Signals
 from per_tfagents.replay import saving, updates
 from per_tfagents.replay.draws import Axes, Draws
 from per_tfagents.replay.in_graph.gate import Gate
 from per_tfagents.replay.in_graph.programs import Programs, pad_first_axis
 from per_tfagents.replay.in_graph.reading import KeyReader
-from per_tfagents.replay.in_graph.sampler import Sampler
 from per_tfagents.replay.in_graph.storage import Storage, require_fit, serial_of
-from per_tfagents.replay.in_graph.windower import BatchedWindower
 from per_tfagents.replay.in_graph.writers import InGraphWriter
-from per_tfagents.replay.items.item_format import FIRST, ItemFormat
+from per_tfagents.replay.items.item_format import FIRST
 from per_tfagents.replay.sample_info import Sample
 from per_tfagents.replay.sharing import Runner
 from per_tfagents.replay.store import Counts, Store, Surveyed
@@ -68,7 +66,7 @@ class InGraphDraws(Draws):
     def run(self, call: Callable[[], _Result]) -> _Result:
         """Makes the call, during which no other thread can clear or restore the buffer."""
         result = self._gate.train(call)
-        if self._programs.scores.is_due():
+        if self._programs.sort_is_due():
             self._gate.run(lambda: self._run(Programs.rerank))
         return result
 
@@ -89,23 +87,13 @@ class InGraphStore(Store):
 
     keys_are_small = True
 
-    def __init__(
-        self,
-        item_format: ItemFormat,
-        storage: Storage,
-        sampler: Sampler,
-        state: PriorityState,
-        num_envs: int,
-        may_grow: bool,
-    ) -> None:
-        windower = BatchedWindower(item_format, num_envs) if item_format.episodic else None
-        self.capacity = storage.capacity
-        self.priority_state = state
-        self.device = storage.size.device
-        self.programs = programs = Programs(item_format, storage, sampler, state, windower)
-        self.variables = programs.variables(storage, programs.scores)
-        self._format = item_format
-        self._num_envs = num_envs
+    def __init__(self, programs: Programs, may_grow: bool) -> None:
+        self.programs = programs
+        self.capacity = programs.storage.capacity
+        self.priority_state = programs.state
+        self.device = programs.storage.size.device
+        self.variables = programs.variables(programs.storage, programs.ranks)
+        self._format = programs.item_format
         self._may_grow = may_grow
         self._traced_functions: list[Callable[..., object]] = []
         self.run = run = Runner(programs, self.device)
@@ -166,7 +154,7 @@ class InGraphStore(Store):
         items = updates.by_item(*tensors, raw=raw, eta=self.priority_state.eta)
         inputs = [*items, *(() if raw else self.programs.flat_signals(signals))]
         self.run(Programs.update_items, *pad_first_axis(inputs, _SMALLEST_UPDATE), raw=raw)
-        if not raw and (is_due := self.programs.scores.is_due()) is not False:
+        if not raw and (is_due := self.programs.sort_is_due()) is not False:
             tf.cond(is_due, lambda: self.run(Programs.rerank), lambda: None)
 
     @functools.cached_property
@@ -214,7 +202,7 @@ class InGraphStore(Store):
         """Returns the settings that decide which variables there are, and their shapes."""
         return {
             "buffer": "in-graph",
-            "batch_size": self._num_envs,
+            "batch_size": self.programs.num_envs,
             "step_capacity": self.programs.storage.first_ring,
             "normalize by buffer": self.priority_state.normalize == "buffer",
         } | ({"episode_step": True} if "episode_step" in self.priority_state.needs else {})
@@ -255,13 +243,15 @@ class InGraphStore(Store):
         options = saved["step_capacity"], state.scheme.alpha, state.normalize == "buffer"
         with tf.device(self.device):
             old = Storage(self._format, capacity, *options, "episode_step" in state.needs)
-            old_scores = ranks.scores_for(state.scheme, capacity)
+            old_ranks = ranks.for_slots(state.scheme, capacity)
             old.free()
-            saving.read(folder, version, in_graph=programs.variables(old, old_scores))
+            saving.read(folder, version, in_graph=programs.variables(old, old_ranks))
             ring = programs.storage.first_ring
             if self._may_grow:
                 ring = max(ring, int(old.row_head - old.oldest_row(self.capacity)))
-            programs.scores.take_from(old_scores, programs.storage.take_from(old, ring))
+            old_slots = programs.storage.take_from(old, ring)
+            if programs.ranks is not None and old_ranks is not None:
+                programs.ranks.take_from(old_ranks, old_slots)
 
     def clear(self) -> None:
         """Empties the buffer. Keys are not used again."""
@@ -270,7 +260,8 @@ class InGraphStore(Store):
 
     def _clear(self) -> None:
         self.programs.storage.clear()
-        self.programs.scores.reset()
+        if self.programs.ranks is not None:
+            self.programs.ranks.reset()
         self.priority_state.reset()
         self._forget_open_episodes()
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -43,31 +43,19 @@ DEFAULT_TIMEOUT = 60.0
 class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, ReverbReplayBuffer):
     """Prioritized replay on Reverb, in place of `ReverbReplayBuffer` and its table and server.
 
-    By default it starts a server of its own, which `close` stops.
+    By default it starts a server of its own, which `close` stops. The arguments that are not listed
+    here are those of `PrioritizedTFReplayBuffer`, and mean the same.
 
     Args:
-        data_spec: The spec of one step, usually `agent.collect_data_spec`.
         capacity: The most items held. With `server_address` it is optional, and is checked against
             each shard.
-        sequence_length: Steps in an item: by default 2 for a `Trajectory`, and otherwise 1.
         prioritization: The scheme. The default is `Proportional()`, at the alpha of the table if
             that already exists.
-        beta: The exponent of the importance weights, a float or a `LinearSchedule`. By default it
-            rises from 0.4 to 1 over 100,000 batches.
-        gamma: The agent's discount factor. Needed if `sequence_length` is above 2.
         normalize: "batch" divides the weights by the batch's largest; None leaves them.
         timeout: Seconds after which a blocked call raises `ReplayTimeoutError`, or None.
         server_address: "host:port" of a running server, or a list of shards.
         table_name: The default is "experience", or a server's only prioritized table.
         uniform_view: Also keeps a uniform table, for `as_uniform_dataset` and `snapshot`.
-        stride: Every `stride`-th action of an episode starts an item.
-        burn_in: The first steps of a sequence, which only warm a recurrent agent's state. They are
-            drawn as boundary steps, and masked. An episode's first item has none.
-        frame_stack: Observations are stacks of this many frames; each is stored once.
-        frame_axis: 0 if frames are stacked on a new first axis, and -1 if on the last. By default
-            it is found from the shape, and from the data if both fit.
-        insert_priority_decay: Multiplies the insert priority at each update.
-        eta: The share of the maximum in a sequence's error; the mean has the rest.
         port: The embedded server's port. The default is a free one.
         interface: The network interface on which the embedded server answers, such as a VPN's
             "wg0", or "all". The default is loopback. Whoever reaches the port can read and erase.
@@ -79,7 +67,6 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         extra_tables: More `reverb.Table`s for the embedded server.
         restore_from: A folder for `restore`, loaded before any client can reach the server. Its
             capacity may be smaller.
-        max_string_bytes: The longest string, in UTF-8. Each string takes this much room.
 
     Raises:
         ValueError: If an argument is out of range, or conflicts with an existing table or a save.
@@ -135,7 +122,7 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         options = opening.ServerOptions(
             port, interface, min_size, samples_per_insert, tuple(extra_tables), restore_from
         )
-        with contextlib.ExitStack() as on_error:
+        with ExitStack() as on_error:
             server = save = None
             if server_address is None:
                 prioritization = prioritization or schemes.Proportional()
@@ -248,15 +235,9 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         return self._connection.infos("reading")[0][self.table_name]
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Saves the whole buffer atomically, once the save has been read back and found complete.
+        """Saves as any buffer does, once the save has been read back and found complete.
 
         A remote server writes its items in its own place, and only this client's state is saved.
-
-        Args:
-            directory: The folder of the numbered saves. Other files in it are left alone.
-
-        Raises:
-            OSError: If the save cannot be written in full. The earlier saves all stay.
         """
         if self._connection.embedded is None:
             self.flush()
@@ -264,15 +245,9 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
         super().save(directory)
 
     def restore(self, directory: str | os.PathLike[str], *, resize: bool = False) -> None:
-        """Replaces the contents with the newest intact save. The server restarts on its port.
-
-        Args:
-            directory: A folder that was given to `save`.
-            resize: Allows a save of another capacity. The newest items that fit are kept.
+        """Restores as any buffer does. The server restarts on its port.
 
         Raises:
-            FileNotFoundError: If it holds no save.
-            ValueError: If every save is damaged, or the settings differ. Nothing is then changed.
             RuntimeError: If the server is not this buffer's own.
         """
         if self._connection.embedded is None:
@@ -297,6 +272,10 @@ class PrioritizedReverbReplayBuffer(CheckpointsBytes, PrioritizedReplayBuffer, R
                 self.restore(scratch)
 
     # For this package's distributed commands. These may change between releases.
+
+    def cancel_waits_when(self, requested: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Returns the connection's block."""
+        return self._connection.cancel_waits_when(requested)
 
     def timeout_error(self, action: str, cause: str) -> ReplayTimeoutError:
         """Returns the error for a wait of the caller's own that has lasted for `timeout`."""

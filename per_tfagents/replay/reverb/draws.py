@@ -112,9 +112,9 @@ class ReverbDraws(Draws):
         reader.abandoned = False
         with reader.lock:
             reader.session()
-        job = reader.start(call)
+        job = connection.start(call, readers.ACTION)
         try:
-            connection.wait(job.wait, "sampling from", progress=lambda: None)
+            connection.wait(job.wait, readers.ACTION, progress=lambda: None)
         except BaseException:
             reader.abandoned = True
             self._wait_for_end(job)
@@ -147,7 +147,7 @@ class Snapshots:
     def take(self, max_items: int, batch_size: int, coverage: float) -> tf.data.Dataset:
         """Returns batches of `max_items` items, or of the share `coverage` of all if fewer."""
         name = self._table.names[1]
-        infos = self._table.connection.infos("sampling from", health.sampling_obstacle(name))
+        infos = self._table.connection.infos(readers.ACTION, health.sampling_obstacle(name))
         size = sum(info[name].current_size for info in infos)
         with self._reader.lock:
             try:
@@ -163,16 +163,10 @@ class Snapshots:
         parts = []
         # With this many draws, a table that stays as it is loses an item once in e^20 times.
         for _ in range(math.ceil(size * (math.log(size) + 20) / self._read_size)):
-            columns = [np.asarray(column) for column in self._reader.read()]
-            fresh = []
-            for index, key in enumerate(columns[0].tolist()):
-                if key not in seen and len(seen) < count:
-                    seen.add(key)
-                    fresh.append(index)
-            parts.append([column[fresh] for column in columns])
-            if len(seen) == count:
+            parts.append(self._reader.read_unseen(seen))
+            if len(seen) >= count:
                 break
-        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+        return [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
 
     def _trace_dataset(self, batch_size: int) -> Callable[[readers.Batch], tf.data.Dataset]:
         @tf.function(input_signature=[self._spec], autograph=False)

@@ -93,7 +93,8 @@ class OverlappingDraws(ReverbDraws):
         with reader.lock:
             session = reader.session()
             handle = tf.nest.flatten(session.handle, expand_composites=True)
-            job = reader.start(lambda: call(*handle, *numbers, cancellation=session.cancellation))
+            run = functools.partial(call, *handle, *numbers, cancellation=session.cancellation)
+            job = self._table.connection.start(run, readers.ACTION)
             try:
                 return reader.finish(job, session, progress)
             except BaseException as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from per_tfagents.prioritization.state import PriorityState, Signals
 from per_tfagents.replay.reverb.table_client import TableClient
 
 _KEYS_PER_CALL = 5000
-_RANKS_FILE = "ranks.npz"
 
 
 class Update(NamedTuple):
@@ -28,11 +26,17 @@ class Update(NamedTuple):
 
 
 class PriorityWriter:
-    """Writes the priorities of a scheme that reads errors, and so keeps nothing for each item."""
+    """Writes a scheme's priorities.
 
-    def __init__(self, table: TableClient, state: PriorityState) -> None:
+    Attributes:
+        ranks: Those of the items, kept in this process, or None if the scheme reads errors.
+    """
+
+    def __init__(self, table: TableClient, state: PriorityState, capacity: int) -> None:
         self._table = table
         self._state = state
+        period = state.scheme.rerank_period
+        self.ranks = None if period is None else KeyRanks(capacity, int(period))
 
     def _clipped(
         self, keys: tf.Tensor, priorities: tf.Tensor, usable: tf.Tensor
@@ -68,49 +72,16 @@ class PriorityWriter:
     ) -> Update:
         """Traces the part of an update from absolute errors that compiles under XLA."""
         usable = self._state.usable_mask(errors, mask)
+        if self.ranks is not None:  # Python has to rank them before the scheme can be applied.
+            return Update(keys, errors, usable, insert_indices)
         priorities, usable = self._state.apply_scheme(errors, usable, signals)
         return Update(*self._clipped(keys, priorities, usable), usable, insert_indices)
 
     def write(self, update: Update, abandoned: Callable[[], bool] = bool) -> None:
-        """Traces the part that talks to the servers."""
-        self._table.write_priorities(update.keys, update.values, abandoned)
-
-    def note_draw(self, keys: np.ndarray, data: list[np.ndarray | tf.Tensor]) -> None:
-        """Takes note of a batch that goes to a user, whose update will have only its keys."""
-
-    def rerank(self) -> None:
-        """Sorts the items by their errors, and writes the priorities of their ranks."""
-
-    def reset(self) -> None:
-        """Takes note that the table is empty."""
-
-    def save(self, folder: Path) -> None:
-        """Saves what is kept for each item."""
-
-    def restore(self, folder: Path) -> None:
-        """Loads what `save` wrote."""
-
-
-class RankedPriorityWriter(PriorityWriter):
-    """Writes the priorities of a scheme that reads ranks, which are kept in this process."""
-
-    def __init__(self, table: TableClient, state: PriorityState, ranks: KeyRanks) -> None:
-        super().__init__(table, state)
-        self.ranks = ranks
-
-    def prepare(
-        self,
-        keys: tf.Tensor,
-        errors: tf.Tensor,
-        mask: tf.Tensor,
-        signals: Signals,
-        insert_indices: tf.Tensor,
-    ) -> Update:
-        """Screens the errors. Python has to rank them before the scheme can be applied."""
-        return Update(keys, errors, self._state.usable_mask(errors, mask), insert_indices)
-
-    def write(self, update: Update, abandoned: Callable[[], bool] = bool) -> None:
-        """Traces the ranking, the scheme, the update, and the sort that it may make due."""
+        """Traces the part that talks to the servers: any ranking, the update, and a sort if due."""
+        if self.ranks is None:
+            self._table.write_priorities(update.keys, update.values, abandoned)
+            return
         in_graph = self._table.connection.in_graph
         ranks, due = in_graph(self._rank, list(update), [tf.float64, tf.bool])
         priorities, usable = self._state.apply_scheme(
@@ -119,31 +90,36 @@ class RankedPriorityWriter(PriorityWriter):
         arguments = self._clipped(update.keys, priorities, usable)
 
         def rerank() -> None:
-            in_graph(lambda: self._sort_and_send(abandoned), [], [])
+            in_graph(lambda: self.rerank(abandoned), [], [])
 
         with tf.control_dependencies(self._table.write_priorities(*arguments, abandoned)):
             tf.cond(tf.reshape(due, []), rerank, lambda: None)
 
     def _record(self, keys: np.ndarray, indices: np.ndarray, errors: np.ndarray | float) -> None:
         """Where an insert index is unknown, the key's first sighting stands in for it."""
+        assert self.ranks is not None
         newest = self._table.inserts - 1
         self.ranks.record(keys, np.where(np.isnan(indices), newest, indices), errors)
 
     def _rank(
         self, keys: np.ndarray, errors: np.ndarray, usable: np.ndarray, indices: np.ndarray
     ) -> tuple[np.ndarray, bool]:
+        assert self.ranks is not None
         self._record(keys[usable], indices[usable], errors[usable])
         return self.ranks.ranks(errors)
 
     def note_draw(self, keys: np.ndarray, data: list[np.ndarray | tf.Tensor]) -> None:
-        """Logs the items' insert indices, by which their eviction is recognized."""
-        self._record(np.asarray(keys), self._table.layout.insert_indices_of_arrays(data), np.nan)
+        """Takes note of a batch that goes to a user, whose update will have only its keys.
 
-    def rerank(self) -> None:
+        The ranks log the items' insert indices, by which their eviction is recognized.
+        """
+        if self.ranks is not None:
+            indices = self._table.layout.insert_indices_of_arrays(data)
+            self._record(np.asarray(keys), indices, np.nan)
+
+    def rerank(self, abandoned: Callable[[], bool] = bool) -> None:
         """Sorts the items that are still held, and writes the priorities of their ranks."""
-        self._sort_and_send(bool)
-
-    def _sort_and_send(self, abandoned: Callable[[], bool]) -> None:
+        assert self.ranks is not None
         keys = self.ranks.sort(*self._table.counts())
         ranks = tf.constant(np.arange(1.0, len(keys) + 1))
         priorities, usable = self._state.apply_scheme(ranks, tf.ones_like(ranks, tf.bool))
@@ -152,23 +128,3 @@ class RankedPriorityWriter(PriorityWriter):
             part = slice(start, start + _KEYS_PER_CALL)
             self._table.send_priorities(keys[part], priorities[part], abandoned)
         memory.trim()
-
-    def reset(self) -> None:
-        """Forgets all ranks."""
-        self.ranks.reset()
-
-    def save(self, folder: Path) -> None:
-        """Saves the ranks."""
-        self.ranks.save(folder / _RANKS_FILE)
-
-    def restore(self, folder: Path) -> None:
-        """Loads the ranks."""
-        self.ranks.restore(folder / _RANKS_FILE)
-
-
-def writer_for(table: TableClient, state: PriorityState, capacity: int) -> PriorityWriter:
-    """Returns the writer that the buffer's scheme asks for."""
-    period = state.scheme.rerank_period
-    if period is None:
-        return PriorityWriter(table, state)
-    return RankedPriorityWriter(table, state, KeyRanks(capacity, int(period)))

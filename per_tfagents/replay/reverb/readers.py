@@ -18,7 +18,7 @@ from per_tfagents.replay.reverb.table_client import TableClient
 from per_tfagents.replay.reverb.workers import Job
 from per_tfagents.replay.sample_info import Draw
 
-_ACTION = "sampling from"
+ACTION = "sampling from"
 _RECHECK_SECONDS = 0.5
 
 Columns = list[np.ndarray | tf.Tensor]  # A batch's flat tensors: the fields of `Draw`, then data.
@@ -97,13 +97,13 @@ class Reader:
         self._table.flush()  # The first batches would otherwise hold only the earliest items.
         reading = self._wait_for_shards(), self._name, self._table.layout.specs, self._batch_size
         self._session = connection.retrying(
-            lambda: Session(*reading, self._alpha, self.prefetch, connection.generation), _ACTION
+            lambda: Session(*reading, self._alpha, self.prefetch, connection.generation), ACTION
         )
         return self._session
 
     def _wait_for_shards(self) -> list[health.Shard]:
         """Waits until any shard has enough items, and returns all that have."""
-        infos = self._connection.infos(_ACTION, self._obstacle, self.is_abandoned)
+        infos = self._connection.infos(ACTION, self._obstacle, self.is_abandoned)
         self._checked_at = time.monotonic()
         return self._ready(infos)
 
@@ -126,10 +126,6 @@ class Reader:
             # This can take seconds, and so can freeing the iterators, which the job also does.
             self._connection.workers.in_background(lambda: session.cancellation.start_cancel())
 
-    def start(self, function: Callable[[], Any]) -> Job[Any]:
-        """Starts a call that reads from the session."""
-        return self._connection.start(function, _ACTION)
-
     def finish(self, job: Job[Any], session: Session, progress: Progress | None = None) -> Any:
         """Waits for a call that reads from `session`. If it fails, the session is given up."""
 
@@ -142,7 +138,7 @@ class Reader:
         try:
             self._connection.wait(
                 job.wait,
-                _ACTION,
+                ACTION,
                 obstacle,
                 progress,
                 generation=session.generation,
@@ -159,9 +155,10 @@ class Reader:
         def attempt() -> Columns:
             if self.abandoned:
                 raise WaitCancelledError("The call that was reading has been given up.")
-            self._connection.before_call(_ACTION)
+            self._connection.before_call(ACTION)
             session = self.session()
-            job, self._read_ahead = self._read_ahead or self.start(session.next_batch), None
+            job = self._read_ahead or self._connection.start(session.next_batch, ACTION)
+            self._read_ahead = None
             batch = self.finish(job, session)
             if ahead:
                 self._read_ahead = self._connection.workers.submit(session.next_batch)
@@ -169,4 +166,13 @@ class Reader:
 
         self._table.send_waiting_items()
         with self.lock:
-            return self._connection.retry(attempt, _ACTION, self.is_abandoned)
+            return self._connection.retry(attempt, ACTION, self.is_abandoned)
+
+    def read_unseen(self, seen: set[int]) -> list[np.ndarray]:
+        """Returns the rows of the next batch whose keys are not in `seen`, and adds those to it."""
+        columns, fresh = [*map(np.asarray, self.read())], []
+        for index, key in enumerate(columns[0].tolist()):
+            if key not in seen:
+                seen.add(key)
+                fresh.append(index)
+        return [column[fresh] for column in columns]

@@ -21,7 +21,6 @@ from per_tfagents.replay.reverb.connection import Connection
 from per_tfagents.replay.reverb.health import Shard
 
 TABLES = "tables"  # The folder in a save that holds Reverb's own checkpoint.
-_RECORD_FILES = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")
 _BLOCK_BYTES = 1 << 16
 _TABLES, _ITEMS = "tables.tfrecord", "items.tfrecord"
 
@@ -34,7 +33,7 @@ def find_fault(checkpoint: Path) -> str | None:
     """
     if not (checkpoint / "DONE").is_file():
         return "it was never finished"
-    for name in _RECORD_FILES:
+    for name in (_TABLES, _ITEMS, "chunks.tfrecord"):
         stream = zlib.decompressobj()
         try:
             with (checkpoint / name).open("rb") as file:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,8 @@ from per_tfagents.replay.reverb.table_client import TableClient
 from per_tfagents.replay.reverb.writer import ReverbItemWriter
 from per_tfagents.replay.store import Counts, Store, Surveyed
 
+_RANKS_FILE = "ranks.npz"
+
 
 class ReverbStore(Store):
     """Joins the table's writers, readers and updates. `Store` describes each method."""
@@ -37,7 +38,7 @@ class ReverbStore(Store):
             )
         self.capacity = capacity
         self.priority_state = state
-        self.priorities = priorities.writer_for(table, state, capacity)
+        self.priorities = priorities.PriorityWriter(table, state, capacity)
         self._format = item_format
         self._table = table
         self._connection = table.connection
@@ -94,12 +95,9 @@ class ReverbStore(Store):
         table, layout, (size, inserts) = self._table, self._table.layout, self.counts()
         reader, seen = readers.Reader(table, 256, alpha=1.0), set[int]()
         while len(seen) < size:
-            columns = [np.asarray(column) for column in reader.read()]
-            keys, firsts = np.unique(columns[0], return_index=True)
-            if not len(new := firsts[[key not in seen for key in keys.tolist()]]):
+            keys, _, _, priority, draws, *data = reader.read_unseen(seen)
+            if not len(keys):
                 continue
-            keys, _, _, priority, draws, *data = (column[new] for column in columns)
-            seen.update(keys.tolist())
             table.send_priorities(keys, np.zeros(len(keys)))
             tensors = tuple(map(tf.constant, data))
             yield (
@@ -162,7 +160,8 @@ class ReverbStore(Store):
             self.flush()
             saves.save_embedded(self._connection, folder)
         saving.write(folder, priority_state=self.priority_state)
-        self.priorities.save(folder)
+        if self.priorities.ranks is not None:
+            self.priorities.ranks.save(folder / _RANKS_FILE)
 
     def restore(self, folder: Path, version: int, other_size: dict[str, Any] | None) -> None:
         """Loads this client's state. An embedded server restarts with the saved items."""
@@ -182,18 +181,16 @@ class ReverbStore(Store):
     def read_client_state(self, folder: Path, version: int) -> None:
         """Loads all that is not on the server."""
         saving.read(folder, version, priority_state=self.priority_state)
-        self.priorities.restore(folder)
+        if self.priorities.ranks is not None:
+            self.priorities.ranks.restore(folder / _RANKS_FILE)
 
     def clear(self) -> None:
         """Empties the table, also of other clients' items."""
         self.flush()
         self._table.remove_all_items()
         self.priority_state.reset()
-        self.priorities.reset()
-
-    def cancel_waits_when(self, requested: Callable[[], bool]) -> AbstractContextManager[None]:
-        """Returns the connection's block."""
-        return self._connection.cancel_waits_when(requested)
+        if self.priorities.ranks is not None:
+            self.priorities.ranks.reset()
 
     def close(self) -> None:
         """Closes the connection, and raises a background error that nobody has seen yet."""

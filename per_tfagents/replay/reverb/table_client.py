@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,10 @@ from per_tfagents.replay.reverb import health, tables
 from per_tfagents.replay.reverb.connection import BrokenCallError, Connection
 from per_tfagents.replay.reverb.layouts import Layout
 from per_tfagents.replay.store import Counts
+
+if TYPE_CHECKING:
+    from per_tfagents.replay.reverb.readers import Reader
+    from per_tfagents.replay.reverb.writer import ReverbItemWriter
 
 _SYNC_SECONDS = 1.0
 
@@ -38,22 +42,6 @@ class _Registry(Generic[_Member]):
             return iter(list(self._members))
 
 
-class _Writer(Protocol):
-    """What the client needs from each of its writers."""
-
-    def send_what_fits(self) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class _Reader(Protocol):
-    """What the client needs from each of its readers."""
-
-    def close(self) -> None: ...
-
-
 class TableClient:
     """Counts the table's inserts, sends it priorities, and knows its open writers and readers.
 
@@ -66,8 +54,8 @@ class TableClient:
         self.connection = connection
         self.layout = layout
         self.names = [connection.table, tables.uniform_name(connection.table)][: 1 + uniform_view]
-        self.writers: _Registry[_Writer] = _Registry()
-        self.readers: _Registry[_Reader] = _Registry()
+        self.writers: _Registry[ReverbItemWriter] = _Registry()
+        self.readers: _Registry[Reader] = _Registry()
         self.inserts = 0
         self._synced_at = time.monotonic()
         self.counts()
@@ -161,6 +149,8 @@ class TableClient:
 
     def close(self) -> None:
         """Closes the writers, the readers and the connection."""
-        for user in [*self.writers, *self.readers]:
-            user.close()
+        for writer in self.writers:
+            writer.close()
+        for reader in self.readers:
+            reader.close()
         self.connection.close()

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.experimental.distributed import reverb_variable_container
 
-from per_tfagents._compat import variable_container
+from per_tfagents._compat import reverb_internals
 from per_tfagents.replay.reverb import library, tables
 from per_tfagents.replay.reverb.connection import Connection
 
@@ -83,10 +83,9 @@ class WeightsChannel:
                     "serve, collect and learn the same gin config."
                 )
             shard = connection.shards[0]
-            self._container = connection.retrying(
-                lambda: variable_container.connect(shard.target, table, shard.tf_client),
-                "connecting to",
-            )
+            make = reverb_variable_container.ReverbVariableContainer
+            container = connection.retrying(lambda: make(shard.target, [table]), "connecting to")
+            self._container = reverb_internals.with_client(container, shard.tf_client)
             on_failure.pop_all()
 
     def cancel_waits_when(
