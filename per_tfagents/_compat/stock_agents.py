@@ -10,7 +10,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents import (
@@ -21,10 +21,9 @@ from tf_agents.agents import (
     TFAgent,
     data_converter,
 )
-from tf_agents.networks.network import Network
 from tf_agents.policies.categorical_q_policy import CategoricalQPolicy
 from tf_agents.policies.tf_policy import TFPolicy
-from tf_agents.trajectories import TimeStep, Trajectory, Transition
+from tf_agents.trajectories import Trajectory, Transition
 from tf_agents.typing import types
 
 # The names of the members that the adapters override.
@@ -53,17 +52,25 @@ def target_options(agent: TFAgent) -> dict[str, float]:
     return {"gamma": agent._gamma, "reward_scale_factor": agent._reward_scale_factor}
 
 
-def as_transition(agent: TFAgent, experience: Trajectory) -> Transition:
-    """Converts windows to transitions as the agent does in training."""
-    return agent._as_transition(experience)
+def critic_loss(agent: TFAgent, experience: Trajectory) -> tf.Tensor:
+    """Returns the loss of an agent's critics, as in training. SAC's is handed its settings."""
+    start, step, end = agent._as_transition(experience)
+    if not isinstance(agent, SacAgent):
+        return agent.critic_loss(start, step.action, end)
+    options = {"td_errors_loss_fn": agent._td_errors_loss_fn, **target_options(agent)}
+    return agent.critic_loss(start, step.action, end, **options)
+
+
+def _network_input(agent: TFAgent, observations: types.NestedTensor) -> types.NestedTensor:
+    split = agent._observation_and_action_constraint_splitter
+    return split(observations)[0] if split else observations
 
 
 def values_less_targets(agent: TFAgent, experience: Trajectory) -> list[tf.Tensor]:
     """Returns Q(s, a) less the target network's, `[B]`, for a DQN or for each of the critics."""
     start, step, _ = agent._as_transition(experience)
     if hasattr(agent, "_q_network"):
-        split = agent._observation_and_action_constraint_splitter
-        seen = split(start.observation)[0] if split else start.observation
+        seen = _network_input(agent, start.observation)
         own, target = (net(seen)[0] for net in (agent._q_network, agent._target_q_network))
         return [tf.gather(own - target, tf.reshape(step.action, [-1]), batch_dims=1)]
     names = [f"critic_network{end}" for end in ("", "_1", "_2")]
@@ -77,8 +84,7 @@ def values_less_targets(agent: TFAgent, experience: Trajectory) -> list[tf.Tenso
 
 def q_values(agent: TFAgent, observations: types.NestedTensor) -> tf.Tensor:
     """Returns the `[B, A]` values of a DQN or a C51 without a state, in the rewards' own units."""
-    split = agent._observation_and_action_constraint_splitter
-    values = agent._q_network(split(observations)[0] if split else observations)[0]
+    values = agent._q_network(_network_input(agent, observations))[0]
     if isinstance(agent, CategoricalDqnAgent):
         values = tf.reduce_sum(tf.nn.softmax(values) * agent._support, -1)
     return values / agent._reward_scale_factor
@@ -180,23 +186,19 @@ def make_support_variable(agent: CategoricalDqnAgent) -> None:
         holder._support = support
 
 
-class CategoricalParts(NamedTuple):
-    """What C51's loss is computed from."""
+def categorical_parts(
+    agent: CategoricalDqnAgent, experience: Trajectory, training: bool
+) -> tuple[Transition, tf.Tensor, tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+    """Returns what C51's loss is computed from.
 
-    network: Network
-    splitter: types.Splitter | None
-    atoms: tf.Tensor
-    next_distribution: Callable[[TimeStep], tf.Tensor]
-
-
-def categorical_parts(agent: CategoricalDqnAgent) -> CategoricalParts:
-    """Returns the members of a C51 agent that a replacement for its loss needs."""
-    return CategoricalParts(
-        agent._q_network,
-        agent._observation_and_action_constraint_splitter,
-        agent._support,
-        agent._next_q_distribution,
-    )
+    Returns:
+        The transitions, the `[B, A, N]` logits at their starts, the `[B, N]` masses at their ends,
+        the N atoms, and the network's own losses.
+    """
+    start, _, end = transitions = agent._as_transition(experience)
+    network, seen = agent._q_network, _network_input(agent, start.observation)
+    logits, _ = network(seen, step_type=start.step_type, training=training)
+    return transitions, logits, agent._next_q_distribution(end), agent._support, network.losses
 
 
 def has_stock_categorical_loss(agent: CategoricalDqnAgent) -> bool:

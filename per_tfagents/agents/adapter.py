@@ -73,6 +73,9 @@ class AgentAdapter:
         Returns:
             The errors, `[B]` or `[B, steps]`.
         """
+        is_known = not weighting.is_customized(agent)  # A subclass may have changed the loss.
+        if is_known and (forward := self._forward_errors(agent, experience)) is not None:
+            return forward
 
         def errors(experience: Trajectory) -> tf.Tensor:
             weights = tf.ones(tf.shape(tf.nest.flatten(experience)[0])[:1])
@@ -80,6 +83,10 @@ class AgentAdapter:
                 return self.train(agent, experience, weights)[1]
 
         return tracing.call_on_copies(errors, experience)
+
+    def _forward_errors(self, agent: TFAgent, experience: Trajectory) -> tf.Tensor | None:
+        """Returns the errors from a forward pass of a known agent's loss, or None."""
+        return None
 
     def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
         """Returns what schemes may name in their `needs`. None by default.

@@ -50,21 +50,16 @@ def loss(
     """Computes C51's loss (Bellemare et al. 2017), weighted. `td_error` is the cross-entropy."""
     del td_errors_loss_fn
     weighting.require_feed_forward(agent)
-    network, splitter, atoms, next_distribution = stock_agents.categorical_parts(agent)
     own = stock_agents.target_options(agent)
     gamma = own["gamma"] if gamma is None else gamma
     scale = own["reward_scale_factor"] if reward_scale_factor is None else reward_scale_factor
-    time_steps, policy_steps, next_time_steps = stock_agents.as_transition(agent, experience)
-
-    observation = time_steps.observation
-    if splitter is not None:
-        observation, _ = splitter(observation)
-    logits, _ = network(observation, step_type=time_steps.step_type, training=training)
+    parts = stock_agents.categorical_parts(agent, experience, training)
+    (time_steps, policy_steps, next_time_steps), logits, masses, atoms, penalties = parts
     logits = tf.gather(logits, policy_steps.action, batch_dims=1)
 
     shifted = scale * next_time_steps.reward[:, None]
     shifted += gamma * next_time_steps.discount[:, None] * atoms
-    masses = tf.stop_gradient(next_distribution(next_time_steps))
+    masses = tf.stop_gradient(masses)
     target = categorical_dqn_agent.project_distribution(
         shifted, masses, tf.convert_to_tensor(atoms)
     )
@@ -75,7 +70,7 @@ def loss(
     cross_entropy = tf.nn.softmax_cross_entropy_with_logits(tf.stop_gradient(target), logits)
     cross_entropy = tf.where(time_steps.is_last(), 0.0, cross_entropy)
     total = common.aggregate_losses(
-        cross_entropy, sample_weight=weights, regularization_loss=network.losses
+        cross_entropy, sample_weight=weights, regularization_loss=penalties
     ).total_loss
     common.summarize_scalar_dict({"total_loss": total}, agent.train_step_counter, "Losses/")
     return LossInfo(total, DqnLossInfo(td_loss=cross_entropy, td_error=cross_entropy))
@@ -105,10 +100,7 @@ class CategoricalAdapter(AgentAdapter):
         with stock_agents.overridden(agent, stock_agents.LOSS_METHOD, lambda _: weighted_loss):
             return super().train(agent, experience, weights)
 
-    def td_errors(self, agent: CategoricalDqnAgent, experience: Trajectory) -> tf.Tensor:
-        """Computes the cross-entropies in a forward pass."""
-        if weighting.is_customized(agent):
-            return super().td_errors(agent, experience)
+    def _forward_errors(self, agent: CategoricalDqnAgent, experience: Trajectory) -> tf.Tensor:
         return loss(agent, experience).extra.td_error
 
     def exported_functions(self, agent: CategoricalDqnAgent) -> dict[str, ExportedFunction]:

@@ -10,29 +10,38 @@ import tensorflow as tf
 from tf_agents import agents
 from tf_agents.agents import TFAgent
 from tf_agents.agents.tf_agent import LossInfo
-from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import Trajectory
 
 from per_tfagents.agents import stock, weighting
-from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
+from per_tfagents.agents.adapter import AgentAdapter
 from per_tfagents.agents.bdqn.adapter import BdqnAdapter
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import CategoricalAdapter
 from per_tfagents.agents.value.agent import ValueAdapter, ValueAgent
-from per_tfagents.replay.mixture.mixture import Replay
 
 TrainFn = Callable[[TFAgent, Trajectory, tf.Tensor], tuple[LossInfo, tf.Tensor]]
 
 _adapters: dict[type[TFAgent], AgentAdapter | None] = {
     agents.DqnAgent: stock.DqnAdapter(),
     agents.CategoricalDqnAgent: CategoricalAdapter(),
-    agents.SacAgent: stock.SacAdapter(),
+    agents.SacAgent: stock.ActorCriticAdapter(),
     agents.Td3Agent: stock.Td3Adapter(),
     agents.DdpgAgent: stock.DdpgAdapter(),
     BdqnAgent: BdqnAdapter(),
     ValueAgent: ValueAdapter(),
     agents.CqlSacAgent: None,  # It is a SacAgent, but its conservative term ignores the weights.
 }
+# What a function takes from the parent class's adapter. The rest depends on `train`.
+_INHERITED = (
+    "needs_uniform_view",
+    "signals",
+    "error_variables",
+    "metrics",
+    "greedy_policy",
+    "exported_functions",
+    "has_work_between_steps",
+    "between_steps",
+)
 
 
 class _FunctionAdapter(AgentAdapter):
@@ -43,43 +52,22 @@ class _FunctionAdapter(AgentAdapter):
         if isinstance(parent, _FunctionAdapter):
             parent = parent.stock_parent
         self.stock_parent: AgentAdapter | None = parent
-        self._parent = parent or AgentAdapter()
-        self.needs_uniform_view = self._parent.needs_uniform_view
+        for name in _INHERITED if parent else ():
+            setattr(self, name, getattr(parent, name))
 
     def train(
         self, agent: TFAgent, experience: Trajectory, weights: tf.Tensor
     ) -> tuple[LossInfo, tf.Tensor]:
         with contextlib.ExitStack() as stack:
-            if isinstance(self._parent, stock.ActorCriticAdapter):
-                weights = stack.enter_context(self._parent.prepared(agent, experience, weights))
-            if self.stock_parent is not None:
+            if isinstance(parent := self.stock_parent, stock.ActorCriticAdapter):
+                weights = stack.enter_context(parent.prepared(agent, experience, weights))
+            if parent is not None:
                 stack.enter_context(weighting.td_loss_per_sample(agent))
             result = self._train_fn(agent, experience, weights)
         return result
 
     def _has_users_train(self) -> bool:
         return True
-
-    def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
-        return self._parent.signals(agent, experience)
-
-    def error_variables(self, agent: TFAgent) -> list[tf.Variable]:
-        return self._parent.error_variables(agent)
-
-    def metrics(self, agent: TFAgent) -> dict[str, float | None]:
-        return self._parent.metrics(agent)
-
-    def greedy_policy(self, agent: TFAgent) -> TFPolicy:
-        return self._parent.greedy_policy(agent)
-
-    def exported_functions(self, agent: TFAgent) -> dict[str, ExportedFunction]:
-        return self._parent.exported_functions(agent)
-
-    def has_work_between_steps(self, agent: TFAgent, steps_taken: int) -> bool:
-        return self._parent.has_work_between_steps(agent, steps_taken)
-
-    def between_steps(self, agent: TFAgent, replay: Replay, steps_taken: int) -> None:
-        self._parent.between_steps(agent, replay, steps_taken)
 
 
 def register_agent(

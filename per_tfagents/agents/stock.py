@@ -8,10 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
-from tf_agents.agents import DdpgAgent, DqnAgent, SacAgent, Td3Agent, TFAgent
+from tf_agents.agents import DdpgAgent, DqnAgent, Td3Agent, TFAgent
 from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.trajectories import TimeStep, Trajectory
 
@@ -24,10 +23,7 @@ from per_tfagents.replay.mixture.mixture import Replay
 class DqnAdapter(AgentAdapter):
     """Adapts `DqnAgent`, which takes weights and reports its TD errors by itself."""
 
-    def td_errors(self, agent: DqnAgent, experience: Trajectory) -> tf.Tensor:
-        """Computes the TD errors in a forward pass."""
-        if weighting.is_customized(agent):
-            return super().td_errors(agent, experience)
+    def _forward_errors(self, agent: DqnAgent, experience: Trajectory) -> tf.Tensor:
         with weighting.td_loss_per_sample(agent):
             return agent.loss(experience, **stock_agents.target_options(agent)).extra.td_error
 
@@ -62,10 +58,7 @@ class ActorCriticAdapter(AgentAdapter):
         """Surrounds a step, and yields its weights: 0 for an item that starts on a boundary."""
         yield tf.where(_has_action(experience), weights, 0.0)
 
-    def td_errors(self, agent: TFAgent, experience: Trajectory) -> tf.Tensor:
-        """Computes the critics' errors in a forward pass."""
-        if weighting.is_customized(agent):
-            return super().td_errors(agent, experience)
+    def _forward_errors(self, agent: TFAgent, experience: Trajectory) -> tf.Tensor:
         return _largest_error(agent, experience, self._errors(agent, experience))
 
     def signals(self, agent: TFAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
@@ -75,27 +68,14 @@ class ActorCriticAdapter(AgentAdapter):
         return {"target_error": tf.abs(_largest_error(agent, experience, errors))}
 
     def _errors(self, agent: TFAgent, experience: Trajectory) -> list[tf.Tensor]:
-        start, policy_step, end = stock_agents.as_transition(agent, experience)
         with weighting.td_loss_per_sample(agent) as calls:
-            agent.critic_loss(start, policy_step.action, end, **self._critic_options(agent))
+            stock_agents.critic_loss(agent, experience)
         return calls
 
     def check(self, agent: TFAgent, replay: Replay) -> None:
         """Also refuses a recurrent agent."""
         weighting.require_feed_forward(agent)
         super().check(agent, replay)
-
-    def _critic_options(self, agent: TFAgent) -> dict[str, Any]:
-        """Returns the arguments that `critic_loss` needs besides the transition."""
-        return {}
-
-
-class SacAdapter(ActorCriticAdapter):
-    """Adapts `SacAgent`, whose critic loss is handed its settings."""
-
-    def _critic_options(self, agent: SacAgent) -> dict[str, Any]:
-        loss_fn = getattr(agent, stock_agents.TD_LOSS_FUNCTION)
-        return {"td_errors_loss_fn": loss_fn, **stock_agents.target_options(agent)}
 
 
 class Td3Adapter(ActorCriticAdapter):

@@ -26,11 +26,7 @@ Environment: TypeAlias = (
 )
 EnvironmentSource: TypeAlias = str | Callable[..., Environment] | Environment
 _KINDS = gymnasium.Env, VectorEnv, PyEnvironment, TFEnvironment
-_NO_CHANGES = (
-    "spec",
-    "_np_random",
-    "_np_random_seed",
-)  # A constructor alone does not repeat these.
+_NO_CHANGES = "spec", "_np_random", "_np_random_seed"  # A constructor alone does not repeat these.
 
 
 def is_source(value: object) -> bool:

@@ -7,7 +7,6 @@ from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import Trajectory
 
 from per_tfagents._compat import graphs
-from per_tfagents.agents import weighting
 from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.replay.mixture.mixture import Replay, ReplayMixture
@@ -22,10 +21,7 @@ class BdqnAdapter(AgentAdapter):
 
     needs_uniform_view = True
 
-    def td_errors(self, agent: BdqnAgent, experience: Trajectory) -> tf.Tensor:
-        """Computes the TD errors in a forward pass."""
-        if weighting.is_customized(agent):
-            return super().td_errors(agent, experience)
+    def _forward_errors(self, agent: BdqnAgent, experience: Trajectory) -> tf.Tensor:
         return agent.loss(experience).extra.td_error
 
     def signals(self, agent: BdqnAgent, experience: Trajectory) -> dict[str, tf.Tensor]:

@@ -11,12 +11,13 @@ from tf_agents.utils import common, eager_utils, nest_utils
 
 from per_tfagents._util import checks
 from per_tfagents.agents import gauges, rewards, weighting
-from per_tfagents.agents.bdqn import diagnostics, policies, q_function, settings
+from per_tfagents.agents.bdqn import diagnostics, policies, q_function
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.auto import AutoRefit
 from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
 from per_tfagents.agents.bdqn.published import PublishedRefit
 from per_tfagents.agents.bdqn.refit import Refit
+from per_tfagents.agents.bdqn.settings import Settings
 
 # TF-Agents leaves its losses unregistered, so a config could not choose `td_errors_loss_fn`.
 gin.external_configurable(common.element_wise_huber_loss)
@@ -131,69 +132,39 @@ class BdqnAgent(tf_agent.TFAgent):
                 f"(in gin, @ThompsonSampling()), but is {exploration!r}."
             )
         self._optimizer = optimizer
-        self._gamma = checks.fraction("gamma", gamma)
         self._refit_coverage = checks.number("refit_coverage", refit_coverage, 0, 1, above=True)
         self._gradient_clipping = gradient_clipping
         if gradient_clipping is not None:
             checks.positive("gradient_clipping", gradient_clipping)
-        model = settings.Model(
-            value_scale,
-            prior_variance=prior_variance,
-            noise_variance=noise_variance,
-            optimism=optimism,
-            advantage_learning=advantage_learning,
-            thompson_targets=thompson_targets,
-            refit_period=refit_period,
-            max_refit_period=max_refit_period,
-            refit_sweeps=refit_sweeps,
-            refit_items=refit_items,
-            forgetting_factor=forgetting_factor,
-            target_update_period=target_update_period,
-            target_update_tau=target_update_tau,
-        )
-        self._has_scale = value_scale is not None
-        self._td_errors_loss_fn = td_errors_loss_fn or (
-            common.element_wise_squared_loss if model.is_auto else common.element_wise_huber_loss
-        )
-        layout = settings.Layout(
-            time_step_spec,
-            action_spec,
-            observation_and_action_constraint_splitter,
-            feature_network,
-            target_feature_network,
-            use_bias=use_bias,
-            gamma=self._gamma,
-            n_step=checks.integer("n_step_update", n_step_update),
-            reward_scale=reward_scale_factor,
-        )
+        settings = Settings(locals())
+        self._gamma, self._has_scale = settings.gamma, settings.has_scale
+        squared, huber = common.element_wise_squared_loss, common.element_wise_huber_loss
+        self._td_errors_loss_fn = td_errors_loss_fn or (squared if settings.is_auto else huber)
         # Checkpoints are keyed by the names of the attributes that follow.
         self._refit: Refit
-        if model.is_auto:
-            self._refit = AutoRefit(layout, model)
-        elif model.value_scale is None:
-            self._refit = PublishedRefit(layout, model, seed, lambda: self.train_step_counter)
+        if settings.has_scale:
+            self._refit = AutoRefit(settings) if settings.is_auto else OptimisticRefit(settings)
+        else:
+            self._refit = PublishedRefit(settings, seed, lambda: self.train_step_counter)
 
             def update_target() -> tf.Operation:
-                self._target.update_towards(self._online, target_update_tau, model.optimism > 0)
+                self._target.update_towards(self._online, target_update_tau, settings.optimism > 0)
                 return tf.no_op()
 
-            self._update_target = common.Periodically(update_target, model.target_update_period)
-        else:
-            self._refit = OptimisticRefit(layout, model, model.value_scale)
+            self._update_target = common.Periodically(update_target, settings.target_update_period)
         self._online, self._target = self._refit.online, self._refit.target
-        self._health = diagnostics.Health(value_scale)
 
         if include_noise:
             self._refit.acting.added_variance = self._refit.noise_variance
-        shared = layout.time_step_spec, layout.action_spec, self._refit.acting
+        shared = settings.time_step_spec, settings.action_spec, self._refit.acting
         super().__init__(
-            layout.time_step_spec,
-            layout.action_spec,
+            settings.time_step_spec,
+            settings.action_spec,
             policy=policies.PosteriorMeanPolicy(*shared),
             collect_policy=policies.ExploringPolicy(
                 *shared, exploration, emit_statistics=emit_action_statistics, seed=seed
             ),
-            train_sequence_length=layout.n_step + 1,
+            train_sequence_length=settings.n_step + 1,
             debug_summaries=debug_summaries,
             summarize_grads_and_vars=summarize_grads_and_vars,
             train_step_counter=train_step_counter,
@@ -234,7 +205,7 @@ class BdqnAgent(tf_agent.TFAgent):
     @property
     def refit_metrics(self) -> dict[str, float | None]:
         """`std_replayed`, `std_new`, `noise_std`, `q_size` and `bonus_share` at the last refit."""
-        return dict(self._health.metrics)
+        return dict(self._refit.health.metrics)
 
     @property
     def refit_items(self) -> int:
@@ -264,8 +235,7 @@ class BdqnAgent(tf_agent.TFAgent):
         """
         if not tf.executing_eagerly():
             raise RuntimeError("Call fit_posterior eagerly, outside tf.function.")
-        fit, sample = self._refit(dataset, checks.integer("total", total, 0))
-        self._health.update(fit, self._refit.scale)
+        sample = self._refit(dataset, checks.integer("total", total, 0))
         if self.summaries_enabled and tf.summary.should_record_summaries():
             self._histograms.write(sample, self.train_step_counter)
 

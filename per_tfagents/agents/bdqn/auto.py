@@ -15,10 +15,11 @@ from tf_agents.trajectories import Trajectory
 
 from per_tfagents._compat import graphs
 from per_tfagents.agents import rewards
-from per_tfagents.agents.bdqn import q_function, settings
+from per_tfagents.agents.bdqn import q_function
 from per_tfagents.agents.bdqn.evidence import Regression
 from per_tfagents.agents.bdqn.fourier import Beside
 from per_tfagents.agents.bdqn.optimistic import OptimisticRefit
+from per_tfagents.agents.bdqn.settings import Settings
 from per_tfagents.agents.bdqn.table import States, Windows
 from per_tfagents.agents.bdqn.targets import BellmanTargets, Transitions
 from per_tfagents.agents.value import targets
@@ -57,21 +58,21 @@ class _Network(q_function.UnitQFunction):
 class _SoftTargets(BellmanTargets):
     """Munchausen targets, for rewards in their unit."""
 
-    def __init__(self, lagged: _Network, layout: settings.Layout, unit: rewards.RewardUnit) -> None:
-        super().__init__(lagged, lagged, layout)
+    def __init__(self, lagged: _Network, settings: Settings, unit: rewards.RewardUnit) -> None:
+        super().__init__(lagged, lagged, settings)
         self._unit = unit
 
     def __call__(self, batch: Transitions) -> tf.Tensor:
-        lagged, layout = self._target, self._layout
+        lagged, settings = self._target, self._settings
         (first, allowed), (last, mask) = (
             lagged.encode(step.observation) for step in (batch.start, batch.end)
         )
-        tau = targets.temperature(lagged.num_actions, layout.gamma**layout.n_step)
+        tau = targets.temperature(lagged.num_actions, settings.gamma**settings.n_step)
         values, taken = lagged.values(last), tf.one_hot(batch.action, lagged.num_actions)
         policy, entropy = targets.soft(values, mask, tau)
         ahead = tf.reduce_sum(policy * values, 1) + entropy
         bonus = targets.munchausen_bonus(lagged.values(first), allowed, tau, taken)
-        reward = batch.reward / (abs(layout.reward_scale) * self._unit())
+        reward = batch.reward / (abs(settings.reward_scale) * self._unit())
         return tf.stop_gradient(reward + bonus + batch.discount * ahead)
 
 
@@ -81,18 +82,18 @@ class AutoRefit(OptimisticRefit):
     online: _Network
     reward_unit: rewards.RewardUnit
 
-    def __init__(self, layout: settings.Layout, model: settings.Model) -> None:
-        super().__init__(layout, model, 1.0)
-        self._whole, features = self.online, layout.features
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        features = settings.features
         # Gradient steps leave out the features that they cannot change.
         learned = features.learned if isinstance(features, Beside) else features
-        shape = layout.shape[0], layout.size_of(learned)
+        shape = settings.shape[0], settings.size_of(learned)
         self.online, self._lagged = (
-            _Network(each, layout.splitter, layout.use_bias, tf.zeros(shape), None, True)
-            for each in (learned, layout.copy_of(learned))
+            _Network(each, settings, tf.zeros(shape), has_covariance=False, trainable=True)
+            for each in (learned, settings.copy_of(learned))
         )
         self.reward_unit = rewards.RewardUnit()
-        self.bellman = _SoftTargets(self._lagged, layout, self.reward_unit)
+        self.bellman = _SoftTargets(self._lagged, settings, self.reward_unit)
         self.acting.scale = tf.Variable(1.0, False, name="value_scale")
         self.acting.noise_std = tf.Variable(self.noise() ** 0.5, False, name="noise_std")
         self._found = tf.Variable(0.0, False, dtype=tf.float64, name="found_scale")
@@ -101,16 +102,14 @@ class AutoRefit(OptimisticRefit):
     @property
     def items(self) -> int:
         """As many as would hold the most distinct states, at the last refit's rate."""
-        states = int(graphs.read(self.distinct_states)) or self._layout.n_step + 1
-        return min(_MOST_STATES * int(graphs.read(self._items)) // states, self._model.refit_items)
+        states = int(graphs.read(self.distinct_states)) or self._settings.n_step + 1
+        items = _MOST_STATES * int(graphs.read(self._items)) // states
+        return min(items, self._settings.refit_items)
 
     def _work(self) -> float:
         states, items = (int(graphs.read(each)) for each in (self.distinct_states, self._items))
-        features = self._layout.shape[1]
+        features = self._settings.shape[1]
         return (states + features + items / _ITEMS_FOR_A_STATE) / _STATES_AT_FIRST_PERIOD
-
-    def _fresh(self) -> q_function.QFunction:
-        return self._whole
 
     def before_step(self, experience: Trajectory, step: tf.Variable) -> None:
         """Takes in the rewards, and moves the lagged network if that is due."""
@@ -119,8 +118,8 @@ class AutoRefit(OptimisticRefit):
         self.reward_unit.update(experience)
         if self._whole.network is not self.online.network:  # The rest learns its inputs' ranges.
             starts = tf.nest.map_structure(lambda leaf: leaf[:, 0], experience.observation)
-            self._whole.network.fixed(split(self._layout.splitter, starts)[0], training=True)
-        period, tau = self._model.target_update_period, self._model.target_update_tau
+            self._whole.network.fixed(split(self._settings.splitter, starts)[0], training=True)
+        period, tau = self._settings.target_update_period, self._settings.target_update_tau
         share = tf.where(step == 0, 1.0, tf.where(step % period == 0, tau, 0.0))
         targets.follow(self.online.weights(), self._lagged.weights(), share, tau < 1)
 
@@ -131,7 +130,7 @@ class AutoRefit(OptimisticRefit):
     def _in_units(self, states: States, windows: Windows) -> tuple[States, Windows, float]:
         before = self.scale
         steps = windows.rewards[windows.acts], windows.discounts[windows.acts]
-        found = before * found_scale(*steps, self._layout.gamma)
+        found = before * found_scale(*steps, self._settings.gamma)
         if self.reward_unit.is_known():  # Training may have met a reward that this sample lacks.
             found = max(found, self._reward_size())
         if graphs.read(self._found):  # A state that is rare in the buffer may pay again and again.
@@ -150,13 +149,13 @@ class AutoRefit(OptimisticRefit):
         return self._now_found or self.scale
 
     def _reward_size(self) -> float:
-        return abs(self._layout.reward_scale) * float(self.reward_unit())
+        return abs(self._settings.reward_scale) * float(self.reward_unit())
 
     def _network_weights(self) -> np.ndarray:
         """Returns the weights that give the network's values on the whole features, [A, D]."""
-        own, weights = _GAIN * graphs.read(self.online.mean), np.zeros(self._layout.shape)
-        learned = own.shape[1] - self._layout.use_bias
-        weights[:, -1] = own[:, -1] * self._layout.use_bias
+        own, weights = _GAIN * graphs.read(self.online.mean), np.zeros(self._settings.shape)
+        learned = own.shape[1] - self._settings.use_bias
+        weights[:, -1] = own[:, -1] * self._settings.use_bias
         weights[:, :learned] = own[:, :learned] * (1 if own.shape == weights.shape else 2**0.5)
         return weights.astype(np.float32)
 
@@ -168,10 +167,10 @@ class AutoRefit(OptimisticRefit):
         backup = self._backup(regression, states, windows, np.array([unit, unit]))
         is_table = len(predicted) <= prior.shape[1]
         values = states.values.swapaxes(0, 1)
-        for sweep in range(self._model.refit_sweeps * (_TABLE_SWEEPS if is_table else 1)):
+        for sweep in range(self._settings.refit_sweeps * (_TABLE_SWEEPS if is_table else 1)):
             # These are the network's errors, and what optimism adds to the greedy targets.
             regression.fit(np.diff(backup(*values), axis=0, prepend=at_rows[None]))
-            if not sweep and self._model.noise_variance is None:
+            if not sweep and self._settings.noise_variance is None:
                 regression.estimate_noise(value_square=1.0)
             if not sweep and not is_table:
                 regression.shrink()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +11,9 @@ from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 
 from per_tfagents.agents.bdqn import exploration, policies
+from per_tfagents.agents.bdqn.evidence import Regression
+from per_tfagents.agents.bdqn.settings import Settings
+from per_tfagents.agents.bdqn.table import Windows
 
 SAMPLE_SIZE = 256
 NAMES = ("std_replayed", "std_new", "noise_std", "q_size", "bonus_share")
@@ -20,49 +22,32 @@ _NEGLIGIBLE = 0.02  # Of the value scale.
 _REFITS_BEFORE_WARNING = 3
 
 
-class Fit(NamedTuple):
-    """What a refit has found, for a sample of B of its rows.
-
-    Attributes:
-        values: The values of the rows' actions, [B].
-        bonuses: What optimism adds to them, [B].
-        deviations: Their standard deviations: fitted, without that row, and before any, [3, B].
-        noise_variance: The variance of a target.
-        reward_range: The greatest less the least reward, of all rows.
-    """
-
-    values: np.ndarray
-    bonuses: np.ndarray
-    deviations: np.ndarray
-    noise_variance: float
-    reward_range: float
-
-
 class Health:
-    """Keeps the metrics of the last refit, and warns once of each thing that has gone wrong.
+    """Keeps the metrics of the last refit, and warns once of each thing that has gone wrong."""
 
-    Args:
-        value_scale: The agent's argument.
-    """
-
-    def __init__(self, value_scale: float | str | None) -> None:
-        self._has_scale, self._is_auto = value_scale is not None, value_scale == "auto"
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self.metrics: dict[str, float | None] = dict.fromkeys(NAMES)
         self._streaks: dict[str, int] = {}
 
-    def update(self, fit: Fit, unit: float) -> None:
-        """Takes in a refit, whose values are in `unit`."""
-        replayed, new, prior = fit.deviations.mean(1).tolist()
-        size, bonus = float(np.abs(fit.values).mean()), float(fit.bonuses.mean())
-        sizes = [unit * x for x in (replayed, new, fit.noise_variance**0.5, size)]
+    def update(self, regression: Regression, windows: Windows, unit: float) -> None:
+        """Takes in a sample of the rows of a refit, whose values are in `unit`."""
+        has_scale, optimism = self._settings.has_scale, self._settings.optimism
+        rows = np.s_[:: max(len(windows.states) // SAMPLE_SIZE, 1)]
+        values, *hoped = regression.values[:, windows.states[rows, 0], windows.actions[rows, 0]]
+        deviations = regression.deviations(rows)
+        bonuses = np.maximum(hoped[0] - values, 0) if has_scale else optimism * deviations[0]
+        replayed, new, prior = deviations.mean(1).tolist()
+        size, bonus = float(np.abs(values).mean()), float(bonuses.mean())
+        sizes = [unit * x for x in (replayed, new, regression.noise_variance**0.5, size)]
         self.metrics = dict(zip(NAMES, [*sizes, bonus / (size + bonus or 1)], strict=True))
 
-        negligible = _NEGLIGIBLE * (1.0 if self._has_scale else min(prior, 1.0))
-        found = max(fit.reward_range, np.ptp(fit.values), fit.values.max())
+        negligible = _NEGLIGIBLE * (1.0 if has_scale else min(prior, 1.0))
+        found = max(np.ptp(windows.rewards[windows.acts]), np.ptp(values), values.max())
         has_died = max(found, new, bonus) < negligible
         advice = (
             "If a better return is possible, raise optimism, or a value_scale that you gave."
-            if self._has_scale
+            if has_scale
             else "Set value_scale='auto', as the config bdqn does."
         )
         self._warn_once(
@@ -71,10 +56,10 @@ class Health:
             "BDQN's exploration has died with no reward found: all states seem to have the same "
             f"value, and none seems new. {advice}",
         )
-        large = float(np.quantile(np.abs(fit.values), 0.75))
+        large = float(np.quantile(np.abs(values), 0.75))
         self._warn_once(
             "outgrown",
-            self._has_scale and not self._is_auto and large > _OUTGROWN,
+            self._settings.value_scale is not None and large > _OUTGROWN,
             f"BDQN's values have outgrown value_scale={unit:g}: a quarter are beyond "
             f"{large * unit:.3g}. That ends optimism, and clips them. Set value_scale='auto'.",
         )

@@ -13,7 +13,6 @@ It is in NumPy, whose float64 routines are several times as fast as TensorFlow's
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -27,13 +26,6 @@ _NOISE_ROUNDS = 8
 _NOISE_TOLERANCE = 1.1  # A smaller ratio of two estimates is not worth another factorization.
 _BLOCK_ROWS = 256
 _TINY = 1e-20
-
-
-class Evidence(NamedTuple):
-    """Sufficient statistics: `gram` is Phi' Phi, [A, D, D], and `moment` is Phi' y, [A, D]."""
-
-    gram: np.ndarray
-    moment: np.ndarray
 
 
 def whitening(gram: np.ndarray, prior_variance: float, noise_variance: float) -> np.ndarray:
@@ -128,16 +120,16 @@ class Regression:
             self._shrunk.append(np.stack(roots) / noise**0.5)
         self._solve()
 
-    def add(self, earlier: Evidence) -> None:
+    def add(self, gram: np.ndarray, moment: np.ndarray) -> None:
         """Refits with the evidence of other rows, which then counts in each later `fit` too."""
-        self._gram += earlier.gram
-        self._added_moment = self._added_moment + earlier.moment
+        self._gram += gram
+        self._added_moment = self._added_moment + moment
         self._factorize(self.noise_variance)
         self._solve()
 
-    def evidence(self) -> Evidence:
-        """Returns all the evidence, for the first set of targets."""
-        return Evidence(self._gram, self._moments[0] + self._added_moment)
+    def evidence(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns Phi' Phi, [A, D, D], and Phi' y, [A, D], for the first set of targets."""
+        return self._gram, self._moments[0] + self._added_moment
 
     def std(self) -> np.ndarray:
         """Returns every action's posterior standard deviation, [S, A]."""

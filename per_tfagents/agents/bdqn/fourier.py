@@ -10,13 +10,11 @@ import gin
 import numpy as np
 import tensorflow as tf
 from tf_agents.networks import network
-from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
-from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks, limits
 from per_tfagents.agents.bdqn import randomness
-from per_tfagents.agents.bdqn.networks import MlpFeatures
+from per_tfagents.agents.bdqn.networks import MlpFeatures, as_rows, with_one_batch_axis
 
 _SHORTEST_SCALE, _LONGEST_SCALE = 0.2, 2.0  # Length scales, in units of each input's range.
 _LEAST_RANDOM_FEATURES = 128
@@ -105,10 +103,8 @@ class MlpFourierFeatures(network.Network):
         training: bool = False,
     ) -> tuple[tf.Tensor, types.NestedTensor]:
         """Returns features of length 1, with the observation's outer axes, and the empty state."""
-        outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
-        squash = network_utils.BatchSquash(outer_rank)
-        rows = _rows([squash.flatten(leaf) for leaf in tf.nest.flatten(observation)])
-        inputs = self._scaling(rows, training=training)
+        squash, batch = with_one_batch_axis(observation, self.input_tensor_spec)
+        inputs = self._scaling(as_rows(batch), training=training)
         parts = self._learned(inputs * _STDS_IN_RANGE)[0], self._fourier(inputs)
         return squash.unflatten(_joined(parts)), network_state
 
@@ -149,7 +145,7 @@ class RandomFeatures(network.Network):
 
     def _inputs(self, leaves: list[tf.Tensor]) -> tf.Tensor:
         pairs = zip(self._images, leaves, strict=True)
-        return _rows([_pooled(f(tf.cast(x, tf.float32))) if f else x for f, x in pairs])
+        return as_rows([_pooled(f(tf.cast(x, tf.float32))) if f else x for f, x in pairs])
 
     def call(
         self, observation: types.NestedTensor, training: bool = False, **kwargs: Any
@@ -178,7 +174,7 @@ class Beside(network.Network):
     ) -> tuple[tf.Tensor, tuple[()]]:
         """Returns features of length 1 for a batch, and the empty state."""
         parts = [each(observation, training=training)[0] for each in (self.learned, self.fixed)]
-        return _joined([_rows([part]) for part in parts]), ()
+        return _joined([as_rows(part) for part in parts]), ()
 
 
 def _random_layer(
@@ -201,11 +197,6 @@ def _random_layer(
 def _pooled(images: tf.Tensor) -> tf.Tensor:
     side = math.ceil(math.sqrt(math.prod(images.shape[1:]) / _MOST_PIXELS))
     return tf.nn.avg_pool2d(images, side, side, "SAME") if side > 1 else images
-
-
-def _rows(leaves: Sequence[tf.Tensor]) -> tf.Tensor:
-    rows = [tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:])]) for x in leaves]
-    return tf.concat(rows, 1)
 
 
 def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:

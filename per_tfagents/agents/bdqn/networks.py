@@ -14,6 +14,21 @@ from per_tfagents._util import checks
 from per_tfagents.agents.bdqn import randomness
 
 
+def with_one_batch_axis(
+    values: types.NestedTensor, spec: types.NestedTensorSpec
+) -> tuple[network_utils.BatchSquash, types.NestedTensor]:
+    """Returns what restores the outer axes of a nest, and the nest with one such axis."""
+    values = tf.nest.map_structure(tf.convert_to_tensor, values)
+    squash = network_utils.BatchSquash(nest_utils.get_outer_rank(values, spec))
+    return squash, tf.nest.map_structure(squash.flatten, values)
+
+
+def as_rows(nest: types.NestedTensor) -> tf.Tensor:
+    """Joins the leaves of a batch into float32 `[B, N]`."""
+    leaves = [tf.cast(leaf, tf.float32) for leaf in tf.nest.flatten(nest)]
+    return tf.concat([tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in leaves], 1)
+
+
 def layer_norm(rows: tf.Tensor) -> tf.Tensor:
     """Gives each row a mean of 0 and a variance of 1 (Ba et al. 2016), with no learned gain."""
     centred = rows - tf.reduce_mean(rows, -1, keepdims=True)
@@ -96,17 +111,10 @@ class _Features(network.Network):
         self._convolutions = [
             layer(*params, **options(index)) for index, params in enumerate(conv_layer_params)
         ]
-        dense = (
-            _NormalizedDense
-            if checks.boolean("layer_norm", is_normalized)
-            else tf.keras.layers.Dense
-        )
-        self._dense_layers = [
-            dense(units, **options(index))
-            for index, units in enumerate(
-                checks.layer_sizes(fc_layer_params), len(conv_layer_params)
-            )
-        ]
+        is_normalized = checks.boolean("layer_norm", is_normalized)
+        dense = _NormalizedDense if is_normalized else tf.keras.layers.Dense
+        sizes = enumerate(checks.layer_sizes(fc_layer_params), len(conv_layer_params))
+        self._dense_layers = [dense(units, **options(index)) for index, units in sizes]
 
     def call(
         self,
@@ -116,15 +124,11 @@ class _Features(network.Network):
         training: bool = False,
     ) -> tuple[tf.Tensor, types.NestedTensor]:
         """Returns the features, with the observation's outer axes, and the empty state."""
-        outer_rank = nest_utils.get_outer_rank(observation, self.input_tensor_spec)
-        squash = network_utils.BatchSquash(outer_rank)
-        parts = []
-        for tensor in tf.nest.flatten(observation):
-            part = tf.cast(squash.flatten(tensor), tf.float32) * self._input_scale
-            for layer in self._convolutions:
-                part = layer(part)
-            parts.append(tf.reshape(part, [-1, part.shape[1:].num_elements()]))
-        features = tf.concat(parts, axis=-1)
+        squash, batch = with_one_batch_axis(observation, self.input_tensor_spec)
+        parts = [tf.cast(leaf, tf.float32) * self._input_scale for leaf in tf.nest.flatten(batch)]
+        for layer in self._convolutions:
+            parts = [layer(part) for part in parts]
+        features = as_rows(parts)
         for layer in self._dense_layers:
             features = layer(features)
         return squash.unflatten(features), network_state

@@ -28,16 +28,11 @@ from tf_agents.typing import types
 from tf_agents.utils import common
 
 from per_tfagents._compat import graphs
-from per_tfagents.agents.bdqn import settings
 from per_tfagents.agents.bdqn.evidence import Regression
-from per_tfagents.agents.bdqn.q_function import (
-    LARGEST_VALUE,
-    FittedQFunction,
-    QFunction,
-    UnitQFunction,
-)
+from per_tfagents.agents.bdqn.q_function import LARGEST_VALUE, FittedQFunction, UnitQFunction
 from per_tfagents.agents.bdqn.refit import Refit
-from per_tfagents.agents.bdqn.table import States, Windows
+from per_tfagents.agents.bdqn.settings import Settings
+from per_tfagents.agents.bdqn.table import Reader, States, Windows
 from per_tfagents.agents.bdqn.targets import BellmanTargets
 
 _UNTRIED_STDS = 2.0
@@ -87,27 +82,26 @@ class OptimisticRefit(Refit):
 
     target: FittedQFunction
 
-    def __init__(self, layout: settings.Layout, model: settings.Model, value_scale: float) -> None:
-        super().__init__(layout, model)
-        shared, prior = (layout.splitter, layout.use_bias), model.prior_variance
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.reader = Reader(settings, self._inputs, self._encode, self._windows)
         # A regression with little noise has large weights that cancel, under which gradient steps
         # go astray. So the features are trained under a head of their own.
-        head = tf.zeros(layout.shape)
-        of_head = (None, False) if model.is_auto else (prior, True)  # That mode has its own head.
-        self.online = UnitQFunction(layout.features, *shared, head, *of_head)
-        self.target = self.acting = FittedQFunction(
-            layout.target_features, *shared, layout.shape, prior, value_scale
-        )
-        self.bellman = BellmanTargets(self.target, self.target, layout)
-        given = model.noise_variance
-        first = given / value_scale**2 if given else _FIRST_NOISE_VARIANCE
+        head = tf.zeros(settings.shape)
+        is_used = not settings.is_auto  # That mode has its own head.
+        self.online = UnitQFunction(settings.features, settings, head, is_used, trainable=is_used)
+        self._whole = self.online  # It has all the features, as far as training has taken them.
+        self.target = self.acting = FittedQFunction(settings)
+        self.bellman = BellmanTargets(self.target, self.target, settings)
+        given = settings.noise_variance
+        first = given / self.scale**2 if given else _FIRST_NOISE_VARIANCE
         self.noise_variance = tf.Variable(first, False, dtype=tf.float64, name="noise_variance")
         self.distinct_states = tf.Variable(0, False, dtype=tf.int64, name="states")
 
     @property
     def period(self) -> int:
         """The period, which doubles with a refit's work as far as it may."""
-        first, longest = self._model.refit_period, self._model.max_refit_period
+        first, longest = self._settings.refit_period, self._settings.max_refit_period
         work = self._work() if longest > first else 0
         return min(first * 2 ** int(math.log2(max(work, 1))), longest)
 
@@ -120,17 +114,13 @@ class OptimisticRefit(Refit):
 
     def update_target(self) -> None:
         """Copies the features, and leaves the heads."""
-        common.soft_variables_update(self._fresh().network.variables, self.target.network.variables)
-
-    def _fresh(self) -> QFunction:
-        """Returns a function with the features that training has reached."""
-        return self.online
+        common.soft_variables_update(self._whole.network.variables, self.target.network.variables)
 
     def _inputs(self, chunk: Trajectory) -> types.NestedTensor:
         return chunk.observation
 
     def _encode(self, inputs: types.NestedTensor) -> States:
-        features, mask = self._fresh().encode(inputs)
+        features, mask = self._whole.encode(inputs)
         before, _ = self.target.encode(inputs)
         values = [self.target.values(before), self.target.exploring_values(before)]
         return States(features, mask, tf.stack(values, 1))
@@ -138,8 +128,9 @@ class OptimisticRefit(Refit):
     def _windows(self, chunk: Trajectory, states: tf.Tensor) -> Windows:
         acts = tf.cumsum(tf.cast(chunk.is_boundary()[:, :-1], tf.int32), 1) == 0
         actions = tf.where(acts, tf.cast(chunk.action[:, :-1], tf.int32), 0)
-        rewards = chunk.reward[:, :-1] * (self._layout.reward_scale / self.target.scale)
-        return Windows(states, actions, rewards, chunk.discount[:, :-1] * self._layout.gamma, acts)
+        rewards = chunk.reward[:, :-1] * (self._settings.reward_scale / self.target.scale)
+        discounts = chunk.discount[:, :-1] * self._settings.gamma
+        return Windows(states, actions, rewards, discounts, acts)
 
     def _backup(
         self, regression: Regression, states: States, windows: Windows, widest_gaps: np.ndarray
@@ -147,7 +138,7 @@ class OptimisticRefit(Refit):
         """Returns a function from the greedy and the optimistic values to their targets, [2, N]."""
         std, noise_std = regression.std(), regression.noise_variance**0.5
         penalty = _UNTRIED_STDS * np.maximum(std - noise_std, 0)
-        bonus = self._model.optimism * (penalty + _NOISE_STDS * std)
+        bonus = self._settings.optimism * (penalty + _NOISE_STDS * std)
         tolerance = _GREEDY_WITHIN_STDS * np.minimum(std, noise_std)
         low, high = value_bounds(windows)
         starts, actions = windows.states[:, 0], windows.actions[:, 0]
@@ -162,21 +153,19 @@ class OptimisticRefit(Refit):
                 window_returns(windows, mean, greedy, tolerance),
                 window_returns(windows, hoped, optimistic, tolerance),
             ]
-            return returns - self._model.advantage_learning * np.clip(gaps, 0, widest_gaps[:, None])
+            widening = np.clip(gaps, 0, widest_gaps[:, None])
+            return returns - self._settings.advantage_learning * widening
 
         return backup
 
     def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
         backup = self._backup(regression, states, windows, np.array([_WIDEST_GAP, 0]))
         values = states.values.swapaxes(0, 1)
-        for _ in range(self._model.refit_sweeps):
+        for _ in range(self._settings.refit_sweeps):
             regression.fit(backup(*values))
             values = regression.values
-        if self._model.noise_variance is None:
+        if self._settings.noise_variance is None:
             regression.estimate_noise(value_square=1.0)
-
-    def _bonuses(self, values: np.ndarray, std: np.ndarray) -> np.ndarray:
-        return np.maximum(values[1] - values[0], 0)
 
     def _finish(self, regression: Regression, states: States, windows: Windows) -> None:
         self.update_target()

@@ -2,17 +2,15 @@
 
 import tensorflow as tf
 import tensorflow_probability as tfp
-from tf_agents.networks import utils as network_utils
 from tf_agents.policies import tf_policy
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import policy_step
 from tf_agents.trajectories import time_step as ts
 from tf_agents.typing import types
-from tf_agents.utils import nest_utils
 
 from per_tfagents._compat import policy_checkpoints
 from per_tfagents.agents.bdqn import exploration as rules
-from per_tfagents.agents.bdqn import q_function, randomness
+from per_tfagents.agents.bdqn import networks, q_function, randomness
 
 
 class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
@@ -29,7 +27,7 @@ class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
     def _action(
         self, time_step: ts.TimeStep, policy_state: types.NestedTensor, seed: int | None = None
     ) -> policy_step.PolicyStep:
-        squash, time_step = _with_one_batch_axis(time_step, self.time_step_spec)
+        squash, time_step = networks.with_one_batch_axis(time_step, self.time_step_spec)
         features, mask = self._q.encode(time_step.observation, time_step.step_type)
         action = q_function.best_action(self._q.values(features), mask)
         return policy_step.PolicyStep(squash.unflatten(tf.cast(action, self.action_spec.dtype)))
@@ -96,7 +94,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
     def _action(
         self, time_step: ts.TimeStep, policy_state: types.NestedTensor, seed: int | None = None
     ) -> policy_step.PolicyStep:
-        squash, time_step = _with_one_batch_axis(time_step, self.time_step_spec)
+        squash, time_step = networks.with_one_batch_axis(time_step, self.time_step_spec)
         features, mask = self._q.encode(time_step.observation, time_step.step_type)
         belief = self._belief(features, mask)
         exploring = belief._replace(mean=self._q.exploring_values(features) * self._q.scale)
@@ -124,11 +122,3 @@ class ExploringPolicy(tf_policy.TFPolicy):
             return tf.where(first, zero, value)
 
         return tf.nest.map_structure(reset, state, zeros)
-
-
-def _with_one_batch_axis(
-    time_step: ts.TimeStep, spec: ts.TimeStep
-) -> tuple[network_utils.BatchSquash, ts.TimeStep]:
-    time_step = tf.nest.map_structure(tf.convert_to_tensor, time_step)
-    squash = network_utils.BatchSquash(nest_utils.get_outer_rank(time_step, spec))
-    return squash, tf.nest.map_structure(squash.flatten, time_step)

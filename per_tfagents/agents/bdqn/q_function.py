@@ -5,6 +5,8 @@ from tf_agents.networks import network
 from tf_agents.typing import types
 from tf_agents.utils import common
 
+from per_tfagents.agents.bdqn.settings import Settings
+
 LARGEST_VALUE = 4.0  # In units of the value scale.
 _BIAS_SHARE = 0.1  # Of the prior variance.
 
@@ -44,20 +46,19 @@ class QFunction(tf.Module):
     def __init__(
         self,
         feature_network: network.Network,
-        splitter: types.Splitter | None,
-        use_bias: bool,
+        settings: Settings,
         initial_mean: tf.Tensor,
-        prior_variance: float | None,
+        has_covariance: bool = True,
         trainable: bool = False,
     ) -> None:
         super().__init__(name="q_function")
         self.network = feature_network
-        self.splitter = splitter
-        self._use_bias = use_bias
+        self.splitter, self._use_bias = settings.splitter, settings.use_bias
         self.num_actions, self.num_weights = initial_mean.shape
         self.mean = tf.Variable(initial_mean, trainable=trainable, name="posterior_mean")
-        if prior_variance is not None:
-            prior = tf.eye(self.num_weights, batch_shape=[self.num_actions]) * prior_variance**0.5
+        if has_covariance:
+            identity = tf.eye(self.num_weights, batch_shape=[self.num_actions])
+            prior = identity * settings.prior_variance**0.5
             self.whitening = tf.Variable(prior, trainable=False, name="posterior_whitening")
 
     def encode(
@@ -135,18 +136,11 @@ class FittedQFunction(UnitQFunction):
     new. So nothing here changes between refits.
     """
 
-    def __init__(
-        self,
-        feature_network: network.Network,
-        splitter: types.Splitter | None,
-        use_bias: bool,
-        shape: tuple[int, int],
-        prior_variance: float,
-        value_scale: float,
-    ) -> None:
-        super().__init__(feature_network, splitter, use_bias, tf.zeros(shape), prior_variance)
-        self.scale = value_scale
-        self.optimistic_mean = tf.Variable(tf.zeros(shape), trainable=False, name="optimistic_mean")
+    def __init__(self, settings: Settings) -> None:
+        zeros = tf.zeros(settings.shape)
+        super().__init__(settings.target_features, settings, zeros)
+        self.scale = settings.value_scale or 1.0
+        self.optimistic_mean = tf.Variable(zeros, trainable=False, name="optimistic_mean")
         widest = [-LARGEST_VALUE, LARGEST_VALUE]
         self.bounds = tf.Variable(widest, trainable=False, name="value_bounds")
 

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 import threadpoolctl
 from tf_agents.trajectories import Trajectory
-from tf_agents.typing import types
 
-from per_tfagents.agents.bdqn import diagnostics, settings, table
+from per_tfagents.agents.bdqn import diagnostics, table
 from per_tfagents.agents.bdqn.evidence import Regression
 from per_tfagents.agents.bdqn.q_function import QFunction
+from per_tfagents.agents.bdqn.settings import Settings
 from per_tfagents.agents.bdqn.targets import BellmanTargets
 from per_tfagents.agents.rewards import RewardUnit
 
@@ -33,6 +33,8 @@ class Refit(tf.Module, abc.ABC):
         target: The one that their targets bootstrap from.
         acting: Whichever of the two the policies read, and a refit writes.
         bellman: Makes those targets.
+        reader: Reads a dataset as the table that the backup needs.
+        health: Has the metrics of the last refit.
         noise_variance: The variance of a target, in the units of the values. An estimate of it is a
             variable.
         reward_unit: The unit of `online`'s values, if that is not the unit of `acting`'s.
@@ -42,23 +44,23 @@ class Refit(tf.Module, abc.ABC):
     target: QFunction
     acting: QFunction
     bellman: BellmanTargets
+    reader: table.Reader
     noise_variance: float | tf.Variable
     reward_unit: RewardUnit | None = None
 
-    def __init__(self, layout: settings.Layout, model: settings.Model) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(name="refit")
-        self._layout, self._model = layout, model
-        self._read = table.Reader(layout, self._inputs, self._encode, self._windows)
+        self._settings, self.health = settings, diagnostics.Health(settings)
 
     @property
     def period(self) -> int:
         """The number of train steps between refits, at present."""
-        return self._model.refit_period
+        return self._settings.refit_period
 
     @property
     def items(self) -> int:
         """The most items for the next refit."""
-        return self._model.refit_items
+        return self._settings.refit_items
 
     @property
     def scale(self) -> float:
@@ -77,9 +79,9 @@ class Refit(tf.Module, abc.ABC):
         """Returns the present `noise_variance`, also of a mirrored variable."""
         return float(tf.convert_to_tensor(self.noise_variance, tf.float64))
 
-    def __call__(self, dataset: tf.data.Dataset, total: int) -> tuple[diagnostics.Fit, Trajectory]:
-        """Refits, and returns the outcome with a chunk of the data. An error changes nothing."""
-        states, windows, chunk = self._read(dataset)
+    def __call__(self, dataset: tf.data.Dataset, total: int) -> Trajectory:
+        """Refits, and returns a chunk of the data. An error changes nothing."""
+        states, windows, chunk = self.reader(dataset)
         if not ((windows.actions >= 0) & (windows.actions < self.online.num_actions)).all():
             raise ValueError("The dataset holds an action outside the action spec.")
         if not all(np.isfinite(x).all() for x in (*states, *windows) if x is not None):
@@ -88,7 +90,7 @@ class Refit(tf.Module, abc.ABC):
                 "or reward is NaN or inf, or the feature network has diverged."
             )
         states, windows, unit = self._in_units(states, windows)
-        noise = self._model.noise_variance
+        noise = self._settings.noise_variance
         if noise and isinstance(self.noise_variance, tf.Variable):
             noise = max(noise / unit**2, _LEAST_NOISE)
         # NumPy and SciPy each have threads that spin while they wait, and so starve each other.
@@ -98,9 +100,9 @@ class Refit(tf.Module, abc.ABC):
                 windows.states[:, 0],
                 windows.actions[:, 0],
                 self.online.num_actions,
-                self._model.prior_variance,
+                self._settings.prior_variance,
                 noise or self.noise(),
-                max(total / len(windows.states), 1) if self._model.is_auto else 1,
+                max(total / len(windows.states), 1) if self._settings.is_auto else 1,
             )
             self._sweep(regression, states, windows)
             if not np.isfinite(regression.values).all():
@@ -108,13 +110,13 @@ class Refit(tf.Module, abc.ABC):
                     "The Bellman sweeps diverged, so the posterior was left unchanged. Lower "
                     "refit_sweeps or prior_variance."
                 )
-            fit = self._describe(regression, windows)
-        self.acting.mean.assign(regression.weights[0])
-        self.acting.whitening.assign(regression.whitening)
-        if isinstance(self.noise_variance, tf.Variable):
-            self.noise_variance.assign(regression.noise_variance)
-        self._finish(regression, states, windows)
-        return fit, chunk
+            self.acting.mean.assign(regression.weights[0])
+            self.acting.whitening.assign(regression.whitening)
+            if isinstance(self.noise_variance, tf.Variable):
+                self.noise_variance.assign(regression.noise_variance)
+            self._finish(regression, states, windows)
+            self.health.update(regression, windows, self.scale)
+        return chunk
 
     def _in_units(
         self, states: table.States, windows: table.Windows
@@ -122,39 +124,13 @@ class Refit(tf.Module, abc.ABC):
         """Returns the table in the unit that the values will have after this refit, and that."""
         return states, windows, self.scale
 
-    def _describe(self, regression: Regression, windows: table.Windows) -> diagnostics.Fit:
-        rows = np.s_[:: max(len(windows.states) // diagnostics.SAMPLE_SIZE, 1)]
-        values = regression.values[:, windows.states[rows, 0], windows.actions[rows, 0]]
-        deviations = regression.deviations(rows)
-        bonuses = self._bonuses(values, deviations[0])
-        reward_range = float(np.ptp(windows.rewards[windows.acts]))
-        return diagnostics.Fit(
-            values[0], bonuses, deviations, regression.noise_variance, reward_range
-        )
-
     @abc.abstractmethod
     def update_target(self) -> None:
         """Gives `target` all that it takes from `online`."""
 
     @abc.abstractmethod
-    def _inputs(self, chunk: Trajectory) -> types.NestedTensor:
-        """See `table.Reader`."""
-
-    @abc.abstractmethod
-    def _encode(self, inputs: types.NestedTensor) -> table.States:
-        """See `table.Reader`."""
-
-    @abc.abstractmethod
-    def _windows(self, chunk: Trajectory, states: tf.Tensor) -> table.Windows:
-        """See `table.Reader`."""
-
-    @abc.abstractmethod
     def _sweep(self, regression: Regression, states: table.States, windows: table.Windows) -> None:
         """Fits the regression to each backup in turn. The first set of targets is for `mean`."""
-
-    @abc.abstractmethod
-    def _bonuses(self, values: np.ndarray, std: np.ndarray) -> np.ndarray:
-        """Returns what optimism adds to B rows, from their values [K, B] and deviations [B]."""
 
     @abc.abstractmethod
     def _finish(self, regression: Regression, states: table.States, windows: table.Windows) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tf_agents.networks import network
 from tf_agents.specs import tensor_spec
-from tf_agents.trajectories import time_step as ts
 from tf_agents.typing import types
 from tf_agents.utils import common
 
@@ -24,7 +23,7 @@ _PUBLISHED: dict[str, Any] = {
     "target_update_period": 1,
 }
 _SCALED = {"noise_variance": "auto", "optimism": 1.0, "refit_sweeps": 4}
-_AUTO = {
+_AUTO = _SCALED | {
     "advantage_learning": 0.9,
     "refit_period": 24,
     "refit_items": 1_000_000,
@@ -32,30 +31,41 @@ _AUTO = {
 }
 
 
-class Model:
-    """The arguments of `BdqnAgent` of the same names, whose defaults depend on `value_scale`.
+class Settings:
+    """The arguments of `BdqnAgent`, checked, and with the defaults that go with `value_scale`.
 
-    The attribute `noise_variance` is None if the noise is estimated.
+    Args:
+        given: Those arguments, by name.
+
+    Attributes:
+        value_scale: The number that was given, or None. `has_scale` is also true with "auto".
+        noise_variance: None if the noise is estimated.
+        shape: That of the heads, [A, D].
 
     Raises:
-        ValueError: If a number is out of range, or two settings do not go together.
+        TypeError: If the feature network is not a `Network`.
+        ValueError: If a number is out of range, two settings do not go together, or the actions,
+            the mask or the network are of a kind that a BDQN cannot use.
     """
 
-    def __init__(self, value_scale: float | str | None, **given: Any) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        value_scale = given["value_scale"]
         if isinstance(value_scale, str) and value_scale != "auto":
             raise ValueError(f"value_scale must be a number, 'auto' or None, got {value_scale!r}.")
-        self.is_auto, is_scaled = value_scale == "auto", value_scale is not None
-        defaults = _PUBLISHED | (_SCALED if is_scaled else {}) | (_AUTO if self.is_auto else {})
-        own = given | {name: value for name, value in defaults.items() if given[name] is None}
+        self.is_auto, self.has_scale = value_scale == "auto", value_scale is not None
+        defaults = _PUBLISHED | (_AUTO if self.is_auto else _SCALED if self.has_scale else {})
+        own = {**given, **{name: x for name, x in defaults.items() if given[name] is None}}
 
         def checked(check: Callable[..., Any], name: str, *limits: float) -> Any:
             return check(name, own[name], *limits)
 
         if isinstance(noise := own["noise_variance"], str) and noise != "auto":
             raise ValueError(f"noise_variance must be a number or 'auto', got {noise!r}.")
-        is_given = is_scaled and not self.is_auto
+        is_given = self.has_scale and not self.is_auto
         self.value_scale = checks.positive("value_scale", value_scale) if is_given else None
         self.noise_variance = None if noise == "auto" else checks.positive("noise_variance", noise)
+        self.gamma = checked(checks.fraction, "gamma")
+        self.n_step = checked(checks.integer, "n_step_update")
         self.prior_variance = checked(checks.positive, "prior_variance")
         self.optimism = checked(checks.number, "optimism")
         self.advantage_learning = checked(checks.fraction, "advantage_learning")
@@ -69,49 +79,28 @@ class Model:
         self.max_refit_period = 2**31 if self.is_auto else self.refit_period
         if own["max_refit_period"] is not None:
             self.max_refit_period = checked(checks.integer, "max_refit_period", self.refit_period)
-        if is_scaled and (self.thompson_targets or self.forgetting_factor):
+        if self.has_scale and (self.thompson_targets or self.forgetting_factor):
             raise ValueError("thompson_targets and forgetting_factor need value_scale=None.")
         for name in ("advantage_learning", "max_refit_period"):
-            if own[name] and not is_scaled:
+            if own[name] and not self.has_scale:
                 raise ValueError(f"{name} needs value_scale.")
 
-
-class Layout:
-    """An agent's specs, networks and returns. `shape` is that of its heads, [A, D].
-
-    Raises:
-        TypeError: If `features` is not a `Network`.
-        ValueError: If the actions, the mask or the network are of a kind that a BDQN cannot use.
-    """
-
-    def __init__(
-        self,
-        time_step_spec: ts.TimeStep,
-        action_spec: types.TensorSpec,
-        splitter: types.Splitter | None,
-        features: network.Network,
-        target_features: network.Network | None,
-        *,
-        use_bias: bool,
-        gamma: float,
-        n_step: int,
-        reward_scale: float,
-    ) -> None:
-        self.time_step_spec = tensor_spec.from_spec(time_step_spec)
-        self.action_spec = tensor_spec.from_spec(action_spec)
-        self.splitter, self.features, self.use_bias = splitter, features, use_bias
-        self.gamma, self.n_step, self.reward_scale = gamma, n_step, reward_scale
+        self.time_step_spec = tensor_spec.from_spec(own["time_step_spec"])
+        self.action_spec = tensor_spec.from_spec(own["action_spec"])
+        self.splitter = own["observation_and_action_constraint_splitter"]
+        self.features, self.use_bias = own["feature_network"], own["use_bias"]
+        self.reward_scale = own["reward_scale_factor"]
         actions = _num_actions(self.action_spec)
         input_spec = self.time_step_spec.observation
-        if splitter is not None:
-            input_spec, mask = splitter(input_spec)
+        if self.splitter is not None:
+            input_spec, mask = self.splitter(input_spec)
             if isinstance(mask, tf.TensorSpec) and mask.shape != [actions]:
                 raise ValueError(
                     f"The action mask must have shape [{actions}], but has {mask.shape}."
                 )
         self._input_spec = input_spec
-        self.shape = actions, self.size_of(features)
-        self.target_features = self.copy_of(features, target_features)
+        self.shape = actions, self.size_of(self.features)
+        self.target_features = self.copy_of(self.features, own["target_feature_network"])
 
     def size_of(self, features: network.Network) -> int:
         """Returns the number of a head's weights on that network."""

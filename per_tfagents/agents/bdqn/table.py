@@ -13,7 +13,7 @@ from tf_agents.trajectories import PolicyStep, StepType, Trajectory, from_transi
 from tf_agents.typing import types
 
 from per_tfagents._compat import graphs
-from per_tfagents.agents.bdqn import settings
+from per_tfagents.agents.bdqn.settings import Settings
 
 _CHUNK_ITEMS = 1024
 
@@ -60,7 +60,7 @@ class Reader:
     """Reads datasets. It traces its three functions once, for chunks [b, T, ...] of any size.
 
     Args:
-        layout: The agent's specs.
+        settings: The agent's.
         inputs: Picks from a chunk what tells its states apart, as a nest of [b, n + 1, ...].
         encode: Makes the `States` of a batch of such inputs.
         windows: Makes the `Windows` of a chunk, given their `states`.
@@ -68,14 +68,14 @@ class Reader:
 
     def __init__(
         self,
-        layout: settings.Layout,
+        settings: Settings,
         inputs: Callable[[Trajectory], types.NestedTensor],
         encode: Callable[[types.NestedTensor], States],
         windows: Callable[[Trajectory, tf.Tensor], Windows],
     ) -> None:
-        self._length = layout.n_step + 1
-        time_step = layout.time_step_spec
-        step = from_transition(time_step, PolicyStep(layout.action_spec), time_step)
+        self._length = settings.n_step + 1
+        time_step = settings.time_step_spec
+        step = from_transition(time_step, PolicyStep(settings.action_spec), time_step)
         self._spec = tensor_spec.add_outer_dims_nest(step, [None, self._length])
         self._inputs, self._encode, self._windows = inputs, encode, windows
 

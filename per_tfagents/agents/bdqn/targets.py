@@ -9,7 +9,8 @@ from tf_agents.trajectories import time_step as ts
 from tf_agents.trajectories import trajectory
 from tf_agents.typing import types
 
-from per_tfagents.agents.bdqn import q_function, settings
+from per_tfagents.agents.bdqn import q_function
+from per_tfagents.agents.bdqn.settings import Settings
 
 
 class Transitions(NamedTuple):
@@ -36,18 +37,17 @@ class BellmanTargets:
         self,
         online: q_function.QFunction,
         target: q_function.QFunction,
-        layout: settings.Layout,
+        settings: Settings,
         optimism: float = 0.0,
         thompson_seed: Callable[[], tf.Tensor] | None = None,
     ) -> None:
         self._online = online
         self._target = target
         # Policy info plays no part in a target, so experience may come with or without it.
-        context = data_converter.DataContext(
-            layout.time_step_spec, layout.action_spec, info_spec=()
-        )
-        self._as_transition = data_converter.AsNStepTransition(context, layout.gamma, layout.n_step)
-        self._layout = layout
+        context = data_converter.DataContext(settings.time_step_spec, settings.action_spec, ())
+        gamma, n_step = settings.gamma, settings.n_step
+        self._as_transition = data_converter.AsNStepTransition(context, gamma, n_step)
+        self._settings = settings
         self._optimism = optimism
         self._thompson_seed = thompson_seed
 
@@ -59,8 +59,8 @@ class BellmanTargets:
         return Transitions(
             start,
             tf.cast(policy_step.action, tf.int32),
-            self._layout.reward_scale / self._target.scale * end.reward,
-            self._layout.gamma * end.discount,
+            self._settings.reward_scale / self._target.scale * end.reward,
+            self._settings.gamma * end.discount,
             end,
         )
 

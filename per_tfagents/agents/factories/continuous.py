@@ -20,7 +20,8 @@ from per_tfagents._util import checks
 from per_tfagents.agents import rewards
 from per_tfagents.agents.bdqn import networks
 from per_tfagents.agents.factories import actions, options
-from per_tfagents.agents.factories.observations import Features
+from per_tfagents.agents.factories.networks import Features
+from per_tfagents.agents.factories.observations import Observations
 from per_tfagents.agents.factories.options import Shared
 
 # As in Fujimoto et al. 2018. The noise is a share of half of the action's range.
@@ -52,7 +53,7 @@ class _ActorCritic:
 
     def arguments(self, actor: Features) -> dict[str, Any]:
         """Returns the networks and the action spec, under the agents' names for them."""
-        observations = self._shared.observations()
+        observations = Observations(self._shared)
         critic = functools.partial(
             CriticNetwork,
             joint_fc_layer_params=self._sizes,

@@ -19,6 +19,7 @@ from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn.agent import BdqnAgent
 from per_tfagents.agents.categorical import PrioritizedCategoricalDqnAgent
 from per_tfagents.agents.factories import networks, options
+from per_tfagents.agents.factories.observations import Observations
 from per_tfagents.agents.factories.options import SPLITTER, Shared
 from per_tfagents.agents.value.agent import ValueAgent
 
@@ -69,7 +70,7 @@ def value_agent(
     """
     splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, ValueAgent)
     return ValueAgent(
-        torso=shared.observations(splitter, layer_norm=layer_norm).torso(),
+        torso=Observations(shared, splitter, layer_norm=layer_norm).torso(),
         optimizer=shared.new_optimizer(),
         head=head,
         dueling=dueling,
@@ -114,7 +115,7 @@ def dqn_agent(
     is_double = checks.boolean("double", double)
     classes = (DdqnAgent, DqnAgent) if is_double else (DqnAgent, DdqnAgent)
     splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, *classes)
-    observations = shared.observations(splitter)
+    observations = Observations(shared, splitter)
     last_layer = head(num_actions)
     layers = [observations.feature_network(), last_layer]
     arguments = shared.arguments(*classes) | {
@@ -167,7 +168,7 @@ def c51_agent(
     support = {"min_q_value": -_NARROWEST_SUPPORT, "max_q_value": _NARROWEST_SUPPORT}
     is_unbound = all(options.unless_bound(each, **support) == support for each in classes)
     agent = PrioritizedCategoricalDqnAgent(
-        categorical_q_network=shared.observations(splitter).before(head),
+        categorical_q_network=Observations(shared, splitter).before(head),
         n_step_update=shared.n_step,
         optimizer=shared.new_optimizer(),
         epsilon_greedy=shared.scheduled("epsilon", epsilon),
@@ -211,11 +212,11 @@ def bdqn_agent(
         rule = copy.deepcopy(rule) if rule.variables else copy.copy(rule)
     if value_scale == "auto":  # Each gets a normalizer, since the policies' must stand still.
         features = {
-            name: shared.observations(splitter, layer_norm=True).torso_beside_random_features()
+            name: Observations(shared, splitter, layer_norm=True).torso_beside_random_features()
             for name in ("feature_network", "target_feature_network")
         }
     else:
-        observations = shared.observations(splitter, is_fixed=value_scale is not None)
+        observations = Observations(shared, splitter, is_fixed=value_scale is not None)
         features = {"feature_network": observations.feature_network()}
     return BdqnAgent(
         **features,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tf_agents.networks import network
@@ -13,7 +13,7 @@ from tf_agents.typing import types
 
 from per_tfagents.agents.bdqn.networks import dueling
 
-MakeNetwork = Callable[[types.NestedTensorSpec], network.Network]
+Features: TypeAlias = Callable[[types.NestedTensorSpec], network.Network]
 
 
 class Chain(network.Network):
@@ -30,8 +30,8 @@ class Chain(network.Network):
     def __init__(
         self,
         input_tensor_spec: types.NestedTensorSpec,
-        make_first: MakeNetwork,
-        make_second: MakeNetwork,
+        make_first: Features,
+        make_second: Features,
         with_action: bool = False,
         name: str = "Chain",
     ) -> None:

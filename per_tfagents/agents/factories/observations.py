@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tf_agents.networks import network
-from tf_agents.networks import utils as network_utils
 from tf_agents.typing import types
-from tf_agents.utils import nest_utils
 
 from per_tfagents._util import checks
+from per_tfagents.agents.bdqn import networks
 from per_tfagents.agents.bdqn.fourier import Beside, MlpFourierFeatures, RandomFeatures
 from per_tfagents.agents.bdqn.networks import MinAtarFeatures, MlpFeatures, NatureDqnFeatures
-from per_tfagents.agents.factories.networks import Chain
+from per_tfagents.agents.factories.networks import Chain, Features
 from per_tfagents.agents.factories.normalizer import Normalizer
+from per_tfagents.agents.factories.options import Shared
 from per_tfagents.environments import spaces
-
-Features: TypeAlias = Callable[[types.NestedTensorSpec], network.Network]
 
 _FOR_IMAGES = (MinAtarFeatures, NatureDqnFeatures)
 _LEAST_IMAGE_SIDE = 5
@@ -134,11 +131,11 @@ class Encoder(network.Network):
     def __init__(
         self,
         input_tensor_spec: types.NestedTensorSpec,
-        one_hot: bool,
-        image_network: Features | None,
-        normalizer: Normalizer | None,
-        brightest: float,
-        flatten: bool,
+        one_hot: bool = True,
+        image_network: Features | None = None,
+        normalizer: Normalizer | None = None,
+        brightest: float = 1.0,
+        flatten: bool = False,
         name: str = "Encoder",
     ) -> None:
         super().__init__(input_tensor_spec, name=name)
@@ -169,25 +166,20 @@ class Encoder(network.Network):
     def call(self, observation: types.NestedTensor, **kwargs: Any) -> tuple[Any, tuple[()]]:
         """Returns the encoded observation, with its outer axes, and the empty state."""
         spec = self.input_tensor_spec
-        squash = network_utils.BatchSquash(nest_utils.get_outer_rank(observation, spec))
-        leaves = zip(tf.nest.flatten(spec), tf.nest.flatten(observation), strict=True)
-        parts = [self._encode(i, s, squash.flatten(values)) for i, (s, values) in enumerate(leaves)]
+        squash, batch = networks.with_one_batch_axis(observation, spec)
+        leaves = zip(tf.nest.flatten(spec), tf.nest.flatten(batch), strict=True)
+        parts = [self._encode(index, *leaf) for index, leaf in enumerate(leaves)]
         if not self._joins:
             return tf.nest.pack_sequence_as(spec, [squash.unflatten(part) for part in parts]), ()
-        rows = [tf.reshape(tf.cast(x, tf.float32), [-1, math.prod(x.shape[1:])]) for x in parts]
-        return squash.unflatten(tf.concat(rows, 1)), ()
+        return squash.unflatten(networks.as_rows(parts)), ()
 
 
 class Observations:
     """Decides once how an agent's networks read their observations.
 
     Args:
-        spec: The spec of a whole observation.
+        shared: The factory's arguments.
         splitter: Separates the networks' input from the action mask, or is None.
-        features: The factory's setting of that name.
-        encode: The factory's `encode_observations`.
-        normalize: The factory's `normalize_observations`.
-        rescale: The factory's setting of that name.
         is_fixed: Whether the features must not change between a BDQN's refits, as they would under
             a running normalizer. `MlpFourierFeatures`, which scales itself, then takes its place.
         layer_norm: Whether our own networks normalize their dense layers.
@@ -198,15 +190,14 @@ class Observations:
 
     def __init__(
         self,
-        spec: types.NestedTensorSpec,
-        splitter: types.Splitter | None,
-        features: Features | None,
-        encode: bool | None,
-        normalize: bool | None,
-        rescale: bool,
-        is_fixed: bool,
-        layer_norm: bool,
+        shared: Shared,
+        splitter: types.Splitter | None = None,
+        is_fixed: bool = False,
+        layer_norm: bool = False,
     ) -> None:
+        spec, features = shared.time_step_spec.observation, shared.features
+        encode, normalize = shared.encode_observations, shared.normalize_observations
+        rescale = checks.boolean("rescale", shared.rescale)
         if not (features is None or callable(features)) or isinstance(features, network.Network):
             raise ValueError(
                 f"features must name a network without calling it, like @MlpFeatures, got "
@@ -235,7 +226,7 @@ class Observations:
         scales_images = self._normalizer is not None and rescale
         self._one_hot = encode and any(map(spaces.is_categorical, leaves))
         self._brightest = _expected_brightest(features) if scales_images else 1.0
-        self._features, self._layer_norm = features, layer_norm
+        self._features, self._layer_norm = features, checks.boolean("layer_norm", layer_norm)
         self._image_network: Features | None = None
         # Each image of a nest goes through the network for images, before the rest joins it.
         is_nest = tf.nest.is_nested(self.input_spec)
@@ -279,11 +270,8 @@ class Observations:
             return self.torso()
         leaves = tf.nest.flatten(self.input_spec)
         images = [image_shape(x) and functools.partial(channels_last, x) for x in leaves]
-        encoder = functools.partial(
-            Encoder, one_hot=True, image_network=None, normalizer=None, brightest=1, flatten=False
-        )
         random = functools.partial(RandomFeatures, images=images)
-        return Beside(self.input_spec, self.torso, lambda: Chain(self.input_spec, encoder, random))
+        return Beside(self.input_spec, self.torso, lambda: Chain(self.input_spec, Encoder, random))
 
     def before(self, head: Features, *, with_action: types.NestedTensorSpec = None) -> Any:
         """Returns a new network that feeds one vector to `head`, which has layers of its own.

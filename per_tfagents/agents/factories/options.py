@@ -16,7 +16,8 @@ from tf_agents.typing import types
 
 from per_tfagents._compat import gin_config
 from per_tfagents._util import checks
-from per_tfagents.agents.factories.observations import Features, Observations
+from per_tfagents.agents.factories.networks import Features
+from per_tfagents.prioritization import schedules
 from per_tfagents.prioritization.schedules import LinearSchedule
 
 SPLITTER = "observation_and_action_constraint_splitter"
@@ -80,18 +81,6 @@ class Shared:
     normalize_observations: bool | None = None
     rescale: bool = True
 
-    def observations(
-        self,
-        splitter: types.Splitter | None = None,
-        is_fixed: bool = False,
-        layer_norm: bool = False,
-    ) -> Observations:
-        """Returns how the agent's networks read their observations. See there for the arguments."""
-        choices = self.features, self.encode_observations, self.normalize_observations
-        rescale = checks.boolean("rescale", self.rescale)
-        spec, layer_norm = self.time_step_spec.observation, checks.boolean("layer_norm", layer_norm)
-        return Observations(spec, splitter, *choices, rescale, is_fixed, layer_norm)
-
     def new_optimizer(self) -> types.Optimizer:
         """Returns an optimizer. One that is already made is copied, with its own learning rate."""
         optimizer: Any = self.optimizer
@@ -113,10 +102,8 @@ class Shared:
 
     def scheduled(self, name: str, value: Rate) -> float | Callable[[], tf.Tensor]:
         """Returns a fraction, or a function that gives a schedule's value at the present step."""
-        if not isinstance(value, LinearSchedule):
-            return checks.fraction(name, value)
-        checks.fraction(f"{name}'s start", value.start)
-        checks.fraction(f"{name}'s end", value.end)
+        if not isinstance(value := schedules.checked(name, value, 1), LinearSchedule):
+            return value
         schedule = dataclasses.replace(value, step_counter=self.train_step_counter)
         return lambda: tf.cast(schedule(), tf.float32)
 

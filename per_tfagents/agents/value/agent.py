@@ -17,7 +17,7 @@ from tf_agents.typing import types
 from tf_agents.utils import common
 
 from per_tfagents._util import checks, limits
-from per_tfagents.agents import gauges, rewards, weighting
+from per_tfagents.agents import gauges, rewards
 from per_tfagents.agents.adapter import AgentAdapter, ExportedFunction
 from per_tfagents.agents.bdqn import randomness
 from per_tfagents.agents.joint_actions import JointActions
@@ -317,10 +317,7 @@ def _head(kind: str, atoms: int | None, support: tuple[float, float], widens: bo
 class ValueAdapter(AgentAdapter):
     """Adapts `ValueAgent`."""
 
-    def td_errors(self, agent: ValueAgent, experience: Trajectory) -> tf.Tensor:
-        """Computes the errors in a forward pass."""
-        if weighting.is_customized(agent):
-            return super().td_errors(agent, experience)
+    def _forward_errors(self, agent: ValueAgent, experience: Trajectory) -> tf.Tensor:
         return agent.loss(experience).extra.td_error
 
     def signals(self, agent: ValueAgent, experience: Trajectory) -> dict[str, tf.Tensor]:
