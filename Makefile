@@ -6,14 +6,16 @@ ARGS ?=
 VENV ?= .venv
 PYTHON ?=
 PEERS ?= .venv-peers
+DOCS ?= .venv-docs
 
 BIN := $(VENV)/bin
 EXTRAS := dev,plot,video,box2d,bsuite,minatar,atari,minari,minigrid,mujoco,robotics,bench
-SOURCES := $(VENV)/.created setup.py $(wildcard locks/*.txt)
-LOCK := uv pip compile setup.py --all-extras --no-header --no-annotate --quiet
+SOURCES := $(VENV)/.created setup.py $(wildcard locks/tensorflow-*.txt)
+COMPILE := uv pip compile --no-header --no-annotate --quiet
+LOCK := $(COMPILE) setup.py --all-extras
 PRINT_VERSION := import sys; assert sys.version_info >= (3, 10); print(sys.version.split()[0])
 
-.PHONY: train test lint bench dev lock notebook stack
+.PHONY: train test lint bench dev docs lock notebook stack
 
 train: stack $(VENV)/.installed
 	$(BIN)/per-tfagents train --gin_file=$(CONFIG) --seed=$(SEED) $(ARGS)
@@ -40,10 +42,16 @@ bench: stack dev $(PEERS)/.installed
 
 dev: $(VENV)/.installed-dev
 
+# Fails on a broken link or anchor. It reads the package's source, and needs no TensorFlow.
+docs: $(DOCS)/.installed
+	NO_MKDOCS_2_WARNING=1 $(DOCS)/bin/mkdocs build
+	@echo "To read and search it: python3 -m http.server --bind 127.0.0.1 --directory site"
+
 # Needs uv. Each stack is resolved for its oldest Python.
 lock:
 	$(LOCK) --python-version 3.10 --output-file locks/tensorflow-2.15.txt
 	$(LOCK) --python-version 3.12 --output-file locks/tensorflow-2.22.txt
+	$(COMPILE) locks/docs.in --python-version 3.10 --output-file locks/docs.txt
 
 notebook: dev
 	$(BIN)/jupytext --to notebook --update docs/tutorial.md
@@ -69,6 +77,12 @@ $(PEERS)/.installed: benchmarks/speed/peer_requirements.txt
 	@echo "Installing PyTorch and the peers into $(PEERS). This can take several GB."
 	$$(scripts/find-python 3.11 3.12 3.13) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(DOCS)/.installed: locks/docs.txt
+	@echo "Installing MkDocs into $(DOCS)."
+	$(or $(PYTHON),$$(scripts/find-python 3.13 3.12 3.11 3.10)) -m venv $(DOCS)
+	$(if $(shell command -v uv),uv pip install --python $(DOCS),$(DOCS)/bin/pip install) --quiet -r $<
 	@touch $@
 
 $(VENV)/.installed: $(SOURCES)

@@ -9,7 +9,6 @@ import pytest
 from absl import app, flags
 from absl.testing import flagsaver
 
-from tests.conftest import CAN_HAVE_REVERB
 from tests.support.processes import ROOT, Process
 
 
@@ -17,18 +16,13 @@ def blocks(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
-def case(value, needs_reverb):
-    name = getattr(value, "name", value)
-    return pytest.param(value, id=name, marks=[pytest.mark.reverb] * needs_reverb)
-
-
 EXAMPLES = [
-    case(path.name, "ReverbReplayBuffer" in path.read_text())
+    pytest.param(path.name, marks=[pytest.mark.reverb] * ("ReverbReplayBuffer" in path.read_text()))
     for path in sorted(ROOT.glob("examples/*.py"))
     if path.name != "tune_with_optuna.py"
 ]
 PAGES = [
-    case(path, path.name == "migration.md")  # It uses the stock Reverb buffer.
+    pytest.param(path, id=path.name)
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if blocks(path) and path.stem not in ("extending", "runs", "tutorial")  # Tested on their own.
 ]
@@ -89,37 +83,48 @@ def execute(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_a_page_runs(page, execute):
-    """A page's blocks run in order, most after the set-up that docs/migration.md opens with."""
-    stands_alone = page.name in ("README.md", "migration.md")
-    code = ([] if stands_alone else blocks(ROOT / "docs/migration.md")[:1]) + blocks(page)
-    code = [re.sub(r"range\([\d_]{5,}\)", "range(20)", block) for block in code]
-    if not CAN_HAVE_REVERB:
-        code = [re.sub(r"Reverb(?=Replay)|, uniform_view=True", in_graph, block) for block in code]
+    """A page's blocks run in order, with nothing from another page."""
+    code = [re.sub(r"range\([\d_]{5,}\)", "range(20)", block) for block in blocks(page)]
     replay = execute(code)["replay"]
     assert replay.stats()["inserts"] > 0
     replay.close()
 
 
-def in_graph(match):
-    return "TF" if match[0] == "Reverb" else ""
+def test_the_five_lines_of_the_readme_are_those_of_its_script():
+    readme = ROOT / "README.md"
+    (short,) = re.findall(r"```py\n(.*?)```", readme.read_text(), re.DOTALL)
+    on_reverb, *lines = short.splitlines()
+    for line in [on_reverb.replace("ReverbReplay", "TFReplay"), *lines]:
+        assert line.partition("  #")[0].strip() in blocks(readme)[0]
 
 
 def test_the_page_on_runs(execute):
     scope = execute(blocks(ROOT / "docs/runs.md"))
     assert scope["run"].metrics[-1]["items"] > 2400
-    assert scope["action"] in (0, 1)
+    assert [action in (0, 1) for action in scope["actions"]] == [True, True]
 
 
-def test_the_tutorial_solves_its_maze_compares_and_deploys(execute, tmp_path, capsys):
-    code = blocks(ROOT / "docs/tutorial.md")
-    code = [block.replace("SEEDS = 3", "SEEDS = 1") for block in code]
-    scope = execute(
-        block.replace("seed=seed)\n        per", "steps=400)\n        per") for block in code
-    )
+def test_the_tutorial_solves_its_maze_compares_tunes_and_serves(execute, tmp_path, capsys):
+    shorter = {
+        "[per.Uniform, per.Proportional]": "[per.Uniform]",
+        "range(3)": "range(1)",
+        "scheme(), seed=seed": "scheme(), steps=400",
+        'warm_start="runs/maze"': 'warm_start="runs/maze", steps=400',
+    }
+    code = "\n".join(blocks(ROOT / "docs/tutorial.md"))
+    for long, short in shorter.items():
+        assert long in code
+        code = code.replace(long, short)
+    scope = execute([code])
     assert scope["env"].steps == 7
+    assert list(scope["moves"]) == [1, 2]
     assert scope["first_move"] == scope["lite_move"] == 1
-    assert re.search(r"n_step=1 .*\nn_step=3 ", capsys.readouterr().out)
-    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    output = capsys.readouterr().out
+    assert re.search(r"^Uniform ", output, re.MULTILINE)
+    assert re.search(r"Before: -?\d.*\nAfter: -?\d", output, re.DOTALL)
+    assert scope["tuned"].metrics[-1]["env_steps"] >= 400
+    for figure in ("replay.png", "compare.png"):
+        assert (tmp_path / figure).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_notebook_is_the_tutorial():

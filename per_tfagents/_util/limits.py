@@ -1,4 +1,4 @@
-"""The largest sizes that we accept. Each is far above real use, and docs/api.md lists them.
+"""The largest sizes that we accept. Each is far above real use, and docs/replay.md lists them.
 
 A size beyond these is a typing mistake that would otherwise train nothing or exhaust the memory.
 """

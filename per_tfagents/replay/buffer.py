@@ -101,7 +101,7 @@ class PrioritizedReplayBuffer(Written, datasets.Sampled, replay_buffer.ReplayBuf
         return self.counts().size
 
     def stats(self) -> dict[str, Any]:
-        """Returns counters and diagnostics as plain Python values. docs/metrics.md lists them."""
+        """Returns counters and diagnostics as plain Python values. docs/replay.md lists them."""
         self.flush()
         size, inserts = self.counts()
         summary = self.priority_state.summary(size, inserts)

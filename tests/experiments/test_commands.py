@@ -24,7 +24,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     shutil.copytree(
         ROOT,
         source,
-        ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build"),
+        ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build", "site"),
         symlinks=True,
     )
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
