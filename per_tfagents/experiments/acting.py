@@ -18,6 +18,10 @@ from per_tfagents._compat import graphs, lagged_variables
 from per_tfagents.experiments import masks
 from per_tfagents.replay.observer import Observer
 
+NOT_RESET = (
+    "The environment gave an episode's last step twice in a row. A TFEnvironment must reset itself "
+    "in the step after that one."
+)
 _FIRST, _LAST = int(StepType.FIRST), int(StepType.LAST)
 
 Info = Mapping[str, Any]
@@ -154,7 +158,10 @@ class Collector:
             self.env_steps += len(self._returns) - now.step_type.tolist().count(_LAST)
             self._returns += after.reward
             if _LAST in after.step_type.tolist():
-                self._finish_episodes(np.flatnonzero(after.step_type == _LAST))
+                ended = np.flatnonzero(after.step_type == _LAST)
+                if _LAST in now.step_type[ended].tolist():  # It may never take another action.
+                    raise ValueError(NOT_RESET)
+                self._finish_episodes(ended)
             now = after
 
     def end_episodes(self) -> None:

@@ -103,6 +103,7 @@ class CompiledCollector(acting.Collector):
         if taken < steps:  # Python's own checks say what has stopped the loop.
             now = tf.nest.pack_sequence_as(self._call.structure[1], state).now
             self.actor(self.env.prototype.checked(now, self.env.batch_size), self.env_steps)
+            raise ValueError(acting.NOT_RESET)  # No other cause is left.
 
     def _step(self, action: types.NestedTensor) -> TimeStep:
         parts = tf.nest.map_structure(lambda x: tf.stack(tf.split(x, len(self._steps))), action)
@@ -131,7 +132,8 @@ class CompiledCollector(acting.Collector):
             if self._statistics is not None:
                 self._statistics.add(now.observation)
             after = self._step(action)
-            counts_for = _fits(self.env.time_step_spec(), after) & (steps > 0)
+            is_stuck = tf.reduce_any(now.is_last() & after.is_last())
+            counts_for = _fits(self.env.time_step_spec(), after) & ~is_stuck & (steps > 0)
             step = Trajectory(now.step_type, now.observation, action, info, *after[:3])
             ending = {k: tf.where(counts_for, getattr(step, k), x) for k, x in _BOUNDARY.items()}
             discount = tf.where(counts_for, step.discount, 1.0)

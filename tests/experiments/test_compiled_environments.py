@@ -104,6 +104,21 @@ def test_a_reward_that_is_not_finite_is_named_and_nothing_of_its_step_is_stored(
         assert trainer.source.env_steps == 44
 
 
+class NeverResets(Counter):
+    def _step(self, action):
+        self._seen.assign(tf.minimum(self._seen + 1, 3))
+        return self._current_time_step()
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_an_environment_that_does_not_reset_itself_is_refused(tmp_path, is_compiled):
+    with Trainer(per.Experiment(NeverResets, num_envs=2, **SHORT), tmp_path) as trainer:
+        trainer.source.collector.is_compiled = is_compiled
+        with pytest.raises(ValueError, match="must reset itself"):
+            trainer.train()
+        assert trainer.source.collector.is_compiled == is_compiled
+
+
 def test_an_environment_that_xla_refuses_is_stepped_from_python(tmp_path, caplog):
     def make():
         return TFPyEnvironment(per.suite_gymnasium.load("CartPole-v1"))
