@@ -96,6 +96,16 @@ def test_help_and_a_report_do_without_tensorflow(cli, command, tmp_path, small_f
     assert process.output == cli(*words)[1]
 
 
+def test_the_command_groups_a_resumed_run_with_the_other_seeds(cli, command, tmp_path, small_flags):
+    flags = *small_flags, "--steps=20", "--gin_param=DdqnAgent.td_errors_loss_fn=@pal_loss"
+    for seed in (1, 2, 2):
+        assert cli("train", *flags, f"--root_dir={seed}", f"--seed={seed}")[0] == 0
+    assert ["pal_loss." in Path(f"{seed}/config.gin").read_text() for seed in (1, 2)] == [0, 1]
+    process = command("report", "1", "2", cwd=tmp_path)
+    assert process.wait() == 0, process.output
+    assert process.output.splitlines()[1].split()[:2] == ["CartPole-v1", "2"]
+
+
 def test_an_error_is_one_line(command):
     train = command("train", "--gin_file=cartpole")
     assert train.wait() == 1

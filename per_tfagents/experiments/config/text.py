@@ -142,16 +142,19 @@ def source(value: Any) -> str:
     return repr(value)
 
 
-@functools.cache
 def _look_up(name: str) -> tuple[str, str | None]:
     """Returns a setting's shortest name and its default. One that gin does not know stays as is."""
-    if "per_tfagents.experiments.config.experiment" not in sys.modules:  # As in a `report`.
-        return name, None
+    has_library = "per_tfagents.experiments.config.experiment" in sys.modules  # `report` may not.
+    return _ask_gin(name) if has_library else (name, None)
+
+
+@functools.cache
+def _ask_gin(name: str) -> tuple[str, str | None]:
     try:
         key = Key.parse(name)
     except (ValueError, KeyError):
         shorter = re.sub(r"\w+\.(?=\w+\.\w+$)", "", name)  # Its module may have moved.
-        return (name, None) if shorter == name else _look_up(shorter)
+        return (name, None) if shorter == name else _ask_gin(shorter)
     if (parameter := key.declared) is None or parameter.default is parameter.empty:
         return str(key), None
     if callable(parameter.default) and hasattr(parameter.default, "__name__"):

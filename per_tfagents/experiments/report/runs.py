@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,15 +93,30 @@ def find(roots: Sequence[Path]) -> list[Run]:
         for path, stamp in stamps.items():
             if stamp["role"] != "serve" and path.resolve() not in found:
                 found[path.resolve()] = path, stamp
-    # Another release wrote other settings, and comparing those takes the library's defaults.
-    if not all(_is_of_this_release(*each) for each in found.values()):
-        importlib.import_module("per_tfagents.experiments.api")
+    if _needs_defaults(found.values()):
+        for module in ("experiments.api", "prioritization.losses"):  # They register with gin.
+            importlib.import_module(f"per_tfagents.{module}")
     return [_read(*each) for each in found.values()]
 
 
-def _is_of_this_release(root: Path, stamp: dict[str, Any]) -> bool:
-    has_a_past = stamp["defaults"] or any(root.glob(f"{folder.SUPERSEDED}/*/{folder.CONFIG}"))
-    return stamp.get("release") == __version__ and not has_a_past
+def _needs_defaults(found: Iterable[tuple[Path, dict[str, Any]]]) -> bool:
+    """Returns whether runs that are alike may have written different settings.
+
+    Only the library's defaults can then compare them, and those take TensorFlow's import. It is so
+    for another release's runs, and for a resumed one, which also lists its loss's defaults.
+    """
+    written: dict[object, set[str]] = {}  # For each `Experiment`, the names of all its settings.
+    for root, stamp in found:
+        has_a_past = stamp["defaults"] or any(root.glob(f"{folder.SUPERSEDED}/*/{folder.CONFIG}"))
+        if has_a_past or stamp.get("release") != __version__:
+            return True
+        with contextlib.suppress(OSError, ValueError):  # `_read` warns of that.
+            settings = _settings(root / folder.CONFIG, stamp)
+            has_short_names = settings.pop(_SEED, None) is not None
+            own = frozenset(x for x in settings.items() if x[0].startswith("Experiment."))
+            if not has_short_names or written.setdefault(own, {*settings}) != {*settings}:
+                return True
+    return False
 
 
 def _run_folders(root: Path) -> Iterator[Path]:
