@@ -23,9 +23,10 @@ from per_tfagents._util import checks
 from per_tfagents.agents import registry
 from per_tfagents.agents.factories import normalizer, observations, options
 from per_tfagents.environments import interface, spaces, suite_gymnasium, wrappers
-from per_tfagents.experiments import masks
+from per_tfagents.experiments import folder, masks
 from per_tfagents.experiments.config import objects
 from per_tfagents.experiments.config.experiment import Experiment, item_length, stride
+from per_tfagents.experiments.folder.checkpoints import Checkpoints
 from per_tfagents.prioritization import schedules, schemes
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 from per_tfagents.replay.in_graph.buffer import PrioritizedTFReplayBuffer
@@ -118,6 +119,22 @@ def make_agent(experiment: Experiment, env: PyEnvironment, *, seeded: bool = Tru
     _check_sequences(experiment, agent)
     agent.initialize()
     return agent
+
+
+def warm_start(experiment: Experiment, agent: TFAgent, env: PyEnvironment) -> None:
+    """Gives a new agent the networks of `experiment.warm_start`. All else of it stays new.
+
+    Raises:
+        ValueError: If that run has no checkpoint, or has other spaces or networks.
+    """
+    root = folder.path_of(experiment.warm_start or "")
+    if not Checkpoints.exist(root):
+        raise ValueError(f"Experiment.warm_start is {root}, which has no checkpoint.")
+    trained = make_agent(experiment, env, seeded=False)
+    Checkpoints(root, experiment, trained, None).restore_networks()
+    for variable, value in zip(agent.variables, trained.variables, strict=True):
+        if variable is not agent.train_step_counter:
+            variable.assign(value)
 
 
 def _check_sequences(experiment: Experiment, agent: TFAgent) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 from collections.abc import Callable
@@ -41,36 +40,38 @@ def make_collector(
     return acting.Collector(env, agent.collect_policy, observer)
 
 
-class ExperienceSource(abc.ABC):
-    """Fills a run's buffer, and sets the pace of its training.
+class ExperienceSource:
+    """Sets the pace of a run's training. A subclass also fills the buffer; this one is offline.
 
     Attributes:
         replay: The buffer.
-        env_steps: The actions taken so far.
+        env_steps: The actions taken so far. Offline they pass all the same, and earn updates.
     """
 
-    replay: PrioritizedReplayBuffer
-    env_steps: int
+    def __init__(self, experiment: Experiment, replay: PrioritizedReplayBuffer) -> None:
+        self._experiment = experiment
+        self.replay = replay
+        self.env_steps = 0
 
-    @abc.abstractmethod
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Brings in a round of steps. A source that can stop exactly takes `at_most` that many."""
+        self.env_steps += min(self._experiment.steps_per_round, at_most)
 
     def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
         """Returns a way to advance while `training` runs on another thread, if there is one."""
         return None
 
-    @abc.abstractmethod
     def calls_to_make(self, updates_owed: float) -> int:
         """Returns how many calls of the train step follow this round."""
+        return int(updates_owed // self._experiment.steps_per_call)
 
-    @abc.abstractmethod
     def counters(self) -> Counters:
-        """Returns what a checkpoint must hold for `resume`."""
+        """Returns what a checkpoint must hold for `resume`. An offline run can go on online."""
+        return {"env_steps": self.env_steps, "episodes": 0}
 
-    @abc.abstractmethod
     def resume(self, counters: Counters) -> None:
         """Goes on from a checkpoint's counters."""
+        self.env_steps = counters["env_steps"]
 
     def cancel_waits_when(
         self, requested: Callable[[], bool]
@@ -82,10 +83,10 @@ class ExperienceSource(abc.ABC):
         """Returns the source's own metrics since the last report."""
         return {}
 
-    def end_episodes(self) -> None:  # noqa: B027
+    def end_episodes(self) -> None:
         """Turns the steps that still wait for a window into items, before the last checkpoint."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self) -> None:
         """Does what is due when the run is complete."""
 
 
@@ -93,11 +94,11 @@ class LocalExperience(ExperienceSource):
     """Experience from the run's own environments, in a buffer of its own, which `stack` closes."""
 
     def __init__(self, experiment: Experiment, agent: TFAgent, stack: contextlib.ExitStack) -> None:
-        self._experiment = experiment
         self._policy = agent.collect_policy
         # Workers that were forked after the buffer was made would keep a copy of its memory.
         env = stack.enter_context(building.make_env(experiment))
-        self.replay = stack.enter_context(building.make_replay(experiment, agent, env))
+        replay = stack.enter_context(building.make_replay(experiment, agent, env))
+        super().__init__(experiment, replay)
         statistics, item_format = normalizer.find(agent), self.replay.item_format
         # Only Python can relabel, rate new items, find the axis of frames, and keep items' states.
         needs_python = (
@@ -122,7 +123,6 @@ class LocalExperience(ExperienceSource):
             self.collector.on_observations.append(
                 functools.partial(statistics.update, relabelled=experiment.hindsight is not None)
             )
-        self.env_steps = 0
 
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Collects one round."""
@@ -145,10 +145,6 @@ class LocalExperience(ExperienceSource):
     def end_episodes(self) -> None:
         """Ends each open episode as a time limit would."""
         self.collector.end_episodes()
-
-    def calls_to_make(self, updates_owed: float) -> int:
-        """Returns as many whole calls as are owed."""
-        return int(updates_owed // self._experiment.steps_per_call)
 
     def counters(self) -> Counters:
         """Returns the counts of steps and episodes."""

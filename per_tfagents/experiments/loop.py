@@ -15,7 +15,7 @@ from typing_extensions import Self
 from per_tfagents._util import console, memory
 from per_tfagents.agents import registry
 from per_tfagents.environments import interface
-from per_tfagents.experiments import building, evaluation, folder, warm_start
+from per_tfagents.experiments import building, evaluation, folder
 from per_tfagents.experiments.config import experiment as settings
 from per_tfagents.experiments.config import identity, recipe, resolving
 from per_tfagents.experiments.config.audit import Audit
@@ -106,7 +106,7 @@ class Trainer:
         eval_env = stack.enter_context(building.make_eval_env(experiment))
         self.agent = agent = building.make_agent(experiment, eval_env)
         if experiment.warm_start and not Checkpoints.exist(root):
-            warm_start.load_networks(experiment, agent, eval_env)
+            building.warm_start(experiment, agent, eval_env)
         self._greedy = registry.adapter_for(agent).greedy_policy(agent)
         self._evaluator = evaluation.Evaluator.of(experiment, eval_env, self._greedy)
         if experiment.log_info:  # Some keys appear only when an episode ends.

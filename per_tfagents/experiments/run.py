@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from tf_agents.agents import TFAgent
-from typing_extensions import Self
 
 from per_tfagents._compat import gin_state, graphs
 from per_tfagents._util import checks
@@ -24,7 +23,7 @@ from per_tfagents.experiments.folder.metrics_file import Record
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 
-class Run:
+class Run(contextlib.AbstractContextManager["Run"]):
     """A run's agent, buffer and metrics. Get one from `train` or `load_run`.
 
     Close it, or use it in a `with` block, to end its environments and any Reverb server.
@@ -104,9 +103,6 @@ class Run:
     def close(self) -> None:
         """Closes the environments and the buffer. The agent and the metrics stay usable."""
         self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -7,7 +7,7 @@ configurable. Once a run is built, gin's record of its calls shows both.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import gin
@@ -35,9 +35,9 @@ _SUPPLIED_BY = {
 }
 
 
-def _covers(scope: str, active: str) -> bool:
-    """Returns whether a binding in `scope` applies to a call in the scope `active`."""
-    return not scope or f"{active}/".startswith(f"{scope}/")
+def _applies(key: Key, scope: str, selector: str) -> bool:
+    """Returns whether a binding applies to a call of `selector` in `scope`."""
+    return key.selector == selector and (not key.scope or f"{scope}/".startswith(f"{key.scope}/"))
 
 
 class Audit:
@@ -61,34 +61,22 @@ class Audit:
         }
         self._pending = self._find_pending()
 
-    def _calls_of(self, key: Key) -> Iterator[dict[str, Any]]:
-        for (scope, selector), received in self._calls.items():
-            if selector == key.selector and _covers(key.scope, scope):
-                yield received
-
-    def _was_called(self, key: Key) -> bool:
-        return any(True for _ in self._calls_of(key))
+    def _calls_of(self, key: Key) -> list[dict[str, Any]]:
+        """Returns the arguments of each call that the binding applies to."""
+        return [received for call, received in self._calls.items() if _applies(key, *call)]
 
     def _was_received(self, key: Key) -> bool:
-        value = self._bound[key]
-        return any(
-            key.parameter in received and received[key.parameter] is value
-            for received in self._calls_of(key)
-        )
+        name, value = key.parameter, self._bound[key]
+        return any(name in received and received[name] is value for received in self._calls_of(key))
 
     def _find_pending(self) -> set[Key]:
         """Finds the bindings of what may still be called, such as a loss function."""
-        uncalled = {key for key in self._bound if not self._was_called(key)} - self._elsewhere
+        uncalled = {key for key in self._bound if not self._calls_of(key)} - self._elsewhere
         pending = {key for key in uncalled if not key.is_from_library}  # It may call any time.
         unvisited = [*self._used, *self._elsewhere, *pending]
         while unvisited:
             for reference in gin.config.iterate_references(self._bound[unvisited.pop()]):
-                scope, selector = reference.config_key
-                found = {
-                    key
-                    for key in uncalled - pending
-                    if key.selector == selector and _covers(key.scope, scope)
-                }
+                found = {key for key in uncalled - pending if _applies(key, *reference.config_key)}
                 pending |= found
                 unvisited += found
         return pending
@@ -109,7 +97,7 @@ class Audit:
         """
         refused, unused = [], []
         for binding in self._written(self._bound.keys() - self._used - self._pending):
-            key, was_called = binding.key, self._was_called(binding.key)
+            key, was_called = binding.key, bool(self._calls_of(binding.key))
             if not was_called and (binding.source is Source.PROGRAM or not all_built):
                 continue  # It may be meant for another part of the program.
             if binding.source is Source.PROGRAM or self._is_overruled(binding):
@@ -147,7 +135,7 @@ class Audit:
         later = {b.key for b in after if b[2:] != binding[2:] and b.source is not Source.RUN}
         if any(other.parameter == key.parameter for other in later & self._used):
             return True
-        is_idle = not self._was_called(key) or key.has_default(binding.value)
+        is_idle = not self._calls_of(key) or key.has_default(binding.value)
         return is_idle and (_is_feature_network(key) or any(map(self._config.is_switch, later)))
 
     def _advice(self, key: Key) -> str:

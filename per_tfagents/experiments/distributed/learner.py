@@ -43,9 +43,8 @@ class RemoteExperience(ExperienceSource):
         servers: Sequence[str],
         stack: contextlib.ExitStack,
     ) -> None:
-        self._experiment = experiment
         self._link = link = Link(experiment, agent, servers, stack)
-        self.replay = link.replay
+        super().__init__(experiment, link.replay)
         self._leases = [
             stack.enter_context(contextlib.closing(Lease(address, link.replay.timeout)))
             for address in link.servers_with_lease
@@ -53,7 +52,6 @@ class RemoteExperience(ExperienceSource):
         self._normalizer = normalizer.find(agent)
         if self._normalizer is not None:
             self._uniform_draws = iter(self.replay.as_uniform_dataset(_NORMALIZER_BATCH))
-        self.env_steps = 0
         self._inserts = 0
         self._sent_at = 0.0
         self._waited = 0.0
@@ -97,7 +95,7 @@ class RemoteExperience(ExperienceSource):
         experiment = self._experiment
         if experiment.actor_lead is None:
             return int(self.env_steps >= experiment.initial_steps)
-        return min(int(updates_owed // experiment.steps_per_call), _MOST_CALLS_IN_A_ROUND)
+        return min(super().calls_to_make(updates_owed), _MOST_CALLS_IN_A_ROUND)
 
     def counters(self) -> Counters:
         """Returns the count of steps, and the servers' count of inserts that it includes."""

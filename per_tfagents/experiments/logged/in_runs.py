@@ -15,7 +15,6 @@ from per_tfagents.environments import wrappers
 from per_tfagents.experiments import acting, building, goals
 from per_tfagents.experiments.config.experiment import Experiment, stride
 from per_tfagents.experiments.experience import ExperienceSource
-from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.logged import reading
 from per_tfagents.prioritization.schedules import LinearSchedule, Scheduled
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
@@ -114,22 +113,5 @@ class OfflineExperience(ExperienceSource):
         stack: contextlib.ExitStack,
     ) -> None:
         acting.Actor(agent.collect_policy, env)  # DDPG makes its noise variable when it first acts.
-        self._experiment = experiment
-        self.replay = stack.enter_context(building.make_replay(experiment, agent, env))
-        self.env_steps = 0
-
-    def advance(self, at_most: int, updates_owed: float) -> None:
-        """Lets a round's steps pass."""
-        self.env_steps += min(self._experiment.steps_per_round, at_most)
-
-    def calls_to_make(self, updates_owed: float) -> int:
-        """Returns as many whole calls as are owed."""
-        return int(updates_owed // self._experiment.steps_per_call)
-
-    def counters(self) -> Counters:
-        """Returns the count of steps, in a form from which a run can go on online."""
-        return {"env_steps": self.env_steps, "episodes": 0}
-
-    def resume(self, counters: Counters) -> None:
-        """Goes on from that count."""
-        self.env_steps = counters["env_steps"]
+        replay = stack.enter_context(building.make_replay(experiment, agent, env))
+        super().__init__(experiment, replay)
