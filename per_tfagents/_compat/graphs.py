@@ -98,6 +98,19 @@ def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
     return builder(structure)
 
 
+def _can_run_inline(concrete: Any) -> bool:
+    """Returns false if an inline call would wait for further ones, which can take for ever.
+
+    One level of branches, loops or plain calls is safe. Python and XLA calls are not.
+    """
+    graph = concrete.graph.as_graph_def()
+    inner = [node for function in graph.library.function for node in function.node_def]
+    is_nested = any(x.HasField("func") or x.list.func for n in inner for x in n.attr.values())
+    return not is_nested and not any(
+        "PyFunc" in node.op or "_XlaMustCompile" in node.attr for node in (*graph.node, *inner)
+    )
+
+
 class Direct:
     """Calls a concrete function eagerly, without `tf.function`'s argument binding.
 
@@ -124,7 +137,7 @@ class Direct:
         self._num_outputs = len(concrete.outputs)
         self._pack = packer(concrete.structured_outputs)
         config, executor = context.context().function_call_options.config_proto_serialized, ""
-        if inline and on_one_cpu:
+        if inline and on_one_cpu and _can_run_inline(concrete):
             options = tf.compat.v1.ConfigProto.FromString(config)
             executor = options.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
             config = options.SerializeToString()

@@ -130,6 +130,29 @@ def test_a_signal_saves_a_checkpoint_and_leaves_nothing_behind(
     assert not list(scratch.iterdir())
 
 
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from per_tfagents._compat import graphs
+import tensorflow as tf
+def size(x):
+    return tf.cond(x > 0, lambda: x, lambda: -x)
+for function in (
+    lambda x: tf.cond(x < 0, lambda: tf.map_fn(size, x[None])[0], lambda: x),
+    lambda x: tf.cond(x < 0, lambda: tf.function(size)(x), lambda: x),
+    lambda x: tf.py_function(size, [x], tf.float32),
+    tf.function(size, jit_compile=True),
+):
+    assert graphs.direct(function, tf.TensorSpec([]), inline=True)(tf.constant(-2.0)) == 2
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It sets the process's cores.")
+def test_a_policy_or_an_environment_may_call_other_functions_on_one_core():
+    with Process("-c", ON_ONE_CORE) as python:
+        assert python.wait() == 0, python.output
+
+
 WITHOUT_EXTRAS = """
 import os, sys, threading
 os.environ["TF_USE_LEGACY_KERAS"] = str(sys.version_info >= (3, 12))
