@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -74,11 +75,21 @@ def _prioritized(prefetch: bool) -> tuple[Side, Side]:
     return _loop(agent, observer, learn)
 
 
+def _no_replay() -> Side:
+    """The training alone, which is the limit of a loop with no writes."""
+    agent = CARTPOLE.agent()
+    replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
+    CARTPOLE.fill(replay.observer())
+    experience, info = replay.get_next(CARTPOLE.batch_size, 2)
+    return Side(functools.partial(common.function(agent.train), experience, weights=info.weight))
+
+
 def against_uniform() -> None:
     ours = {"in-graph": _prioritized(False), "in-graph, prefetching": _prioritized(True)}
     loops = {"TFUniformReplayBuffer": _uniform(), **ours}
     for index, kind in enumerate(("hand-written loop", "hand-written loop with no writes")):
-        times = race({name: sides[index] for name, sides in loops.items()})
-        for name in ours:
+        sides = {name: both[index] for name, both in loops.items()}
+        times = race(sides | ({"no replay": _no_replay()} if index else {}))
+        for name in [*times][1:]:
             measure = f"CartPole: {kind} on TensorFlow {tf.__version__}"
             compare(measure, times, "TFUniformReplayBuffer", name)

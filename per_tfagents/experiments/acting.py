@@ -111,9 +111,11 @@ class Collector:
         on_info: Functions that are given the last `info` of each finished episode.
         on_observations: Functions that are given all the observations of a `collect`, stacked.
         is_compiled: Whether it writes from XLA, and so cannot run beside the training.
+        rounds_per_call: How many rounds a `collect` may span. Above 1, it trains between them.
     """
 
     is_compiled = False
+    rounds_per_call = 1
 
     def __init__(self, env: PyEnvironment, policy: TFPolicy, observer: Observer) -> None:
         self.env = env

@@ -1,12 +1,15 @@
-"""Collects from a `TFEnvironment` in one XLA loop, which acts, steps, checks and writes."""
+"""Runs a `TFEnvironment` in one XLA loop, which acts, steps, checks, writes and trains."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
+from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.trajectories import StepType, TimeStep, Trajectory
 from tf_agents.typing import types
@@ -16,9 +19,13 @@ from per_tfagents.agents.factories.normalizer import Normalizer
 from per_tfagents.environments import spaces
 from per_tfagents.environments.batch import Batch
 from per_tfagents.experiments import acting, masks
+from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 _BOUNDARY = {"step_type": StepType.LAST, "next_step_type": StepType.FIRST, "reward": 0.0}
+_BOUNDARY["discount"] = 1.0
+_ROUNDS_PER_CALL = 16
 _MOST_COPIES = 16  # Each is compiled on its own.
 
 
@@ -30,20 +37,43 @@ class _State(NamedTuple):
     returns: tf.Tensor
 
 
-class CompiledCollector(acting.Collector):
-    """A `Collector` that takes a round in one call. If XLA refuses, it goes on as any other does.
+class _Tally(NamedTuple):
+    """What a call has done so far. It counts in float64."""
 
-    The functions in `on_episode` are given the mean return of the round's episodes, once for each.
+    steps: Any
+    episodes: Any
+    total_return: Any
+    updates: Any
+    loss: Any  # Of the last update.
+    is_open: Any  # False once it has ended the episodes.
+
+
+Train = Callable[[tf.Tensor], LossInfo]
+
+
+class CompiledCollector(acting.Collector):
+    """A `Collector` that takes many rounds in one call, each with the gradient steps that it earns.
+
+    If those need Python or XLA refuses them, it only collects. If XLA refuses that too, it goes on
+    as any other collector does. The functions in `on_episode` are given the mean return of a
+    call's episodes, once for each.
 
     Args:
+        experiment: Sets the pace.
         env: A batch of `TFAdapter`s.
         policy: The collect policy.
         replay: An in-graph buffer whose `batch_size` is the environment's.
         statistics: A normalizer that is to see the observations, or None.
+
+    Attributes:
+        updates: The run's gradient steps. It must be set before the first `collect`.
     """
+
+    updates: Updates
 
     def __init__(
         self,
+        experiment: Experiment,
         env: Batch,
         policy: TFPolicy,
         replay: PrioritizedReplayBuffer,
@@ -51,6 +81,7 @@ class CompiledCollector(acting.Collector):
     ) -> None:
         super().__init__(env, policy, replay.observer(env.batch_size))
         self.is_compiled = len(env.envs) <= _MOST_COPIES
+        self._experiment = experiment
         self._policy, self._replay, self._statistics = policy, replay, statistics
         self._steps = [tf.function(each.tf_env.step) for each in env.envs]
         self._call: graphs.Direct | None = None
@@ -78,29 +109,39 @@ class CompiledCollector(acting.Collector):
         return _State(now, self._policy.get_initial_state(size), tf.zeros(size, tf.float64))
 
     def _compile(self) -> None:
-        state = self._reset()
-        try:
-            with random_ops.seeded(graphs.variable(self.env_steps, tf.int64, "first_step")):
-                loop = graphs.traced(self._loop, tf.constant(0), state, jit_compile=True)
-            self._call = graphs.Direct(loop, self._replay.priority_state.batches.device)
-            self._call.flat(tf.constant(0), *tf.nest.flatten(state))
-        except (tf.errors.OpError, TypeError, ValueError) as error:
-            reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
-            logging.warning("The environment is stepped from Python, without XLA: %.300s", reason)
-            self.is_compiled = False
+        state, train = self._reset(), self.updates.train_step.for_another_program()
+        nothing, device = tf.zeros(3, tf.float64), self._replay.priority_state.batches.device
+        for each in dict.fromkeys([train, None]):
+            try:
+                with random_ops.seeded(graphs.variable(self.env_steps, tf.int64, "first_step")):
+                    rounds = functools.partial(self._rounds, each)
+                    loop = graphs.traced(rounds, nothing, state, jit_compile=True)
+                self._call = graphs.Direct(loop, device)
+                self._call.flat(nothing, *tf.nest.flatten(state))
+            except (tf.errors.OpError, TypeError, ValueError) as error:
+                reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
+            else:
+                self.rounds_per_call = _ROUNDS_PER_CALL if each else 1
+                return
+        logging.warning("The environment is stepped from Python, without XLA: %.300s", reason)
+        self.is_compiled = False
 
     def _run(self, steps: int) -> None:
         writer = self._replay.store.graph_writer
         assert self._call is not None and writer is not None
         writer.make_room(2 * (steps + self.env.batch_size))  # Every other step may be a boundary.
-        counts, *state = self._call.flat(graphs.tensor(np.int32(steps)), *self._state)
-        taken, episodes, total, is_open = counts.numpy().tolist()
-        self._state = state if is_open else []
-        self.env_steps += int(taken)
-        self.episodes += int(episodes)
-        for callback in self.on_episode * int(episodes):
-            callback(total / episodes)
-        if taken < steps:  # Python's own checks say what has stopped the loop.
+        warm_up = max(self._experiment.initial_steps - self.env_steps, 0)
+        plan = graphs.tensor(np.array([steps, warm_up, self.updates.owed], np.float64))
+        numbers, *state = self._call.flat(plan, *self._state)
+        tally = _Tally._make(numbers.numpy().tolist())
+        self._state = state if tally.is_open else []
+        self.env_steps += int(tally.steps)
+        self.episodes += int(tally.episodes)
+        for callback in self.on_episode * int(tally.episodes):
+            callback(tally.total_return / tally.episodes)
+        if tally.updates:
+            self.updates.took(int(tally.updates), graphs.tensor(np.float32(tally.loss)))
+        if tally.steps < steps:  # Python's own checks say what has stopped the loop.
             now = tf.nest.pack_sequence_as(self._call.structure[1], state).now
             self.actor(self.env.prototype.checked(now, self.env.batch_size), self.env_steps)
             raise ValueError(acting.NOT_RESET)  # No other cause is left.
@@ -113,38 +154,65 @@ class CompiledCollector(acting.Collector):
         ]
         return tf.nest.map_structure(lambda *leaves: tf.concat(leaves, 0), *steps)
 
-    def _loop(self, steps: tf.Tensor, state: _State) -> tuple[tf.Tensor, _State]:
-        """Takes the steps. If one does not fit, or there are none to take, it ends the episodes.
+    def _rounds(
+        self, train: Train | None, plan: tf.Tensor, state: _State
+    ) -> tuple[tf.Tensor, _State]:
+        """Takes steps, and returns a stacked `_Tally` and the new state.
 
-        Returns:
-            The actions, the finished episodes, their total return and whether any are open; and
-            the new state.
+        If a step does not fit, or there are none to take, it ends the episodes.
+
+        Args:
+            train: Traces that many gradient steps, if this is to take any.
+            plan: The steps to take, how many of those earn no update, and the updates owed.
+            state: Where the last call ended.
         """
-        legality = masks.legality(self._policy) or (lambda _: True)
+        steps, warm_up, owed = tf.unstack(plan)
+        pace, legality = self._experiment, masks.legality(self._policy) or (lambda _: True)
 
-        def goes_on(counts: tf.Tensor, state: _State) -> tf.Tensor:
+        def goes_on(until: tf.Tensor, tally: _Tally, state: _State) -> tf.Tensor:
             can_act = tf.reduce_all(state.now.is_last() | legality(state.now.observation))
-            has_more = can_act & (counts[0] < tf.cast(steps, tf.float64))
-            return (counts[3] > 0) & (has_more | (steps == 0))
+            has_more = can_act & (tally.steps < until) & tf.math.is_finite(tally.loss)
+            return tally.is_open & (has_more | (steps == 0))
 
-        def one_step(counts: tf.Tensor, state: _State) -> tuple[tf.Tensor, _State]:
-            now, (action, memory, info) = state.now, self._policy.action(state.now, state.policy)
-            if self._statistics is not None:
-                self._statistics.add(now.observation)
-            after = self._step(action)
-            is_stuck = tf.reduce_any(now.is_last() & after.is_last())
-            counts_for = _fits(self.env.time_step_spec(), after) & ~is_stuck & (steps > 0)
-            step = Trajectory(now.step_type, now.observation, action, info, *after[:3])
-            ending = {k: tf.where(counts_for, getattr(step, k), x) for k, x in _BOUNDARY.items()}
-            discount = tf.where(counts_for, step.discount, 1.0)
-            self._replay.add_batch(step._replace(**ending, discount=discount))
-            returns = state.returns + tf.cast(after.reward, tf.float64)
-            acted, ended = (tf.cast(x, tf.float64) for x in (~now.is_last(), after.is_last()))
-            gains = tf.concat([tf.reduce_sum([acted, ended, ended * returns], 1), [0]], 0)
-            counts = tf.where(counts_for, counts + gains, counts * [1, 1, 1, 0])
-            return counts, _State(after, memory, returns * (1 - ended))
+        def one_round(tally: _Tally, state: _State) -> tuple[_Tally, _State]:
+            until = tf.minimum(tally.steps + pace.steps_per_round, steps)
+            one_step = functools.partial(self._one_step, steps > 0)
+            tally, state = tf.while_loop(
+                functools.partial(goes_on, until), one_step, (tally, state)
+            )
+            if train is None:
+                return tally, state
+            earned = owed + tf.maximum(tally.steps - warm_up, 0) * float(pace.updates_per_step)
+            due = earned // pace.steps_per_call * pace.steps_per_call - tally.updates
+            due = tf.maximum(due, 0) * tf.cast(tally.is_open, tf.float64)
+            loss = tf.cast(tf.reduce_mean(train(tf.cast(due, tf.int32)).loss), tf.float64)
+            loss = tf.where(due > 0, loss, tally.loss)
+            return tally._replace(updates=tally.updates + due, loss=loss), state
 
-        return tuple(tf.while_loop(goes_on, one_step, (np.array([0.0, 0, 0, 1]), state)))
+        first = _Tally._make([*tf.unstack(tf.zeros(5, tf.float64)), True]), state
+        tally, state = tf.while_loop(functools.partial(goes_on, steps), one_round, first)
+        return tf.stack([tf.cast(each, tf.float64) for each in tally]), state
+
+    def _one_step(
+        self, is_wanted: tf.Tensor, tally: _Tally, state: _State
+    ) -> tuple[_Tally, _State]:
+        """Acts and writes. A step that is not wanted or does not fit is written as a boundary."""
+        now, (action, memory, info) = state.now, self._policy.action(state.now, state.policy)
+        if self._statistics is not None:
+            self._statistics.add(now.observation)
+        after = self._step(action)
+        is_stuck = tf.reduce_any(now.is_last() & after.is_last())
+        counts = _fits(self.env.time_step_spec(), after) & ~is_stuck & is_wanted
+        step = Trajectory(now.step_type, now.observation, action, info, *after[:3])
+        fields = {k: tf.where(counts, getattr(step, k), x) for k, x in _BOUNDARY.items()}
+        self._replay.add_batch(step._replace(**fields))
+        returns = state.returns + tf.cast(after.reward, tf.float64)
+        acted, ended = (tf.cast(x, tf.float64) for x in (~now.is_last(), after.is_last()))
+        gains = tf.where(counts, tf.reduce_sum([acted, ended, ended * returns], 1), 0)
+        sums = tf.unstack(tf.stack(tally[:3]) + gains)
+        return _Tally._make([*sums, *tally[3:5], counts]), _State(
+            after, memory, returns * (1 - ended)
+        )
 
 
 def _fits(specs: TimeStep, step: TimeStep) -> tf.Tensor:

@@ -19,6 +19,7 @@ from per_tfagents.experiments.compiled_acting import CompiledCollector
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.folder.metrics_file import Record
+from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 # Brings in a round of at most this many steps, inside the block.
@@ -56,6 +57,9 @@ class ExperienceSource:
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Brings in a round of steps. A source that can stop exactly takes `at_most` that many."""
         self.env_steps += min(self._experiment.steps_per_round, at_most)
+
+    def offer(self, updates: Updates) -> None:
+        """Lets the source take the gradient steps itself, if it can compile them with its own."""
 
     def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
         """Returns a way to advance while `training` runs on another thread, if there is one."""
@@ -108,7 +112,7 @@ class LocalExperience(ExperienceSource):
         )
         is_graph = isinstance(env.prototype, TFAdapter) and experiment.buffer == "in_graph"
         self.collector = (
-            CompiledCollector(env, self._policy, self.replay, statistics)
+            CompiledCollector(experiment, env, self._policy, self.replay, statistics)
             if is_graph and not needs_python
             else make_collector(experiment, agent, self.replay, env)
         )
@@ -129,6 +133,11 @@ class LocalExperience(ExperienceSource):
         self._collect(at_most)
         self.replay.store.flush(wait=False)  # The writes then have one size, and compile once.
 
+    def offer(self, updates: Updates) -> None:
+        """Hands them to a compiled collector."""
+        if isinstance(self.collector, CompiledCollector):
+            self.collector.updates = updates
+
     def overlap_with(self, training: graphs.Direct) -> AdvanceBeside | None:
         """Gives the collector its own copy of the weights, unless its policy writes to them."""
         may_overlap = self._experiment.overlap and not self.collector.is_compiled
@@ -137,8 +146,9 @@ class LocalExperience(ExperienceSource):
         return None
 
     def _collect(self, at_most: int, meanwhile: acting.Meanwhile | None = None) -> None:
+        steps = self._experiment.steps_per_round * self.collector.rounds_per_call
         try:
-            self.collector.collect(min(self._experiment.steps_per_round, at_most), meanwhile)
+            self.collector.collect(min(steps, at_most), meanwhile)
         finally:
             self.env_steps = self.collector.env_steps
 

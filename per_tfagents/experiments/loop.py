@@ -134,6 +134,7 @@ class Trainer:
         trained_on = dataset.mixed_with(self.replay) if dataset else self.replay
         self._updates = Updates(experiment, agent, trained_on, self.stop, self._tensorboard)
         self._folder_resources.callback(self._updates.close)
+        self.source.offer(self._updates)
 
     def _resume(self) -> Best | None:
         identity.require_same_run(self.folder.root, self.folder.stamp, self.experiment)

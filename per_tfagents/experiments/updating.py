@@ -56,7 +56,7 @@ class Updates:
 
     def take(self, calls: int) -> None:
         """Makes the calls now, or as many as come before a signal."""
-        if not calls:
+        if calls <= 0:
             return
         with self._tensorboard.recording():
             if self.loss is None:
@@ -65,6 +65,11 @@ class Updates:
                     self.train_step.prepare()
             self._calls_left, self.had_other_work = calls, False
             self._finish()
+
+    def took(self, steps: int, loss: tf.Tensor) -> None:
+        """Counts a compiled collector's gradient steps, before what earned them is added."""
+        self.owed, self.loss = self.owed - steps, loss
+        self.train_step.after_another_program(loss)
 
     @contextlib.contextmanager
     def beside(self, calls: int) -> Iterator[None]:

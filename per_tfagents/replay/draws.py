@@ -120,17 +120,22 @@ class Draws(abc.ABC):
         for counter in self.counters:
             counter.assign_add(1)
 
-    def loop(self, step: GradientStep, steps: int) -> Callable[[], LossInfo]:
-        """Returns a function that runs `steps` rounds, or fewer if a loss is not finite."""
-        whole = step.compiled and step.devices <= {self.device} and self.device is not None
+    def compiles(self, step: GradientStep) -> bool:
+        """Returns whether a whole round is one XLA program."""
+        return step.compiled and step.devices <= {self.device} and self.device is not None
+
+    def rounds(self, step: GradientStep, steps: int | tf.Tensor) -> LossInfo:
+        """Traces `steps` rounds, or fewer if a loss is not finite."""
         one_round = tf.function(
-            lambda: self.round(step.learn), jit_compile=whole or None, autograph=False
+            lambda: self.round(step.learn), jit_compile=self.compiles(step) or None, autograph=False
         )
+        structure = step.learn.structured_outputs[0]
+        return repeat(steps, lambda *_: (one_round(), []), structure, [])[0]
 
-        def rounds() -> LossInfo:
-            structure = step.learn.structured_outputs[0]
-            return repeat(steps, lambda *_: (one_round(), []), structure, [])[0]
-
+    def loop(self, step: GradientStep, steps: int) -> Callable[[], LossInfo]:
+        """Returns a function that runs those."""
+        whole = self.compiles(step)
+        rounds = functools.partial(self.rounds, step, steps)
         traced = graphs.traced(rounds, jit_compile=whole and step.compiles_in_loops)
         return functools.partial(self.run, graphs.Direct(traced, self.device if whole else None))
 

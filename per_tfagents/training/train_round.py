@@ -13,6 +13,7 @@ from tf_agents.trajectories import Trajectory
 from per_tfagents._compat import graphs
 from per_tfagents._util import checks, limits
 from per_tfagents.agents import registry
+from per_tfagents.agents.adapter import AgentAdapter
 from per_tfagents.replay import updates
 from per_tfagents.replay.draws import Learned
 from per_tfagents.replay.mixture.mixture import Replay
@@ -72,6 +73,10 @@ class TrainRound:
     def check_health(self) -> None:
         """Lets the buffer count a call, and now and then warn of skewed draws."""
         self._replay.check_health()
+
+    def may_have_work_between_steps(self) -> bool:
+        """Returns whether the agent ever has eager work to do."""
+        return AgentAdapter.has_work_between_steps(self._adapter, self._agent, 0)
 
     def has_work_between_steps(self, steps: int) -> bool:
         """Returns whether the agent has eager work to do after a call of `steps` steps."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import gin
@@ -101,13 +102,29 @@ class TrainStep:
         """Does a call up to the agent's work between steps. After the first, any thread may."""
         loop = self._prepared_loop()
         loss_info = self._run_or_fall_back(loop) if self._may_fall_back else loop()
-        if not graphs.is_finite(loss_info.loss):
+        self._check(loss_info.loss)
+        return loss_info
+
+    def _check(self, loss: tf.Tensor) -> None:
+        if not graphs.is_finite(loss):
             raise FloatingPointError(
                 f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
                 "model has diverged, or a reward or an observation is not finite."
             )
         self._round.check_health()
-        return loss_info
+
+    def for_another_program(self) -> Callable[[tf.Tensor], LossInfo] | None:
+        """Returns what traces that many steps into an XLA loop, if they can do without Python."""
+        if self._round.may_have_work_between_steps():
+            return None
+        self._step = step = self._step or self._trace()
+        is_whole = step.compiles_in_loops and self._round.draws.compiles(step)
+        return functools.partial(self._round.draws.rounds, step) if is_whole else None
+
+    def after_another_program(self, loss: tf.Tensor) -> None:
+        """Ends a call of such a program as one of our own would end."""
+        self._round.draws.run(bool)  # A sort may be due.
+        self._check(loss)
 
     def has_work_between_steps(self) -> bool:
         """Returns whether the last gradient steps have made such work due."""
@@ -138,7 +155,7 @@ class TrainStep:
                 raise
             reason = error.message.strip().partition("\n")[0]
             logging.warning("Training without XLA, which cannot compile this agent: %.300s", reason)
-            self._may_fall_back, self._jit, self._loop = False, False, None
+            self._may_fall_back, self._jit, self._loop, self._step = False, False, None, None
             return self._prepared_loop()()
         self._may_fall_back = False
         return loss_info
@@ -146,7 +163,7 @@ class TrainStep:
     def _prepared_loop(self) -> Callable[[], LossInfo]:
         if self._loop is None:
             self._round.draws.run(bool)  # An empty buffer is reported before the slow tracing.
-            self._step = self._trace()
+            self._step = self._step or self._trace()
             self._loop = self._round.draws.loop(self._step, self._steps)
         return self._loop
 

@@ -83,7 +83,7 @@ def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_p
     experiment = functools.partial(per.Experiment, Counter, num_envs=3, **SHORT)
     with Trainer(experiment(steps=200), tmp_path) as trainer:
         trainer.train()
-        assert trainer.source.collector.is_compiled
+        assert trainer.source.collector.rounds_per_call > 1
         last = trainer.metrics[-1]
         assert (last["env_steps"], last["episodes"], last["train_return"]) == (200, 64, 6)
         first = assert_holds_each_action(trainer.run, 200)[:40]
@@ -92,6 +92,15 @@ def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_p
         assert run.train_steps == 24
     with per.load_run(tmp_path, experiment(steps=400)) as run:
         assert (assert_holds_each_action(run, 400)[200:240] != first).any()
+
+
+def test_an_agent_with_work_between_steps_gets_it_after_each_round(tmp_path):
+    settings = SHORT | {"env": Counter, "steps": 200, "num_envs": 2}
+    with Trainer(per.load_config("cartpole_bdqn_ts", **settings), tmp_path) as trainer:
+        trainer.train()
+        collector = trainer.source.collector
+        assert (collector.is_compiled, collector.rounds_per_call, trainer.train_steps) == (1, 1, 8)
+        assert_holds_each_action(trainer.run, 200)
 
 
 def test_a_reward_that_is_not_finite_is_named_and_nothing_of_its_step_is_stored(tmp_path):
