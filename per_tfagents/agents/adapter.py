@@ -171,7 +171,7 @@ class AgentAdapter:
             agent: The agent that has just trained.
             steps_taken: The number of gradient steps in that call.
         """
-        return type(self).between_steps is not AgentAdapter.between_steps
+        return getattr(self.between_steps, "__func__", None) is not AgentAdapter.between_steps
 
     def check(self, agent: TFAgent, replay: Replay) -> None:
         """Refuses an agent and a buffer that do not fit together, before any training.

@@ -21,11 +21,13 @@ from per_tfagents.environments.batch import Batch
 from per_tfagents.experiments import acting, masks
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.updating import Updates
+from per_tfagents.prioritization.schemes import RankBased
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 _BOUNDARY = {"step_type": StepType.LAST, "next_step_type": StepType.FIRST, "reward": 0.0}
 _BOUNDARY["discount"] = 1.0
 _ROUNDS_PER_CALL = 16
+_UPDATES_PER_CALL = 256  # A signal waits for the end of a call.
 _MOST_COPIES = 16  # Each is compiled on its own.
 
 
@@ -54,9 +56,9 @@ Train = Callable[[tf.Tensor], LossInfo]
 class CompiledCollector(acting.Collector):
     """A `Collector` that takes many rounds in one call, each with the gradient steps that it earns.
 
-    If those need Python or XLA refuses them, it only collects. If XLA refuses that too, it goes on
-    as any other collector does. The functions in `on_episode` are given the mean return of a
-    call's episodes, once for each.
+    If those are very many, if they need Python, as a refit or a sort does, or if XLA refuses them,
+    it only collects. If XLA refuses that too, it goes on as any other collector does. The functions
+    in `on_episode` are given the mean return of a call's episodes, once for each.
 
     Args:
         experiment: Sets the pace.
@@ -83,7 +85,7 @@ class CompiledCollector(acting.Collector):
         self.is_compiled = len(env.envs) <= _MOST_COPIES
         self._experiment = experiment
         self._policy, self._replay, self._statistics = policy, replay, statistics
-        self._steps = [tf.function(each.tf_env.step) for each in env.envs]
+        self._steps: list[Callable[[types.NestedTensor], TimeStep]] = []
         self._call: graphs.Direct | None = None
         self._state: list[tf.Tensor] = []  # A flat `_State`, while episodes are open.
 
@@ -109,9 +111,14 @@ class CompiledCollector(acting.Collector):
         return _State(now, self._policy.get_initial_state(size), tf.zeros(size, tf.float64))
 
     def _compile(self) -> None:
-        state, train = self._reset(), self.updates.train_step.for_another_program()
+        state, pace = self._reset(), self._experiment
+        updates = max(pace.steps_per_round * pace.updates_per_step, 1)
+        count = min(_ROUNDS_PER_CALL, int(_UPDATES_PER_CALL // updates))
+        is_sorted = isinstance(self._replay.prioritization, RankBased)
+        train = self.updates.for_another_program() if count and not is_sorted else None
         nothing, device = tf.zeros(3, tf.float64), self._replay.priority_state.batches.device
         for each in dict.fromkeys([train, None]):
+            self._steps = [tf.function(env.tf_env.step) for env in self.env.envs]
             try:
                 with random_ops.seeded(graphs.variable(self.env_steps, tf.int64, "first_step")):
                     rounds = functools.partial(self._rounds, each)
@@ -121,7 +128,7 @@ class CompiledCollector(acting.Collector):
             except (tf.errors.OpError, TypeError, ValueError) as error:
                 reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
             else:
-                self.rounds_per_call = _ROUNDS_PER_CALL if each else 1
+                self.rounds_per_call = count if each else 1
                 return
         logging.warning("The environment is stepped from Python, without XLA: %.300s", reason)
         self.is_compiled = False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from tf_agents.agents import TFAgent
+from tf_agents.agents.tf_agent import LossInfo
 
 from per_tfagents._compat import graphs
 from per_tfagents.agents.gauges import Gauges
@@ -65,6 +66,11 @@ class Updates:
                     self.train_step.prepare()
             self._calls_left, self.had_other_work = calls, False
             self._finish()
+
+    def for_another_program(self) -> Callable[[tf.Tensor], LossInfo] | None:
+        """Returns what `TrainStep.for_another_program` does. Its trace keeps the run's writer."""
+        with self._tensorboard.recording():
+            return self.train_step.for_another_program()
 
     def took(self, steps: int, loss: tf.Tensor) -> None:
         """Counts a compiled collector's gradient steps, before what earned them is added."""

@@ -2,6 +2,7 @@
 
 import functools
 
+import gin
 import gymnasium
 import numpy as np
 import pytest
@@ -94,13 +95,28 @@ def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_p
         assert (assert_holds_each_action(run, 400)[200:240] != first).any()
 
 
-def test_an_agent_with_work_between_steps_gets_it_after_each_round(tmp_path):
+@pytest.mark.parametrize("config", ["cartpole_bdqn_ts", "cartpole_rank"])
+def test_work_between_steps_is_done_after_each_round(tmp_path, config):
     settings = SHORT | {"env": Counter, "steps": 200, "num_envs": 2}
-    with Trainer(per.load_config("cartpole_bdqn_ts", **settings), tmp_path) as trainer:
+    with Trainer(per.load_config(config, **settings), tmp_path) as trainer:
         trainer.train()
         collector = trainer.source.collector
         assert (collector.is_compiled, collector.rounds_per_call, trainer.train_steps) == (1, 1, 8)
         assert_holds_each_action(trainer.run, 200)
+
+
+def test_a_loss_that_xla_refuses_leaves_a_random_environment_compiled(tmp_path):
+    def loss(targets, values):
+        one = tf.numpy_function(np.ones_like, [tf.stop_gradient(targets)], tf.float32)
+        return tf.reshape(one, tf.shape(targets)) * (targets - values) ** 2
+
+    gin.register("numpy_loss")(loss)
+    bindings = ["DdqnAgent.td_errors_loss_fn = @numpy_loss"]
+    experiment = per.load_config("ddqn", bindings, env=CartPole, steps=200, **SHORT)
+    with Trainer(experiment, tmp_path) as trainer:
+        trainer.train()
+        collector = trainer.source.collector
+        assert (collector.is_compiled, collector.rounds_per_call, trainer.train_steps) == (1, 1, 8)
 
 
 def test_a_reward_that_is_not_finite_is_named_and_nothing_of_its_step_is_stored(tmp_path):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -185,6 +186,17 @@ def test_prepare_trains_nothing_and_work_between_steps_runs_in_its_context(in_gr
     assert agent.train_step_counter == 0
     train_step()
     assert agent.between == ["enter", 3, "exit"]
+
+
+def test_a_subclass_with_a_train_function_keeps_its_parents_work_between_steps(in_graph_buffer):
+    class Child(Tally):
+        pass
+
+    per.register_agent(Child, functools.partial(TallyAdapter.train, None))
+    train_step = per.make_train_step(agent := Child(), filled(in_graph_buffer()), 4, 3)
+    train_step()
+    assert agent.between == [3]
+    assert train_step.for_another_program() is None
 
 
 def test_each_call_lets_the_buffer_check_its_health(in_graph_buffer, trainer, monkeypatch):
