@@ -108,8 +108,8 @@ def _sizes(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
 def _is_motion(observation: types.NestedTensorSpec) -> bool:
     """Real numbers describe a motion, which one action hardly changes, unlike a grid's state.
 
-    So there random actions are held, which finds more and need not go on for as long. And a dueling
-    head learns the small differences between actions apart from the large ones between states.
+    So there random actions find little, and end sooner. And a dueling head learns the small
+    differences between actions apart from the large ones between states.
     """
     leaves = tf.nest.flatten(observation)
     return any(x.dtype.is_floating and not observations.image_shape(x) for x in leaves)
@@ -124,11 +124,10 @@ def _pace(updates: int, given: Experiment, least: float, most: float) -> float:
 
 
 def _value_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
-    for_motion = {"ValueAgent.longest_repeat": 16, "value_agent.dueling": True}
     return {
         "Experiment.n_step": 3,
         "Experiment.updates_per_step": _pace(62_500, given, 1 / 16, 1 / 2),
-        **(for_motion if _is_motion(observation) else {}),
+        **({"value_agent.dueling": True} if _is_motion(observation) else {}),
     }
 
 
