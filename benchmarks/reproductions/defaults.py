@@ -44,13 +44,13 @@ VARIANTS: dict[str, list[str]] = {
     "units x0.001": [],
     "one step": ["Experiment.n_step = 1"],
     "uniform replay": ["Experiment.prioritization = @Uniform()"],
-    "proportional replay": ["Experiment.prioritization = @Proportional()"],
     "no Munchausen": ["value_agent.munchausen = False"],
     "no layer norm": ["value_agent.layer_norm = False"],
     "no dueling": ["value_agent.dueling = False"],
     "held actions": ["ValueAgent.longest_repeat = 16"],
     "constant rate": ["value_agent.learning_rate = 0.001"],
     "an update in 8 steps": ["Experiment.updates_per_step = 0.125"],
+    "gamma 0.98": ["Experiment.gamma = 0.98"],
     "no table": ["MlpFeatures.fc_layer_params = (128, 128)"],
 }
 PEER = "Stable-Baselines3"

@@ -25,9 +25,6 @@ def test_the_choice_follows_the_spaces_and_the_steps_and_whatever_the_user_sets_
     assert (short.agent.__name__, short.n_step) == ("value_agent", 3)
     assert short.updates_per_step > long.updates_per_step
     assert resolved(per.Experiment(env="Pendulum-v1")).agent.__name__ == "sac_agent"
-    for bindings in ([], ["Proportional.alpha = 0.5"], ["Experiment.beta = 1"]):
-        scheme = resolved(per.Experiment(env="Pendulum-v1", bindings=bindings)).prioritization
-        assert isinstance(scheme, per.Uniform) == (not bindings)
     quantile = functools.partial(per.value_agent, head="quantile")
     assert resolved(per.Experiment(agent=quantile)).n_step == 3
 

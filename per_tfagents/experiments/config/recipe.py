@@ -30,7 +30,6 @@ from per_tfagents.experiments.config.experiment import (
 Settings = dict[str, Any]
 
 _OF_DQN = ("dqn_agent.", "DdqnAgent.", "DqnAgent.")
-_OF_PRIORITIES = ("Proportional.", "Experiment.beta", "Experiment.actor_priorities")
 _TABLE = {"Experiment.n_step": 1, "MlpFeatures.fc_layer_params": (), "ValueAgent.use_bias": False}
 _EVALUATIONS = 20
 _MOST_BYTES = 4 << 30  # Of the observations in a buffer.
@@ -65,8 +64,6 @@ def completed(config: Config) -> tuple[Config, list[str]]:
         name, pace, rates = "bdqn_agent", _bdqn_pace(given, observation), _bdqn_rates
     elif factory is None and not joint_actions.are_discrete(action):
         name, pace, rates = "sac_agent", _sac_pace(given, observation, action), _sac_rates
-        if not any(setting.startswith(_OF_PRIORITIES) for setting in config.chosen()):
-            pace["Experiment.prioritization"] = "@Uniform()"  # Priorities slow it on locomotion.
     else:
         is_table = _suits_a_table(given, observation, action) and not _shapes_network(config, given)
         name, pace = "value_agent", _value_pace(given, observation) | (_TABLE if is_table else {})
