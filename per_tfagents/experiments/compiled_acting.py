@@ -21,7 +21,6 @@ from per_tfagents.environments.batch import Batch
 from per_tfagents.experiments import acting, masks
 from per_tfagents.experiments.config.experiment import Experiment
 from per_tfagents.experiments.updating import Updates
-from per_tfagents.prioritization.schemes import RankBased
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
 _BOUNDARY = {"step_type": StepType.LAST, "next_step_type": StepType.FIRST, "reward": 0.0}
@@ -114,7 +113,7 @@ class CompiledCollector(acting.Collector):
         state, pace = self._reset(), self._experiment
         updates = max(pace.steps_per_round * pace.updates_per_step, 1)
         count = min(_ROUNDS_PER_CALL, int(_UPDATES_PER_CALL // updates))
-        is_sorted = isinstance(self._replay.prioritization, RankBased)
+        is_sorted = self._replay.prioritization.rerank_period is not None
         train = self.updates.for_another_program() if count and not is_sorted else None
         nothing, device = tf.zeros(3, tf.float64), self._replay.priority_state.batches.device
         for each in dict.fromkeys([train, None]):
@@ -134,9 +133,7 @@ class CompiledCollector(acting.Collector):
         self.is_compiled = False
 
     def _run(self, steps: int) -> None:
-        writer = self._replay.store.graph_writer
-        assert self._call is not None and writer is not None
-        writer.make_room(2 * (steps + self.env.batch_size))  # Every other step may be a boundary.
+        assert self._call is not None
         warm_up = max(self._experiment.initial_steps - self.env_steps, 0)
         plan = graphs.tensor(np.array([steps, warm_up, self.updates.owed], np.float64))
         numbers, *state = self._call.flat(plan, *self._state)

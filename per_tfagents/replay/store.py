@@ -74,9 +74,6 @@ class GraphWriter(Protocol):
     def add_steps(self, leaves: list[tf.Tensor]) -> None:
         """Takes one step of each environment, and stores the windows that they finish."""
 
-    def make_room(self, steps: int) -> None:
-        """Prepares for this many steps from an XLA program, which cannot make room by itself."""
-
     def add_stream(self, blocks: Iterable[Block]) -> None:
         """Eagerly stores the consecutive blocks of one stream."""
 

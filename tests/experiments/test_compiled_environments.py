@@ -105,6 +105,22 @@ def test_work_between_steps_is_done_after_each_round(tmp_path, config):
         assert_holds_each_action(trainer.run, 200)
 
 
+def test_a_long_round_is_trained_in_calls_between_which_a_signal_is_heard(tmp_path):
+    settings = SHORT | {"steps": 102, "num_envs": 2, "updates_per_step": 16}
+    with Trainer(per.load_config("ddqn", env=Counter, **settings), tmp_path) as trainer:
+        trainer.train()
+        collector = trainer.source.collector
+        assert (collector.is_compiled, collector.rounds_per_call, trainer.train_steps) == (1, 1, 32)
+
+
+def test_an_agent_outside_xla_writes_its_summaries_beside_a_compiled_environment(tmp_path):
+    bindings = ["make_train_step.jit_compile = False"]
+    per.train(per.load_config("ddqn", bindings, env=Counter, steps=200, **SHORT), tmp_path).close()
+    files = (tmp_path / "tensorboard").iterdir()
+    events = [event for file in files for event in tf.compat.v1.train.summary_iterator(str(file))]
+    assert any("td_loss" in value.tag for event in events for value in event.summary.value)
+
+
 def test_a_loss_that_xla_refuses_leaves_a_random_environment_compiled(tmp_path):
     def loss(targets, values):
         one = tf.numpy_function(np.ones_like, [tf.stop_gradient(targets)], tf.float32)

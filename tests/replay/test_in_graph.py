@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import per_tfagents as per
+from per_tfagents._util import memory
 from tests.episodes import (
     ITEM_SPEC,
     SPEC,
@@ -131,7 +132,9 @@ def short_episodes(firsts):
     return [step._replace(observation=np.repeat(step.observation, 2000)) for step in steps]
 
 
-@pytest.mark.parametrize("way", ["observer", "add_batch", "traced", "add_items", "traced items"])
+@pytest.mark.parametrize(
+    "way", ["observer", "add_batch", "traced", "compiled", "add_items", "traced items"]
+)
 def test_short_episodes_of_large_steps_fill_the_capacity(in_graph_buffer, tmp_path, way):
     replay = in_graph_buffer(LARGE)
     draw_in_a_graph = tf.function(lambda: replay.get_next(4)[0].observation)
@@ -142,6 +145,7 @@ def test_short_episodes_of_large_steps_fill_the_capacity(in_graph_buffer, tmp_pa
     else:
         observer = replay.observer(1)
         write = {"observer": observer, "traced": tf.function(replay.add_batch)}
+        write["compiled"] = tf.function(replay.add_batch, jit_compile=True)
         for index, step in enumerate(steps):
             write.get(way, replay.add_batch)(stack([step]))
             if index == 1:
@@ -156,6 +160,15 @@ def test_short_episodes_of_large_steps_fill_the_capacity(in_graph_buffer, tmp_pa
             restored.restore(tmp_path, resize=True)
             restored.add_episode(stack(short_episodes([300])))
             assert ids_of(restored.gather_all()).tolist() == [*range(302 - 2 * capacity, 302, 2)]
+
+
+def test_a_compiled_write_is_refused_without_memory_for_short_episodes(
+    in_graph_buffer, monkeypatch
+):
+    replay = in_graph_buffer(LARGE)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 1000)
+    with pytest.raises(ValueError, match="set its step_capacity"):
+        tf.function(replay.add_batch, jit_compile=True)(stack(short_episodes([0])[:1]))
 
 
 def test_close_ends_the_episodes_of_add_batch(in_graph_buffer):

@@ -80,7 +80,7 @@ class Room:
             oldest = min(oldest, int(self._run(Programs.oldest_row, staying)))
         needed = min(end - oldest, self._worst_case)
         if needed > (1 - _SPARE_SHARE) * ring:
-            ring = self.reserve(int(_GROWTH * max(needed, ring)) + 1)
+            ring = self._reserve(int(_GROWTH * max(needed, ring)) + 1)
         self._set_safe_head(max(oldest + ring, end + int(_SPARE_SHARE * ring)))
         if needed > ring and not self._has_warned:
             self._has_warned = True
@@ -92,7 +92,15 @@ class Room:
                 stacklevel=2,
             )
 
-    def reserve(self, rows: int) -> int:
+    def require(self, rows: int) -> None:
+        """Makes the ring this long for a graph that cannot ask later, unless its length is set."""
+        if self._reserve(rows) < rows and self._may_grow:
+            raise ValueError(
+                f"The buffer cannot grow inside this function, and has no memory for the {rows:,} "
+                "steps that its items may need. Lower its capacity, or set its step_capacity."
+            )
+
+    def _reserve(self, rows: int) -> int:
         """Makes the ring this long, if it may grow and the memory allows it. Returns its length."""
         programs = self._programs
         is_wanted = self._may_grow and int(programs.storage.ring) < rows < 2**31

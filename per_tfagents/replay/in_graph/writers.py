@@ -40,8 +40,7 @@ class InGraphWriter:
         self._run = run
         self._gate = gate
         item_format, storage = programs.item_format, programs.storage
-        worst_case = storage.capacity * (item_format.stride + item_format.history + 1)
-        self._may_lack_room = storage.first_ring < worst_case
+        self._worst_case = storage.capacity * (item_format.stride + item_format.history + 1)
 
     def write(self, windows: Sequence[Window], priorities: np.ndarray | None) -> None:
         """Stores windows, with those of their rows that are not stored yet."""
@@ -124,12 +123,12 @@ class InGraphWriter:
             with tf.control_dependencies(checks):
                 self._run(Programs.add_steps, *leaves)
 
-        self.make_room(self._windower.num_envs)
+        self._make_room(self._windower.num_envs)
         self._gate.run(add)
 
-    def make_room(self, steps: int) -> None:
+    def _make_room(self, steps: int) -> None:
         """Makes room now, or has a graph ask Python for it when it is due, which XLA cannot."""
-        if not self._may_lack_room:
+        if self._storage.first_ring >= self._worst_case:
             return
         rows = steps * (self._format.history + 1)
 
@@ -138,12 +137,18 @@ class InGraphWriter:
 
         if tf.executing_eagerly():
             make()
-        elif not graphs.in_xla():
+        elif graphs.in_xla():
+            self._reserve(self._worst_case)
+        else:
             tf.cond(
                 self._storage.row_head + rows > self._gate.room.safe_head,
                 lambda: self._call_python(make, []),
                 lambda: None,
             )
+
+    def _reserve(self, rows: int) -> None:
+        with tf.init_scope():
+            self._gate.run(lambda: self._gate.room.require(rows))
 
     def end_episodes(self) -> None:
         """Ends the episodes that `add_steps` has open, and writes their waiting windows."""
@@ -152,9 +157,7 @@ class InGraphWriter:
 
     def add_rows(self, rows: tf.Tensor, priorities: tf.Tensor | None) -> None:
         """Traces a write of independent items. They get all the room that they can need, now."""
-        with tf.init_scope():
-            most = self._storage.capacity * self._format.rows
-            self._gate.run(lambda: self._gate.room.reserve(most))
+        self._reserve(self._storage.capacity * self._format.rows)
         count = tf.shape(rows, tf.int64)[0]
         if priorities is None:
             priorities = tf.fill([count], tf.constant(np.nan, tf.float64))
