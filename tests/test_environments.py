@@ -182,6 +182,7 @@ GOOD = EVERY_SPACE.sample()
         (EVERY_SPACE, GOOD | {"several": [0, 1]}, r"observation/several is \[0 1\], outside"),
         (EVERY_SPACE, GOOD | {"pair": (2, [0] * 4)}, "observation/pair/0 is 2, outside -1 to 1"),
         (spaces.Discrete(4), 7, "observation is 7, outside 0 to 3"),
+        (spaces.MultiBinary(2), [0, 2], r"observation is \[0 2\], outside 0 to 1"),
         (spaces.Discrete(4), 1.5, "observation has 1.5, which int64 cannot hold"),
         (BYTES, np.float32([1, 0.5]), "observation has 0.5, which uint8 cannot hold"),
         (BYTES, [1, 300], "observation has 300, which uint8 cannot hold"),

@@ -78,7 +78,7 @@ def is_categorical(spec: types.Spec) -> bool:
     return np.shape(spec.maximum) == tuple(spec.shape) and bool(classes <= _MOST_CLASSES)
 
 
-def checker(spec: ArraySpec, name: str, start: Any = 0) -> Callable[..., np.ndarray]:
+def checker(spec: ArraySpec, name: str, space: Any = None) -> Callable[..., np.ndarray]:
     """Returns `check(value, outer=())`, which gives a new array of the spec's dtype.
 
     It raises a `ValueError` for a shape other than `outer + spec.shape`, a number that is not
@@ -88,10 +88,11 @@ def checker(spec: ArraySpec, name: str, start: Any = 0) -> Callable[..., np.ndar
     Args:
         spec: The spec of one array.
         name: What the errors call it.
-        start: What a category's value is above the spec's.
+        space: The Gymnasium space that the spec describes, whose values may not start at 0.
     """
-    dtype, shape, is_shifted = spec.dtype, spec.shape, bool(np.any(start))
-    is_float, is_whole, has_classes = dtype.kind == "f", dtype.kind in "iub", is_categorical(spec)
+    dtype, shape, start = spec.dtype, spec.shape, np.int64(getattr(space, "start", 0))
+    is_float, is_whole, is_shifted = dtype.kind == "f", dtype.kind in "iub", bool(np.any(start))
+    has_classes = is_categorical(spec) or isinstance(space, spaces.MultiBinary)
     low, high = (spec.minimum + start, spec.maximum + start) if has_classes else (0, 0)
 
     def check(value: Any, outer: Shape = ()) -> np.ndarray:
@@ -194,10 +195,6 @@ class Converter:
         self.spec = map_named(
             functools.partial(_spec, is_action=name == "action"), self.spaces, name
         )
-        checks = map_leaves(
-            lambda spec, leaf, path: checker(spec, path, np.int64(getattr(leaf, "start", 0))),
-            self.spec,
-            self.spaces,
-            map_named(lambda _, path: path, self.spaces, name),
-        )
+        names = map_named(lambda _, path: path, self.spaces, name)
+        checks = map_leaves(checker, self.spec, names, self.spaces)
         self.from_gym, self.to_gym = map(_for_nest, (checks, map_leaves(_restorer, self.spaces)))
