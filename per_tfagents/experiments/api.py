@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from absl import logging
 
 from per_tfagents._util import checks, console, limits
 from per_tfagents.agents import registry
@@ -201,10 +200,7 @@ def evaluate(
         building.seed_globally(experiment)
         with building.make_eval_env(experiment, episodes) as env:
             Audit(resolved.config).refuse_ignored(all_built=False)
-            evaluator = Evaluator(env, policy, seed, limit, episodes)
-            returns = evaluator.returns()
-        if cut := evaluator.cut_episodes:
-            logging.warning("%s episodes were cut off at eval_max_steps=%s.", cut, limit)
+            returns = Evaluator(env, policy, seed, limit, episodes).returns_for_a_user()
         if video_file is not None:
             with building.make_eval_env(experiment, 1, render_mode="rgb_array") as env:
                 evaluator = Evaluator(env, policy, seed, limit, 1)

@@ -90,6 +90,13 @@ class Evaluator:
                     break
         return returns
 
+    def returns_for_a_user(self) -> np.ndarray:
+        """Does the same, and warns of episodes that were cut off, which no metric counts here."""
+        returns = self.returns()
+        if cut := self.cut_episodes:
+            logging.warning("%s episodes were cut off at eval_max_steps=%s.", cut, self._max_steps)
+        return returns
+
 
 def info_numbers(info: Info, keys: Sequence[str]) -> dict[str, float]:
     """Returns those of `keys` that `info` has.

@@ -89,16 +89,15 @@ class Run(contextlib.AbstractContextManager["Run"]):
         """
         with self._resolved.active():
             if env is None and episodes is None and seed is None:
-                return float(self._evaluator.returns().mean())
+                return float(self._evaluator.returns_for_a_user().mean())
             run = self.experiment
             count = checks.integer("episodes", run.eval_episodes if episodes is None else episodes)
             seed = eval_seed(run) if seed is None else checks.integer("seed", seed, 0)
             with building.make_eval_env(run, count, source=env) as batch:
                 building.require_same_spaces(self.agent, batch)
                 policy = registry.adapter_for(self.agent).greedy_policy(self.agent)
-                return float(
-                    Evaluator(batch, policy, seed, run.eval_max_steps, count).returns().mean()
-                )
+                evaluator = Evaluator(batch, policy, seed, run.eval_max_steps, count)
+                return float(evaluator.returns_for_a_user().mean())
 
     def close(self) -> None:
         """Closes the environments and the buffer. The agent and the metrics stay usable."""

@@ -21,7 +21,7 @@ UNTRAINED = {"initial_steps": 10_000, "capacity": 1000, "eval_episodes": 2}
 
 @pytest.mark.timeout(600)
 def test_kills_and_failures_lose_no_item_weight_or_best_policy(tmp_path):
-    aims = [("checkpoint", 60), ("export", 5), ("environment", 30), ("worker", 30)]
+    aims = [("checkpoint", 60), ("export", 5), ("pruning", 5), ("environment", 30), ("worker", 30)]
     bindings = ["make_train_step.jit_compile = False", "MlpFeatures.fc_layer_params = (4,)"]
     kills.kill_and_resume(tmp_path, "reverb" if CAN_HAVE_REVERB else "in_graph", aims, bindings)
 
@@ -52,6 +52,9 @@ def test_every_episode_counts_and_eval_plays_new_ones(tmp_path, caplog):
     with per.train(experiment, tmp_path) as run:
         (record,) = run.metrics
         selected_on = run._evaluator.returns()
+        assert run.evaluate() == selected_on.mean()
+    assert f"{record['eval_cut_episodes']} episodes were cut off" in caplog.text
+    caplog.clear()
     assert 0.1 < record["eval_is_success"] == record["eval_return"] < 0.5
     assert record["eval_cut_episodes"] == (selected_on == 0).sum()
     returns = api.evaluate(experiment, tmp_path)
