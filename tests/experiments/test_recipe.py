@@ -6,6 +6,7 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
 import per_tfagents as per
@@ -153,6 +154,14 @@ def test_the_metrics_of_other_agents_are_those_of_their_values(factory, tmp_path
     assert last["mean_value"] == pytest.approx(3, abs=0.5)
     assert first["gradient_norm"] > 0
     assert first["exploration_rate"] == (0.1 if factory in (per.dqn_agent, per.c51_agent) else None)
+
+
+def test_a_factory_takes_the_array_specs_of_a_python_environment():
+    env, counter = per.suite_gymnasium.load("Pendulum-v1"), tf.Variable(0, dtype=tf.int64)
+    specs = env.time_step_spec(), env.action_spec()
+    agent = per.sac_agent(*specs, gamma=0.9, n_step=1, train_step_counter=counter)
+    now = tf.nest.map_structure(lambda x: tf.constant(x)[None], env.reset())
+    assert agent.collect_policy.action(now).action.shape == (1, 1)
 
 
 def test_a_small_discrete_task_is_learned_as_a_table(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import gin
 import tensorflow as tf
 from tf_agents.agents import TFAgent
+from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import TimeStep
 from tf_agents.typing import types
 
@@ -80,6 +81,10 @@ class Shared:
     encode_observations: bool | None = None
     normalize_observations: bool | None = None
     rescale: bool = True
+
+    def __post_init__(self) -> None:
+        specs = self.time_step_spec, self.action_spec  # A `PyEnvironment` has array specs.
+        self.time_step_spec, self.action_spec = tensor_spec.from_spec(specs)
 
     def new_optimizer(self) -> types.Optimizer:
         """Returns an optimizer. One that is already made is copied, with its own learning rate."""
