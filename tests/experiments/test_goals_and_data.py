@@ -95,6 +95,25 @@ def test_hindsight_gets_what_the_environment_gave_from_workers_and_datasets(tmp_
         assert set(assert_corridor_rewards(run.replay).discount[:, 0].numpy()) == {0.5}
 
 
+class OneGoal(Corridor):
+    observation_space = gymnasium.spaces.Dict(
+        dict.fromkeys(("achieved_goal", "desired_goal"), gymnasium.spaces.Box(3, 6, ()))
+    )
+
+    def reset(self, **options):
+        super().reset(**options)
+        self._seen["desired_goal"] = 6
+        return self._seen, self._info
+
+
+def test_normalization_keeps_relabelled_goals_apart_when_the_real_one_is_fixed(tmp_path):
+    experiment = per.Experiment(OneGoal, 48, hindsight=per.Hindsight(), eval_episodes=1)
+    per.train(experiment, tmp_path, verbose=False).close()
+    seen = [{"achieved_goal": 4, "desired_goal": goal} for goal in (3, 4, 5)]
+    values = per.load_policy(tmp_path).q_values
+    assert len({tuple(values(each)) for each in seen}) == 3
+
+
 class Pixels(tasks.Everything):
     observation_space = gymnasium.spaces.Dict(
         frames=gymnasium.spaces.Box(0, 255, (36, 36, 4), np.uint8),

@@ -19,13 +19,14 @@ def test_every_bundled_config_builds_its_agent(config):
         with building.make_replay(resolved.experiment, agent, env) as replay:
             assert agent.train_sequence_length in (None, replay.sequence_length)
         Audit(resolved.config).refuse_ignored()
+    assert resolved.experiment.eval_max_steps > 2500  # No episode is cut, not even Freeway's.
 
 
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
         (["Experiment.env = 'Pendulum-v1'"], "DQN needs a Discrete action space.*continuous"),
-        (["Experiment.stepz = 3"], "stepz"),
+        (["Experiment.stepz = 3"], r"(?s)\A(?!.*_origin).*stepz"),
         (["Nothing.here = 3"], "Nothing"),
         (["Experiment.steps = ("], "Cannot parse"),
         (["Experiment.buffer = 'disk'"], "Experiment.buffer"),

@@ -340,7 +340,7 @@ def test_a_step_that_breaks_the_spec_is_named_and_loses_nothing(any_buffer, chan
         ({"beta": 1.5}, "beta"),
         ({"normalize": "mean"}, "normalize"),
         ({"stride": 3}, "stride"),
-        ({"frame_stack": 4}, "already stacked"),
+        ({"frame_stack": 4}, "already stacked.*FrameStackObservation"),
         ({"prioritization": per.Proportional}, "prioritization must be"),
         ({"spec": SPEC._replace(observation=tf.TensorSpec([], tf.variant))}, "'observation'"),
     ],
