@@ -61,12 +61,13 @@ def completed(config: Config) -> tuple[Config, list[str]]:
         name, pace = "value_agent", _recurrent_pace(given, observation)
         rates = functools.partial(_value_rates, False, True)
     elif is_bdqn:
-        name, pace, rates = "bdqn_agent", _bdqn_pace(given, observation), _bdqn_rates
+        name, pace, rates = "bdqn_agent", _value_pace(given), _bdqn_rates
     elif factory is None and not joint_actions.are_discrete(action):
         name, pace, rates = "sac_agent", _sac_pace(given, observation, action), _sac_rates
     else:
         is_table = _suits_a_table(given, observation, action) and not _shapes_network(config, given)
-        name, pace = "value_agent", _value_pace(given, observation) | (_TABLE if is_table else {})
+        name, pace = "value_agent", _value_pace(given) | (_TABLE if is_table else {})
+        pace |= {"value_agent.dueling": True} if _is_motion(observation) else {}
         rates = functools.partial(_value_rates, is_table, _is_motion(observation))
     if given.hindsight is not None or given.dataset_use == "offline":
         pace["Experiment.n_step"] = 1  # The later actions were for another goal, or another policy.
@@ -120,12 +121,9 @@ def _pace(updates: int, given: Experiment, least: float, most: float) -> float:
     return min(max(2.0 ** round(math.log2(updates / given.steps)), least), most)
 
 
-def _value_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
-    return {
-        "Experiment.n_step": 3,
-        "Experiment.updates_per_step": _pace(62_500, given, 1 / 16, 1 / 2),
-        **({"value_agent.dueling": True} if _is_motion(observation) else {}),
-    }
+def _value_pace(given: Experiment) -> Settings:
+    updates = _pace(62_500, given, 1 / 16, 1 / 2)
+    return {"Experiment.n_step": 3, "Experiment.updates_per_step": updates}
 
 
 def _value_rates(is_table: bool, is_motion: bool, run: Experiment) -> Settings:
@@ -155,10 +153,6 @@ def _recurrent_pace(given: Experiment, observation: types.NestedTensorSpec) -> S
         "value_agent.dueling": True,
         "value_agent.target_update_period": 25,
     }
-
-
-def _bdqn_pace(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
-    return {k: v for k, v in _value_pace(given, observation).items() if k.startswith("Experiment.")}
 
 
 def _bdqn_rates(run: Experiment) -> Settings:
