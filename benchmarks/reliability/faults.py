@@ -25,8 +25,7 @@ _AIMS = [
 
 
 def _record_dataset(root: Path) -> str:
-    """Returns the id of a new dataset of CartPole episodes, which is kept under `root`."""
-    os.environ["MINARI_DATASETS_PATH"] = str(root / "datasets")
+    """Returns the id of a new dataset of CartPole episodes."""
     experiment = per.load_config("cartpole_per", env=Rising, steps=500)
     per.train(experiment, root / "teacher", verbose=False).close()
     name = "cartpole/teacher-v0"
@@ -47,10 +46,12 @@ def _kill(case: str, root: Path, kills: int) -> dict[str, int]:
 
 
 def main(_: list[str]) -> None:
-    for case in _CASES.value:
-        with tempfile.TemporaryDirectory() as root:
-            hits = _kill(case, Path(root), _KILLS.value)
-        results.record("faults", {"case": case}, {"exact_resumes": _KILLS.value, **hits})
+    with tempfile.TemporaryDirectory() as datasets:
+        os.environ["MINARI_DATASETS_PATH"] = datasets  # All victims get the first one's variables.
+        for case in _CASES.value:
+            with tempfile.TemporaryDirectory() as root:
+                hits = _kill(case, Path(root), _KILLS.value)
+            results.record("faults", {"case": case}, {"exact_resumes": _KILLS.value, **hits})
 
 
 if __name__ == "__main__":
