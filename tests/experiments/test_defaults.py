@@ -207,3 +207,21 @@ def test_c51_learns_from_small_codes_in_an_image_with_returns_far_outside_the_us
         assert run.metrics[-1]["eval_return"] == 400
     with per.load_run(tmp_path, run.experiment) as loaded:
         np.testing.assert_array_equal(loaded.agent._support, run.agent._support)
+
+
+class NoisyCodes(Codes):
+    def reset(self, **options):
+        image, info = super().reset(**options)
+        self.image = self.np_random.integers(0, 2, image.shape, np.uint8)
+        self.image[3, 3, 0] = 2 * self.np_random.integers(2)
+        return self.image, info
+
+    def step(self, action):
+        reward = float(2 * action == self.image[3, 3, 0])
+        return self.reset()[0], reward, True, False, {}
+
+
+def test_channels_of_noise_are_not_raised_to_the_size_of_an_images_signal(tmp_path):
+    settings = {"steps": 250, "initial_steps": 32, "batch_size": 32, "eval_episodes": 200}
+    with per.train(per.load_config("ddqn", env=NoisyCodes, **settings), tmp_path) as run:
+        assert run.metrics[-1]["eval_return"] > 0.89

@@ -16,6 +16,7 @@ from per_tfagents.agents.bdqn.agent import BdqnAgent
 
 _CLIP = 10.0
 _UNVARIED = 2e-8  # The moments start from a count of 1e-8 at 0, which a constant differs from.
+_LEAST_SPAN = 0.25
 _LARGEST = 1e38  # Infinity would look like divergence.
 
 
@@ -39,7 +40,10 @@ class _Range(tf.Module):
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
         low = tf.where(self._low <= self._high, self._low, 0.0)
-        width = tf.where(self._low < self._high, self._high - self._low, 1.0)
+        spans = tf.maximum(self._high - low, 0.0)
+        # A scale for each channel would raise its noise to the others' signal. So they share one,
+        # unless that leaves a channel, which may be in other units, with too little of [0, 1].
+        width = tf.where(spans > 0, tf.minimum(tf.reduce_max(spans), spans / _LEAST_SPAN), 1.0)
         return tf.clip_by_value((tf.cast(images, tf.float32) - low) / width, -_CLIP, _CLIP)
 
 
