@@ -131,7 +131,6 @@ class LocalExperience(ExperienceSource):
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Collects one round."""
         self._collect(at_most)
-        self.replay.store.flush(wait=False)  # The writes then have one size, and compile once.
 
     def offer(self, updates: Updates) -> None:
         """Hands them to a compiled collector."""
@@ -151,6 +150,9 @@ class LocalExperience(ExperienceSource):
             self.collector.collect(min(steps, at_most), meanwhile)
         finally:
             self.env_steps = self.collector.env_steps
+        # The writes then have one size, and compile once. The training thread would also be slow at
+        # this, since after each call into TensorFlow it has to wait for the GIL.
+        self.replay.store.flush(wait=False)
 
     def end_episodes(self) -> None:
         """Ends each open episode as a time limit would."""

@@ -54,6 +54,7 @@ class Updates:
         self._tensorboard = tensorboard
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "per_tfagents_training")
         self._calls_left = 0
+        self._counted = 0  # The counter's value, since reading it would hold each call up.
 
     def take(self, calls: int) -> None:
         """Makes the calls now, or as many as come before a signal."""
@@ -64,6 +65,7 @@ class Updates:
                 with self._stop.at_once():
                     self._replay.flush()
                     self.train_step.prepare()
+            self._counted = int(graphs.read(self._counter))
             self._calls_left, self.had_other_work = calls, False
             self._finish()
 
@@ -115,12 +117,14 @@ class Updates:
 
     @contextlib.contextmanager
     def _paying(self) -> Iterator[None]:
-        before, taken = int(graphs.read(self._counter)), None
+        taken = self._steps
         try:
             yield
-            taken = self._steps
-        finally:  # A call that a signal cuts short may have taken any number of its steps.
-            taken = taken or int(graphs.read(self._counter)) - before
+        except BaseException:  # A call that a signal cuts short may have taken any of its steps.
+            taken = min(int(graphs.read(self._counter)) - self._counted, taken)
+            raise
+        finally:
+            self._counted += taken
             self.owed = max(self.owed - taken, 0.0)
 
     def close(self) -> None:
