@@ -55,6 +55,8 @@ def _from_python(replay: Any, batch_size: int) -> Side:
         _, info = next(batches)
         replay.update_from_td_errors(info.key, info.weight)
 
+    for _ in range(3):  # Each compiles a program.
+        one()
     return Side(one)
 
 

@@ -141,14 +141,15 @@ def sac_against_peers() -> None:
     agent = functools.partial(per.sac_agent, fc_layer_params=(256, 256))
     settings: dict[str, Any] = {"env": "Pendulum-v1", "batch_size": 256, "updates_per_step": 1}
     with contextlib.ExitStack() as stack:
-        ours = {"in-graph": _run(stack, 64, [], warm_up=1100, agent=agent, **settings)}
-        pairs = {name: [*ours] for name in ("SBX", "Stable-Baselines3")}
-        square = tf.random.normal([256, 256], stddev=1 / 16)
+        run = functools.partial(_run, stack, 64, [], warm_up=1100, agent=agent, **settings)
+        ours = {"in-graph": run(), "no XLA": run("make_train_step.jit_compile = False")}
+        pairs = {name: ["in-graph"] for name in ("SBX", "Stable-Baselines3")}
+        square = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
         # An update has at least 16 products of that size.
-        products = tf.function(lambda x: functools.reduce(tf.matmul, [x] * 17))
-        ours["its matrix products"] = Side(lambda: [products(square) for _ in range(64)], 64)
+        ours["its products in NumPy"] = Side(lambda: functools.reduce(np.matmul, [square] * 17))
         times = _against(stack, "SAC", ours, pairs)
-    compare(f"SAC run {_STACK}", times, *ours)
+    for other in [*ours][1:]:
+        compare(f"SAC run {_STACK}", times, "in-graph", other)
 
 
 class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):
