@@ -142,14 +142,17 @@ def sac_against_peers() -> None:
     settings: dict[str, Any] = {"env": "Pendulum-v1", "batch_size": 256, "updates_per_step": 1}
     with contextlib.ExitStack() as stack:
         run = functools.partial(_run, stack, 64, [], warm_up=1100, agent=agent, **settings)
-        ours = {"in-graph": run(), "no XLA": run("make_train_step.jit_compile = False")}
+        ours = {"in-graph": run()}
+        for name, jit_compile in {"XLA": True, "no XLA": False}.items():
+            ours[name] = run(f"make_train_step.jit_compile = {jit_compile}")
         pairs = {name: ["in-graph"] for name in ("SBX", "Stable-Baselines3")}
         square = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
         # An update has at least 16 products of that size.
-        ours["its products in NumPy"] = Side(lambda: functools.reduce(np.matmul, [square] * 17))
+        products = functools.partial(functools.reduce, np.matmul, [square] * 17)
+        ours["its products in NumPy"] = Side(lambda: [products() for _ in range(64)], 64)
         times = _against(stack, "SAC", ours, pairs)
-    for other in [*ours][1:]:
-        compare(f"SAC run {_STACK}", times, "in-graph", other)
+    compare(f"SAC run {_STACK}", times, "in-graph", "its products in NumPy")
+    compare(f"SAC run {_STACK}", times, "no XLA", "XLA")
 
 
 class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):
