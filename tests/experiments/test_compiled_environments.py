@@ -105,7 +105,7 @@ def test_work_between_steps_is_done_after_each_round(tmp_path, config):
         assert_holds_each_action(trainer.run, 200)
 
 
-def test_a_long_round_is_trained_in_calls_between_which_a_signal_is_heard(tmp_path):
+def test_a_round_of_very_many_gradient_steps_is_trained_outside_the_compiled_loop(tmp_path):
     settings = SHORT | {"steps": 102, "num_envs": 2, "updates_per_step": 16}
     with Trainer(per.load_config("ddqn", env=Counter, **settings), tmp_path) as trainer:
         trainer.train()
