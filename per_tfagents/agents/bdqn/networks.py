@@ -209,8 +209,9 @@ class NatureDqnFeatures(_Features):
         name: str = "NatureDqnFeatures",
         fc_layer_params: Sequence[int] = (512,),
         layer_norm: bool = False,
+        conv_layer_params: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     ) -> None:
-        layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], fc_layer_params, "relu"
+        layers = conv_layer_params, fc_layer_params, "relu"
         super().__init__(input_tensor_spec, *layers, 1 / 255, seed, name, layer_norm)
 
 
