@@ -208,7 +208,7 @@ class AgentAdapter:
                 f"{name} has gamma={gamma}, but the buffer pads windows for gamma={replay.gamma}."
             )
         if self.needs_uniform_view:
-            replay.require_uniform_view(f"{name}, for its work between train steps,")
+            replay.require_uniform_view(f"{name}, for its work between gradient steps,")
         if weighting.is_customized(agent) and not self._has_users_train():
             weighting.require_weighted(
                 agent,

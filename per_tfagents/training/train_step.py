@@ -108,8 +108,8 @@ class TrainStep:
     def _check(self, loss: tf.Tensor) -> None:
         if not graphs.is_finite(loss):
             raise FloatingPointError(
-                f"The loss is inf or NaN at train step {int(self._agent.train_step_counter)}: the "
-                "model has diverged, or a reward or an observation is not finite."
+                f"The loss is inf or NaN at gradient step {int(self._agent.train_step_counter)}: "
+                "the model has diverged, or a reward or an observation is not finite."
             )
         self._round.check_health()
 

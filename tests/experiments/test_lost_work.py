@@ -86,6 +86,14 @@ def test_divergence_keeps_the_best_policy_and_no_checkpoint_of_itself(tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+def test_of_equally_good_policies_the_latest_is_exported(tmp_path):
+    settings = {"env": "MountainCar-v0", "eval_every": 32, "checkpoint_every": 32, **UNTRAINED}
+    for steps in (64, 96):
+        with per.train(per.Experiment(steps=steps, **settings), tmp_path) as run:
+            assert {record["eval_return"] for record in run.metrics} == {-200}
+        assert per.load_policy(tmp_path).env_steps == run.metrics[-1]["env_steps"] >= steps
+
+
 def test_a_run_loads_while_it_trains_and_prunes(tmp_path):
     experiment = per.Experiment(steps=10**7, eval_every=64, checkpoint_every=32, **UNTRAINED)
     experiment = dataclasses.replace(experiment, initial_steps=10**7)

@@ -29,7 +29,7 @@ class BdqnAgent(tf_agent.TFAgent):
     """Double DQN whose last layer is a Bayesian linear regression for each action.
 
     `train` fits the features by gradient descent. `fit_posterior` fits the heads to the features,
-    and must be called every `refit_period` train steps, as `make_train_step` does. `policy` is
+    and must be called every `refit_period` gradient steps, as `make_train_step` does. `policy` is
     greedy on the posterior mean, and `collect_policy` explores.
 
     On a new task, give it `value_scale="auto"`. Without a scale, and with `thompson_targets=True`,
@@ -60,7 +60,7 @@ class BdqnAgent(tf_agent.TFAgent):
             of the other actions. The default is 0.9 with "auto", else 0.
         thompson_targets: Whether a target's next action is the best under a draw from the
             posterior, rather than under its mean.
-        refit_period: The train steps between refits. The default is 24 with "auto", else 1,000.
+        refit_period: The gradient steps between refits. The default is 24 with "auto", else 1,000.
         max_refit_period: With `value_scale`, the period doubles, up to this, whenever a refit's
             work does. So refits take a steady share of time. With "auto" there need be no limit.
         refit_items: The most replay items to refit on. The default is 20,000. With "auto" it is a
@@ -175,7 +175,7 @@ class BdqnAgent(tf_agent.TFAgent):
 
     @property
     def refit_period(self) -> int:
-        """The number of train steps between calls of `fit_posterior`, at present."""
+        """The number of gradient steps between calls of `fit_posterior`, at present."""
         return self._refit.period
 
     @property

@@ -204,7 +204,8 @@ class EpsilonGreedy(Exploration):
     """Takes a uniformly random allowed action with probability epsilon, else the best mean.
 
     Args:
-        epsilon: A probability, a `LinearSchedule` over train steps, or a function that returns one.
+        epsilon: A probability, a `LinearSchedule` over gradient steps, or a function that gives
+            one.
     """
 
     def __init__(self, epsilon: types.FloatOrReturningFloat = 0.1) -> None:
@@ -212,7 +213,7 @@ class EpsilonGreedy(Exploration):
         self._epsilon = epsilon if callable(epsilon) else checks.fraction("epsilon", epsilon)
 
     def follow(self, train_step_counter: tf.Variable) -> None:
-        """Has a schedule without a counter of its own count the train steps."""
+        """Has a schedule without a counter of its own count the gradient steps."""
         if isinstance(self._epsilon, LinearSchedule) and self._epsilon.step_counter is None:
             self._epsilon = dataclasses.replace(self._epsilon, step_counter=train_step_counter)
 

@@ -54,7 +54,7 @@ class Refit(tf.Module, abc.ABC):
 
     @property
     def period(self) -> int:
-        """The number of train steps between refits, at present."""
+        """The number of gradient steps between refits, at present."""
         return self._settings.refit_period
 
     @property

@@ -53,8 +53,8 @@ class Shared:
         learning_rate: A number, or a `LinearSchedule`, for all the agent's optimizers.
         optimizer: "adam", "adamw", "rmsprop" or "sgd", or a function of `learning_rate`.
         adam_epsilon: The epsilon of Adam and AdamW.
-        target_update_period: The train steps between updates of the target networks. A value agent
-            copies its network every 100 steps, unless this or tau is set.
+        target_update_period: The gradient steps between updates of the target networks. A value
+            agent copies its network every 100 steps, unless this or tau is set.
         target_update_tau: The share of the way that each such update goes. An actor-critic's
             default is 0.005.
         encode_observations: Whether discrete observations become one-hot, and images go through

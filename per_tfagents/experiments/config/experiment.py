@@ -149,7 +149,7 @@ class Experiment:
             many machines or binds an option of the Reverb buffer.
         capacity: The most items in the buffer.
         prioritization: The scheme. The default is `Proportional()`.
-        beta: The exponent of the importance weights, or a `LinearSchedule` over train steps. By
+        beta: The exponent of the importance weights, or a `LinearSchedule` over gradient steps. By
             default it rises from 0.4 to 1 over the run.
         frame_stack: The number of frames in an observation, each of which is stored once.
         num_envs: The number of environments that are stepped as a batch.
@@ -183,7 +183,7 @@ class Experiment:
         dataset_use: "share" keeps the dataset in a buffer of its own, which gives a share of each
             batch. "prefill" writes it into the run's buffer first. "offline" does that and
             collects nothing, though steps pass and earn updates as usual.
-        dataset_share: That share, or a `LinearSchedule` over train steps.
+        dataset_share: That share, or a `LinearSchedule` over gradient steps.
         warm_start: The folder of a run whose newest networks a new run starts from. Unless you name
             an agent, it also has that run's settings, but for its task and its length.
         bindings: Gin statements for anything else, such as "value_agent.dueling = True".

@@ -31,6 +31,7 @@ from per_tfagents.experiments.folder.serving import Serving, has_plain_keys
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 
 _LINK = "policy"
+_NOTHING = (-np.inf, np.inf)  # The return and the step that any policy beats.
 # TensorFlow says these of the names that `PolicySaver` chooses, and nobody can act on them.
 _EXPORT_NOTICES = ("tf.function parameter name", "unsupported characters", "untraced functions")
 # An export turns absl's log off and on again. Two at once could leave it off for good.
@@ -127,30 +128,33 @@ class BestPolicy:
         self._policy = policy
         self._variables = [*policy.variables(), agent.train_step_counter]
         self._saver: PolicySaver | None = None
-        self.best, self._exported_return = saved, -np.inf
+        self.best, self._exported = saved, _NOTHING
         with contextlib.suppress(FileNotFoundError, ValueError):  # None, or none intact.
             self._resume(self._archive.newest())
 
     def _resume(self, save: formats.Save) -> None:
-        self._exported_return = save.meta["eval_return"]
+        self._exported = save.meta["eval_return"], save.meta["env_steps"]
         self._link(save.path.name)
         if save.version == 1 and not self.best:  # It needs TF-Agents to load, so it is made again.
             old = load(self._folder.root).policy
             weights = [v.numpy() for v in (*old.model_variables, old.train_step)]
             if [w.shape for w in weights] == [tuple(v.shape) for v in self._variables]:
-                self.best = Best(self._exported_return, save.meta["env_steps"], weights)
-                self._exported_return = -np.inf
+                self.best = Best(*self._exported, weights)
+                self._exported = _NOTHING
 
     def offer(self, eval_return: float, env_steps: int) -> None:
-        """Keeps the policy's present weights, if they are finite and have the best return yet."""
-        if eval_return > max(self._exported_return, self.best[0] if self.best else -np.inf):
+        """Keeps the policy's present weights, if they are finite and have the best return yet.
+
+        Of equal returns the later wins, since its values have had longer to settle.
+        """
+        if (eval_return, env_steps) > max(self._exported, self.best[:2] if self.best else _NOTHING):
             weights = [variable.numpy() for variable in self._variables]
             if all(np.isfinite(each).all() for each in weights):
                 self.best = Best(eval_return, env_steps, weights)
 
     def export(self) -> None:
         """Writes the best weights, if they are new. After an `OSError` they still are."""
-        if not (best := self.best) or best.eval_return <= self._exported_return:
+        if not (best := self.best) or best[:2] <= self._exported:
             return
         current = [variable.numpy() for variable in self._variables]
         meta = {"eval_return": best.eval_return, "env_steps": best.env_steps, "greedy": True}
@@ -165,7 +169,7 @@ class BestPolicy:
                 self._policy_saver().save(str(alias))
         finally:
             self._assign(current)
-        self._exported_return = best.eval_return
+        self._exported = best[:2]
         self._link(partial.stem)
 
     def _assign(self, values: list[np.ndarray]) -> None:

@@ -14,7 +14,7 @@ from per_tfagents._compat import graphs
 from per_tfagents._util import paths
 from per_tfagents.experiments.folder.metrics_file import Record
 
-_AGENT_SUMMARY_PERIOD = 1000  # Train steps; only an agent outside XLA writes its own summaries.
+_AGENT_SUMMARY_PERIOD = 1000  # Gradient steps; only an agent outside XLA writes its own summaries.
 _FLUSH_SECONDS = 60
 # A writer that flushed by itself would raise a full disk's error inside a train step. These are
 # about the largest values that TensorFlow takes, so that only `_flush` touches the disk.
