@@ -39,8 +39,7 @@ TASKS = {
     "cartpole": Task("CartPole-v1", 50_000),
     "acrobot": Task("Acrobot-v1", 50_000),
     "taxi": Task("Taxi-v4", 50_000, episodes=100),
-    "deep_sea_50": _deep_sea(50, 2000),
-    "deep_sea_pixels": _deep_sea(20, 2500),
+    "deep_sea_pixels": _deep_sea(20, 1500),
     "door_key_8x8": Task("MiniGrid-DoorKey-8x8-v0", 200_000),
     **{
         name.lower(): Task(f"MinAtar/{name}-v1", 1_000_000, episodes=32)

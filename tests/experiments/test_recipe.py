@@ -164,6 +164,22 @@ def test_a_factory_takes_the_array_specs_of_a_python_environment():
     assert agent.collect_policy.action(now).action.shape == (1, 1)
 
 
+@pytest.mark.parametrize(
+    ("bindings", "first_kernel"),
+    [([], (4, 4, 3, 16)), (["value_agent.features = @NatureDqnFeatures"], (8, 8, 3, 32))],
+)
+def test_a_large_image_gets_the_light_network_unless_one_is_named(bindings, first_kernel, tmp_path):
+    def in_pixels():
+        space = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+        draw = lambda state: np.full(space.shape, 255 * (state[2] > 0), np.uint8)  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), draw, space)
+
+    for steps in (32, 64):  # The second run resumes the first.
+        experiment = per.Experiment(env=in_pixels, steps=steps, bindings=bindings, **SHORT)
+        with per.train(experiment, tmp_path) as run:
+            assert first_kernel in [v.shape for v in run.agent.trainable_variables]
+
+
 def test_a_small_discrete_task_is_learned_as_a_table(tmp_path):
     experiment = per.Experiment("CliffWalking-v1", 20_000, eval_episodes=1, eval_max_steps=50)
     with per.train(experiment, tmp_path) as run:

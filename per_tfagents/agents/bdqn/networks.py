@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import gin
+import numpy as np
 import tensorflow as tf
 from tf_agents.networks import network
 from tf_agents.networks import utils as network_utils
@@ -197,6 +198,7 @@ class NatureDqnFeatures(_Features):
         name: The network's name.
         fc_layer_params: The sizes of the dense layers after the convolutions.
         layer_norm: Whether each of those is normalized before its activation.
+        conv_layer_params: Each convolution's filters, kernel size and stride.
 
     Raises:
         ValueError: If the spec is not one image, or the image is too small for the convolutions.
@@ -211,6 +213,8 @@ class NatureDqnFeatures(_Features):
         layer_norm: bool = False,
         conv_layer_params: Sequence[tuple[int, int, int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     ) -> None:
+        if np.ndim(conv_layer_params) != 2 or np.shape(conv_layer_params)[1] != 3:
+            raise ValueError("conv_layer_params must hold triples, like ((32, 8, 4),).")
         layers = conv_layer_params, fc_layer_params, "relu"
         super().__init__(input_tensor_spec, *layers, 1 / 255, seed, name, layer_norm)
 

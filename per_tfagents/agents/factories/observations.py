@@ -56,6 +56,11 @@ def image_shape(spec: types.TensorSpec) -> tuple[int, ...] | None:
     return shape if is_image and not spaces.is_categorical(spec) else None
 
 
+def is_large_image(spec: types.TensorSpec) -> bool:
+    """Returns whether `spec` is that of an image that gets `NatureDqnFeatures`."""
+    return min((image_shape(spec) or (0,))[:2]) >= _LEAST_NATURE_SIDE
+
+
 def _has_channels_first(spec: types.TensorSpec) -> bool:
     return spec.shape.rank == 3 and spec.shape[0] <= _MOST_LEADING_CHANNELS < spec.shape[2]
 
@@ -95,8 +100,7 @@ class _ImageFeatures(network.Network):
         self._arrange = functools.partial(channels_last, input_tensor_spec)
         self._scale = 1.0
         if features is None:
-            is_large = min(shape[:2]) >= _LEAST_NATURE_SIDE
-            features = NatureDqnFeatures if is_large else MinAtarFeatures
+            features = NatureDqnFeatures if is_large_image(input_tensor_spec) else MinAtarFeatures
             brightest = 1.0 if is_normalized else _brightest(input_tensor_spec)
             self._scale = _expected_brightest(features) / brightest
         self._network = _with_layer_norm(features, layer_norm)(tf.TensorSpec(shape))

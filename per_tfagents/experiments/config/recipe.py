@@ -31,6 +31,11 @@ Settings = dict[str, Any]
 
 _OF_DQN = ("dqn_agent.", "DdqnAgent.", "DqnAgent.")
 _TABLE = {"Experiment.n_step": 1, "MlpFeatures.fc_layer_params": (), "ValueAgent.use_bias": False}
+# A gradient step takes a quarter of the Nature network's time, and sees every pixel of 84x84.
+_LIGHT_NETWORK = {
+    "NatureDqnFeatures.conv_layer_params": ((16, 4, 4), (32, 3, 2), (32, 4, 2)),
+    "NatureDqnFeatures.fc_layer_params": (256,),
+}
 _EVALUATIONS = 20
 _MOST_BYTES = 4 << 30  # Of the observations in a buffer.
 
@@ -69,6 +74,9 @@ def completed(config: Config) -> tuple[Config, list[str]]:
         name, pace = "value_agent", _value_pace(given) | (_TABLE if is_table else {})
         pace |= {"value_agent.dueling": True} if _is_motion(observation) else {}
         rates = functools.partial(_value_rates, is_table, _is_motion(observation))
+    has_large_image = any(map(observations.is_large_image, tf.nest.flatten(observation)))
+    if has_large_image and name != "sac_agent" and not _shapes_network(config, given):
+        pace |= _LIGHT_NETWORK
     if given.hindsight is not None or given.dataset_use == "offline":
         pace["Experiment.n_step"] = 1  # The later actions were for another goal, or another policy.
     agent = _bound({"Experiment.agent": f"@{name}"} if factory is None else {})
