@@ -44,9 +44,9 @@ class BdqnAgent(tf_agent.TFAgent):
         exploration: The collect policy's rule, such as `ThompsonSampling()`.
         value_scale: The prior's standard deviation of every value, and the most that optimism
             promises. "auto" finds it from the rewards, and trains the network as `ValueAgent` does,
-            with errors in `reward_unit`. A number is the rough size of the best discounted return,
-            in scaled reward units; errors are then in units of it, and a refit is the only target
-            update.
+            with errors in `reward_unit`; every fourth environment then collects without optimism.
+            A number is the rough size of the best discounted return, in scaled reward units;
+            errors are then in units of it, and a refit is the only target update.
         prior_variance: The variance of each head weight before any evidence. With `value_scale`,
             that of each value, in units of its square.
         noise_variance: The variance of a target around the regression, in scaled reward units, or
@@ -58,6 +58,9 @@ class BdqnAgent(tf_agent.TFAgent):
         advantage_learning: With `value_scale`, a refit lowers each action's target by this share of
             its gap to the best action. That steadies the greedy policy, and understates the values
             of the other actions. The default is 0.9 with "auto", else 0.
+        repeat_penalty: While collecting, an action's value falls by this many standard deviations
+            for each time that the episode has lately taken it, in the same or a similar state. The
+            default is 2 with "auto", else 0.
         thompson_targets: Whether a target's next action is the best under a draw from the
             posterior, rather than under its mean.
         refit_period: The gradient steps between refits. The default is 24 with "auto", else 1,000.
@@ -101,6 +104,7 @@ class BdqnAgent(tf_agent.TFAgent):
         use_bias: bool = True,
         optimism: float | None = None,
         advantage_learning: float | None = None,
+        repeat_penalty: float | None = None,
         thompson_targets: bool = False,
         refit_period: int | None = None,
         max_refit_period: int | None = None,
@@ -162,7 +166,12 @@ class BdqnAgent(tf_agent.TFAgent):
             settings.action_spec,
             policy=policies.PosteriorMeanPolicy(*shared),
             collect_policy=policies.ExploringPolicy(
-                *shared, exploration, emit_statistics=emit_action_statistics, seed=seed
+                *shared,
+                exploration,
+                repeat_penalty=settings.repeat_penalty,
+                tests_greedy=settings.is_auto,
+                emit_statistics=emit_action_statistics,
+                seed=seed,
             ),
             train_sequence_length=settings.n_step + 1,
             debug_summaries=debug_summaries,

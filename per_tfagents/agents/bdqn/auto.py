@@ -160,8 +160,9 @@ class AutoRefit(OptimisticRefit):
         return weights.astype(np.float32)
 
     def _sweep(self, regression: Regression, states: States, windows: Windows) -> None:
-        unit = self._reward_size() / self._unit
-        prior = self._network_weights() * unit * bool(self._now_found)
+        # Before any reward the network knows nothing, and wider gaps would only harden errors.
+        unit = self._reward_size() / self._unit * bool(self._now_found)
+        prior = self._network_weights() * unit
         predicted = states.features @ prior.T
         at_rows = predicted[windows.states[:, 0], windows.actions[:, 0]]
         backup = self._backup(regression, states, windows, np.array([unit, unit]))
@@ -169,14 +170,18 @@ class AutoRefit(OptimisticRefit):
         values = states.values.swapaxes(0, 1)
         for sweep in range(self._settings.refit_sweeps * (_TABLE_SWEEPS if is_table else 1)):
             # These are the network's errors, and what optimism adds to the greedy targets.
-            regression.fit(np.diff(backup(*values), axis=0, prepend=at_rows[None]))
+            parts = np.diff(backup(*values), axis=0, prepend=at_rows[None])
+            # Shrinking towards 0 would take most from the least tried actions, and so shun them.
+            centres = parts.mean(1)[:, None] * (self._settings.use_bias and not is_table)
+            regression.fit(parts - centres)
             if not sweep and self._settings.noise_variance is None:
                 regression.estimate_noise(value_square=1.0)
             if not sweep and not is_table:
                 regression.shrink()
-            before, values = values, predicted + np.cumsum(regression.values, 0)
+            before, values = values, predicted + np.cumsum(regression.values + centres[:, None], 0)
             if np.abs(values - before).max() < _SETTLED * regression.noise_variance**0.5:
                 break
+        regression.weights[..., -1] += centres / q_function.BIAS
         regression.values, regression.weights = values, prior + np.cumsum(regression.weights, 0)
         if not is_table:
             regression.weights[0], regression.values = prior, values - values[0] + predicted

@@ -133,8 +133,9 @@ class Regression:
 
     def std(self) -> np.ndarray:
         """Returns every action's posterior standard deviation, [S, A]."""
-        whitened = (self._features @ matrix.T.astype(np.float32) for matrix in self.whitening)
-        return np.sqrt(np.stack([np.einsum("sd,sd->s", x, x) for x in whitened], 1))
+        triangular_product = scipy.linalg.blas.strmm  # It does half a full product's work.
+        whitened = (triangular_product(1, x, self._features.T, lower=1) for x in self.whitening)
+        return np.sqrt(np.stack([np.einsum("ds,ds->s", x, x) for x in whitened], 1))
 
     def deviations(self, rows: slice) -> np.ndarray:
         """Returns B rows' standard deviations: fitted, without that row, and before any, [3, B].

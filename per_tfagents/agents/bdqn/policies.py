@@ -12,6 +12,9 @@ from per_tfagents._compat import policy_checkpoints
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn import networks, q_function, randomness
 
+_ROWS_FOR_A_GREEDY_ONE = 4
+_KEPT_PENALTY = 0.99  # At each step, so that a long episode's penalties do not add up without end.
+
 
 class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
     """Takes the allowed action with the highest posterior mean."""
@@ -40,7 +43,16 @@ class PosteriorMeanPolicy(policy_checkpoints.CheckpointSharingPolicy):
 
 
 class ExploringPolicy(tf_policy.TFPolicy):
-    """Takes the allowed action that an exploration rule scores highest."""
+    """Takes the allowed action that an exploration rule scores highest.
+
+    The posterior stands still between refits, so it would promise as much of an action that has
+    just led nowhere as before. With a `repeat_penalty`, the state holds the sum of the episode's
+    whitened features, each of length 1. Its product with an action's own is that action's deviation
+    times the number of like ones that were taken.
+
+    With `tests_greedy`, every fourth environment starts from the greedy values. A network learns of
+    its errors only if they are acted on, and the optimistic values have them corrected.
+    """
 
     def __init__(
         self,
@@ -49,6 +61,8 @@ class ExploringPolicy(tf_policy.TFPolicy):
         q: q_function.QFunction,
         exploration: rules.Exploration,
         *,
+        repeat_penalty: float,
+        tests_greedy: bool,
         emit_statistics: bool,
         seed: int | None,
     ) -> None:
@@ -56,10 +70,12 @@ class ExploringPolicy(tf_policy.TFPolicy):
         info_spec = rules.ActionStatistics(
             *(tf.TensorSpec([q.num_actions], name=f) for f in fields)
         )
+        state_spec = exploration.state_spec(q.num_actions, q.num_weights)
+        tried = tf.TensorSpec([q.num_actions, q.num_weights], name="tried")
         super().__init__(
             time_step_spec,
             action_spec,
-            policy_state_spec=exploration.state_spec(q.num_actions, q.num_weights),
+            policy_state_spec=(state_spec, tried) if repeat_penalty else state_spec,
             info_spec=info_spec if emit_statistics else (),
             automatic_state_reset=False,
             observation_and_action_constraint_splitter=q.splitter,
@@ -71,6 +87,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
         is_ids = isinstance(exploration, rules.InformationDirected)
         self._ids = exploration if is_ids else rules.InformationDirected()
         self._emit_statistics = emit_statistics
+        self._repeat_penalty, self._tests_greedy = repeat_penalty, tests_greedy
         self._seeds = randomness.SeedStream(seed)
 
     def belief(
@@ -97,11 +114,22 @@ class ExploringPolicy(tf_policy.TFPolicy):
         squash, time_step = networks.with_one_batch_axis(time_step, self.time_step_spec)
         features, mask = self._q.encode(time_step.observation, time_step.step_type)
         belief = self._belief(features, mask)
-        exploring = belief._replace(mean=self._q.exploring_values(features) * self._q.scale)
+        mean = self._q.exploring_values(features) * self._q.scale
+        if self._tests_greedy:
+            is_greedy = tf.range(1, tf.shape(mean)[0] + 1) % _ROWS_FOR_A_GREEDY_ONE == 0
+            mean = tf.where(is_greedy[:, None], belief.mean, mean)
+        state = self._current_state(time_step, policy_state)
+        if self._repeat_penalty:
+            state, tried = state
+            mean -= self._repeat_penalty * tf.reduce_sum(belief.whitened * tried, -1)
         scores, state = self._exploration.scores(
-            exploring, self._current_state(time_step, policy_state), lambda: self._seeds(seed)
+            belief._replace(mean=mean), state, lambda: self._seeds(seed)
         )
-        action = tf.cast(q_function.best_action(scores, belief.mask), self.action_spec.dtype)
+        action = q_function.best_action(scores, belief.mask)
+        if self._repeat_penalty:
+            share = tf.one_hot(action, self._q.num_actions) * tf.math.rsqrt(belief.variance + 1e-37)
+            state = state, _KEPT_PENALTY * tried + share[..., None] * belief.whitened
+        action = tf.cast(action, self.action_spec.dtype)
         info = self.statistics(belief) if self._emit_statistics else ()
         return tf.nest.map_structure(squash.unflatten, policy_step.PolicyStep(action, state, info))
 

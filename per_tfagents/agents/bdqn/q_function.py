@@ -8,7 +8,7 @@ from tf_agents.utils import common
 from per_tfagents.agents.bdqn.settings import Settings
 
 LARGEST_VALUE = 4.0  # In units of the value scale.
-_BIAS_SHARE = 0.1  # Of the prior variance.
+BIAS = 0.1**0.5  # The last of the features of length 1, with a tenth of the prior variance.
 
 
 def best_action(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -126,7 +126,7 @@ class UnitQFunction(QFunction):
         features = tf.math.l2_normalize(features, -1, 1e-30)
         if not self._use_bias:
             return features
-        bias = (_BIAS_SHARE / (1 - _BIAS_SHARE)) ** 0.5
+        bias = BIAS / (1 - BIAS**2) ** 0.5
         return tf.math.l2_normalize(tf.pad(features, [[0, 0], [0, 1]], constant_values=bias), -1)
 
 

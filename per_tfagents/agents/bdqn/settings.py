@@ -17,6 +17,7 @@ _PUBLISHED: dict[str, Any] = {
     "noise_variance": 1.0,
     "optimism": 0.0,
     "advantage_learning": 0.0,
+    "repeat_penalty": 0.0,
     "refit_period": 1000,
     "refit_items": 20_000,
     "refit_sweeps": 1,
@@ -25,6 +26,7 @@ _PUBLISHED: dict[str, Any] = {
 _SCALED = {"noise_variance": "auto", "optimism": 1.0, "refit_sweeps": 4}
 _AUTO = _SCALED | {
     "advantage_learning": 0.9,
+    "repeat_penalty": 2.0,
     "refit_period": 24,
     "refit_items": 1_000_000,
     "target_update_period": 100,
@@ -69,6 +71,7 @@ class Settings:
         self.prior_variance = checked(checks.positive, "prior_variance")
         self.optimism = checked(checks.number, "optimism")
         self.advantage_learning = checked(checks.fraction, "advantage_learning")
+        self.repeat_penalty = checked(checks.number, "repeat_penalty")
         self.thompson_targets = checked(checks.boolean, "thompson_targets")
         self.forgetting_factor = checked(checks.fraction, "forgetting_factor")
         self.target_update_tau = checked(checks.fraction, "target_update_tau")

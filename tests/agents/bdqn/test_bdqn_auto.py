@@ -13,6 +13,7 @@ from tests.agents.bdqn.bdqn_helpers import (
     first_steps,
     items,
     make_agent,
+    mid_steps,
     one_hot,
     random_windows,
     values,
@@ -37,9 +38,44 @@ def test_until_a_reward_comes_it_pays_any_cost_to_try_what_is_new(rule, cost):
     for _ in range(3):
         agent.fit_posterior(chain(0.0, cost))
     actions = agent.collect_policy.action(first_steps(one_hot([0, 1] * 20, 4))).action
-    assert not np.any(actions)
+    assert not np.any(np.delete(actions, np.s_[3::4]))
     if cost:
+        assert np.all(actions[3::4])  # Every fourth environment collects without optimism.
         assert agent.policy.action(first_steps(one_hot([0, 1], 4))).action.numpy().all()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_an_action_that_leads_nowhere_is_given_up_for_the_episode(rule):
+    def play(steps, **options):
+        agent = make_agent(2, value_scale="auto", gamma=0.5, exploration=rule(), **options)
+        bandit = windows(one_hot([[0, 1], [0, 1]], 2), [0, 1], [1.0, 0.99], 0)
+        agent.fit_posterior(items(bandit).repeat(20))
+        actions, state = [], agent.collect_policy.get_initial_state(1)
+        for step in steps:
+            action, state, _ = agent.collect_policy.action(step(one_hot([0], 2)), state)
+            actions.append(int(action[0]))
+        return actions
+
+    episode = [first_steps, *[mid_steps] * 29]
+    assert not any(play(episode, repeat_penalty=0, advantage_learning=0))
+    first, second = np.split(np.array(play(episode * 2, advantage_learning=0)), 2)
+    assert not any([*first[:2], *second[:2]])
+    assert first.any()
+    assert second.any()
+
+
+def test_before_any_reward_errors_of_the_fit_do_not_rule_out_a_rarely_tried_action():
+    network = per.MlpFourierFeatures(tf.TensorSpec([3]), (8,), 16, seed=0)
+    agent = make_agent(network=network, value_scale="auto", gamma=0.99, use_bias=True)
+    starts = np.random.default_rng(0).normal(size=(2000, 2, 3)).astype(np.float32)
+    experience = windows(starts, np.arange(2000) % 10 == 0, 0, 1)
+    for _ in range(6):
+        agent.fit_posterior(items(experience))
+    steps = first_steps(starts[:400, 0])
+    assert 0.4 < np.mean(agent.collect_policy.action(steps).action) < 0.7
+    acting = agent._refit.acting
+    often, rarely = np.mean(acting.exploring_values(acting.encode(steps.observation)[0]), 0)
+    assert rarely == pytest.approx(often, rel=1e-3)
 
 
 def test_the_scale_follows_the_rewards_up_and_never_falls():
