@@ -29,6 +29,9 @@ def test_the_choice_follows_the_spaces_and_the_steps_and_whatever_the_user_sets_
     quantile = functools.partial(per.value_agent, head="quantile")
     assert resolved(per.Experiment(agent=quantile)).n_step == 3
 
+    large = resolved(per.Experiment(steps=1_000_000, capacity=1_000_000))
+    assert (long.checkpoint_every, large.checkpoint_every) == (50_000, 250_000)
+
     table, network = (
         resolved(per.Experiment(env="Taxi-v4", bindings=bindings))
         for bindings in ([], ["MlpFeatures.fc_layer_params = (64,)"])

@@ -104,10 +104,12 @@ def _updates(run: Experiment) -> float:
 def _sizes(given: Experiment, observation: types.NestedTensorSpec) -> Settings:
     size = sum(x.shape.num_elements() * x.dtype.size for x in tf.nest.flatten(observation))
     fitting = _MOST_BYTES * given.frame_stack // max(size, 1)
+    period = given.steps // _EVALUATIONS
     return {
         "Experiment.capacity": max(min(given.capacity, fitting), 1),
-        "Experiment.eval_every": max(given.eval_every, given.steps // _EVALUATIONS),
-        "Experiment.checkpoint_every": max(given.checkpoint_every, given.steps // _EVALUATIONS),
+        "Experiment.eval_every": max(given.eval_every, period),
+        # A checkpoint writes the whole buffer, and an Atari frame in about 1% of its step's time.
+        "Experiment.checkpoint_every": max(given.checkpoint_every, period, given.capacity // 4),
     }
 
 
