@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ from per_tfagents.experiments.folder.serving import Serving, has_plain_keys
 SavedPolicy = Any  # What `tf.saved_model.load` returns has no class of its own.
 
 _LINK = "policy"
-_NOTHING = (-np.inf, np.inf)  # The return and the step that any policy beats.
+_NOTHING = (-np.inf, sys.maxsize)  # The return and the step that any policy beats.
 # TensorFlow says these of the names that `PolicySaver` chooses, and nobody can act on them.
 _EXPORT_NOTICES = ("tf.function parameter name", "unsupported characters", "untraced functions")
 # An export turns absl's log off and on again. Two at once could leave it off for good.
