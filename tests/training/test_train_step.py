@@ -48,7 +48,7 @@ def test_divergence_is_raised_and_no_bad_priority_is_stored(any_buffer):
     steps = stack(episode(2))
     replay.add_episode(steps._replace(reward=np.float32([np.nan, np.inf, 0])))
     agent = zoo.make("dqn")
-    with pytest.raises(FloatingPointError, match="train step 1:"):
+    with pytest.raises(FloatingPointError, match="gradient step 1:"):
         per.make_train_step(agent, replay, batch_size=4, steps_per_call=8)()
     assert priorities(replay).tolist() == [1, 1]
 
