@@ -87,6 +87,7 @@ def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_p
         assert trainer.source.collector.rounds_per_call > 1
         last = trainer.metrics[-1]
         assert (last["env_steps"], last["episodes"], last["train_return"]) == (200, 64, 6)
+        assert last["train_steps"] == 8  # The initial steps earn none.
         first = assert_holds_each_action(trainer.run, 200)[:40]
         assert len({*first}) == 5
     with per.train(experiment(steps=400), tmp_path, verbose=False) as run:
