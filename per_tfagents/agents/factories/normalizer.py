@@ -26,6 +26,7 @@ class _Range(tf.Module):
     def __init__(self, spec: types.TensorSpec, channel_axis: int | None) -> None:
         super().__init__(name="range")
         shape = [size if axis == channel_axis else 1 for axis, size in enumerate(spec.shape)]
+        self._shape = tf.TensorShape(spec.shape)
         self._axes = (0, *(axis + 1 for axis in range(len(shape)) if axis != channel_axis))
         self._low = tf.Variable(tf.fill(shape, _LARGEST), trainable=False, name="low")
         self._high = tf.Variable(tf.fill(shape, -_LARGEST), trainable=False, name="high")
@@ -44,6 +45,8 @@ class _Range(tf.Module):
         # A scale for each channel would raise its noise to the others' signal. So they share one,
         # unless that leaves a channel, which may be in other units, with too little of [0, 1].
         width = tf.where(spans > 0, tf.minimum(tf.reduce_max(spans), spans / _LEAST_SPAN), 1.0)
+        # Outside XLA, broadcasting along a short last axis is much slower than along the batch.
+        low, width = (tf.broadcast_to(each, self._shape) for each in (low, width))
         return tf.clip_by_value((tf.cast(images, tf.float32) - low) / width, -_CLIP, _CLIP)
 
 
