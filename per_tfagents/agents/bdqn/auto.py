@@ -108,8 +108,9 @@ class AutoRefit(OptimisticRefit):
 
     def _work(self) -> float:
         states, items = (int(graphs.read(each)) for each in (self.distinct_states, self._items))
-        features = self._settings.shape[1]
-        return (states + features + items / _ITEMS_FOR_A_STATE) / _STATES_AT_FIRST_PERIOD
+        actions, features = self._settings.shape
+        work = (states + features + items / _ITEMS_FOR_A_STATE) / _STATES_AT_FIRST_PERIOD
+        return work * (actions + 2) / 4  # With two actions, about half of it is for each action.
 
     def before_step(self, experience: Trajectory, step: tf.Variable) -> None:
         """Takes in the rewards, and moves the lagged network if that is due."""

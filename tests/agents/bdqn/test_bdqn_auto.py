@@ -149,6 +149,12 @@ def test_a_refit_asks_for_as_many_items_as_hold_its_limit_of_states_and_counts_t
     assert agent.refit_period == 24 * 8
 
 
+def test_refits_are_rarer_with_more_actions():
+    agent = make_agent(num_actions=6, value_scale="auto")
+    agent.fit_posterior(items(random_windows(2000)))
+    assert agent.refit_period == 24 * 16
+
+
 def test_a_rare_state_that_pays_again_and_again_raises_the_scale_to_its_value():
     agent = make_agent(2, value_scale="auto", gamma=0.95)
     states = one_hot([[0, 0]] * 1000 + [[1, 1]] * 6, 2)
