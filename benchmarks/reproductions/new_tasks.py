@@ -39,6 +39,7 @@ TASKS = {
     "cartpole": Task("CartPole-v1", 50_000),
     "acrobot": Task("Acrobot-v1", 50_000),
     "taxi": Task("Taxi-v4", 50_000, episodes=100),
+    "deep_sea_50": _deep_sea(50, 2000),
     "deep_sea_pixels": _deep_sea(20, 1500),
     "door_key_8x8": Task("MiniGrid-DoorKey-8x8-v0", 200_000),
     **{
@@ -46,9 +47,15 @@ TASKS = {
         for name in ("Breakout", "SpaceInvaders", "Asterix", "Freeway", "Seaquest")
     },
 }
+AGENTS = {
+    "bdqn": [],
+    "ucb": ["bdqn_agent.exploration = @UpperConfidenceBound()"],
+    "ids": ["bdqn_agent.exploration = @InformationDirected()"],
+    "default": [],
+}
 
 _TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which to run.")
-_AGENTS = flags.DEFINE_list("agents", ["bdqn", "default"], "Which to run.")
+_AGENTS = flags.DEFINE_list("agents", ["bdqn", "default"], f"Any of {', '.join(AGENTS)}.")
 
 
 def _in_pixels(options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
@@ -80,9 +87,9 @@ def train(case: dict[str, Any], more: list[str]) -> dict[str, Any]:
         f"Experiment.eval_episodes = {task.episodes}",
         f"Experiment.log_info = {['on_optimal_path'] * is_deep_sea}",
     ]
-    config = ["bdqn"] * (case["agent"] == "bdqn")
+    config = ["bdqn"] * (case["agent"] != "default")
     settings = {"env": env, "steps": task.steps, "seed": case["seed"]}
-    experiment = per.load_config(config, [*bindings, *more], **settings)
+    experiment = per.load_config(config, [*bindings, *AGENTS[case["agent"]], *more], **settings)
     refits: list[float] = []
     fit = per.BdqnAgent.fit_posterior
 
