@@ -15,6 +15,7 @@ from benchmarks import results
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "Seeds.")
 _JOBS = flags.DEFINE_integer("jobs", 2, "Runs at a time, with one thread each.")
 _BINDINGS = flags.DEFINE_multi_string("gin_bindings", [], "Further bindings.")
+_RESUME = flags.DEFINE_bool("resume", False, "Whether to leave out the cases that have an outcome.")
 
 
 def record_all(
@@ -26,6 +27,8 @@ def record_all(
     for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
     seeded = [case | {"seed": int(seed)} for case in cases for seed in _SEEDS.value]
+    done = results.load(benchmark) if _RESUME.value else []
+    seeded = [case for case in seeded if not any(case.items() <= row.items() for row in done)]
     with futures.ProcessPoolExecutor(_JOBS.value, multiprocessing.get_context("spawn")) as pool:
         started = {pool.submit(run, case, _BINDINGS.value): case for case in seeded}
         for finished in futures.as_completed(started):
