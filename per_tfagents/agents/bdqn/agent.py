@@ -67,7 +67,7 @@ class BdqnAgent(tf_agent.TFAgent):
         max_refit_period: With `value_scale`, the period doubles, up to this, whenever a refit's
             work does. So refits take a steady share of time. With "auto" there need be no limit.
         refit_items: The most replay items to refit on. The default is 20,000. With "auto" it is a
-            million, but a refit takes no more than hold about 32,000 distinct states.
+            million, but a refit takes no more than hold about 32,000 distinct states, or 512 MiB.
         refit_coverage: On Reverb, a refit stops searching once it has found this share of the
             buffer's items. Reverb can only draw at random, so finding all N items takes about
             N ln N draws, and finding 80% takes 1.6 N. An in-graph buffer always gives all.

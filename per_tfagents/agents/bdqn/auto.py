@@ -28,6 +28,7 @@ from per_tfagents.agents.value.policies import split
 _GAIN = 10.0  # The length of a normalized layer's output, for which learning rates are chosen.
 _LONGEST_HORIZON = 1000
 _MOST_STATES = 32_000
+_MOST_BYTES = 1 << 29  # Of those states. Large images take longer to read than to fit.
 _STATES_AT_FIRST_PERIOD = 400
 _ITEMS_FOR_A_STATE = 10  # Reading this many takes about as long as fitting one state does.
 _SETTLED = 0.1  # Of the noise.
@@ -98,12 +99,15 @@ class AutoRefit(OptimisticRefit):
         self.acting.noise_std = tf.Variable(self.noise() ** 0.5, False, name="noise_std")
         self._found = tf.Variable(0.0, False, dtype=tf.float64, name="found_scale")
         self._items = tf.Variable(1, False, dtype=tf.int64, name="items")
+        leaves = tf.nest.flatten(settings.time_step_spec.observation)
+        size = sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves)
+        self._most_states = min(_MOST_STATES, _MOST_BYTES // max(size, 1))
 
     @property
     def items(self) -> int:
         """As many as would hold the most distinct states, at the last refit's rate."""
         states = int(graphs.read(self.distinct_states)) or self._settings.n_step + 1
-        items = _MOST_STATES * int(graphs.read(self._items)) // states
+        items = max(self._most_states * int(graphs.read(self._items)) // states, 1)
         return min(items, self._settings.refit_items)
 
     def _work(self) -> float:

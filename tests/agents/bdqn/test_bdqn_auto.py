@@ -149,6 +149,12 @@ def test_a_refit_asks_for_as_many_items_as_hold_its_limit_of_states_and_counts_t
     assert agent.refit_period == 24 * 8
 
 
+def test_a_refit_asks_for_fewer_large_observations():
+    network = per.MlpFeatures(tf.TensorSpec([2**16]), (2,))
+    agent = make_agent(2**16, network=network, value_scale="auto")
+    assert agent.refit_items * 2 * 4 * 2**16 == 512 << 20
+
+
 def test_refits_are_rarer_with_more_actions():
     agent = make_agent(num_actions=6, value_scale="auto")
     agent.fit_posterior(items(random_windows(2000)))
