@@ -147,6 +147,12 @@ class Direct:
         """Returns whether any op reads the flat input `index`."""
         return bool(self._concrete.inputs[index].consumers())
 
+    def calls_python(self) -> bool:
+        """Returns whether an op runs Python code, at any depth."""
+        graph = self._concrete.graph.as_graph_def()
+        nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
+        return any("PyFunc" in node.op for node in nodes)
+
     def flat(
         self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None
     ) -> list[tf.Tensor]:

@@ -19,7 +19,7 @@ from per_tfagents.agents.factories.normalizer import Normalizer
 from per_tfagents.environments import spaces
 from per_tfagents.environments.batch import Batch
 from per_tfagents.experiments import acting, masks
-from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.config.experiment import Experiment, initial_steps
 from per_tfagents.experiments.updating import Updates
 from per_tfagents.replay.buffer import PrioritizedReplayBuffer
 
@@ -111,7 +111,7 @@ class CompiledCollector(acting.Collector):
 
     def _compile(self) -> None:
         state, pace = self._reset(), self._experiment
-        updates = max(pace.steps_per_round * pace.updates_per_step, 1)
+        updates = max(max(pace.steps_per_round, self.env.batch_size) * pace.updates_per_step, 1)
         count = min(_ROUNDS_PER_CALL, int(_UPDATES_PER_CALL // updates))
         is_sorted = self._replay.prioritization.rerank_period is not None
         train = self.updates.for_another_program() if count and not is_sorted else None
@@ -134,7 +134,7 @@ class CompiledCollector(acting.Collector):
 
     def _run(self, steps: int) -> None:
         assert self._call is not None
-        warm_up = max(self._experiment.initial_steps - self.env_steps, 0)
+        warm_up = max(initial_steps(self._experiment, self.env.batch_size) - self.env_steps, 0)
         plan = graphs.tensor(np.array([steps, warm_up, self.updates.owed], np.float64))
         numbers, *state = self._call.flat(plan, *self._state)
         tally = _Tally._make(numbers.numpy().tolist())

@@ -16,7 +16,7 @@ from per_tfagents.agents.factories import normalizer
 from per_tfagents.environments.wrappers import TFAdapter
 from per_tfagents.experiments import acting, building, evaluation, goals
 from per_tfagents.experiments.compiled_acting import CompiledCollector
-from per_tfagents.experiments.config.experiment import Experiment
+from per_tfagents.experiments.config.experiment import Experiment, initial_steps
 from per_tfagents.experiments.folder.checkpoints import Counters
 from per_tfagents.experiments.folder.metrics_file import Record
 from per_tfagents.experiments.updating import Updates
@@ -47,12 +47,13 @@ class ExperienceSource:
     Attributes:
         replay: The buffer.
         env_steps: The actions taken so far. Offline they pass all the same, and earn updates.
+        initial_steps: Those that earn none.
     """
 
     def __init__(self, experiment: Experiment, replay: PrioritizedReplayBuffer) -> None:
         self._experiment = experiment
         self.replay = replay
-        self.env_steps = 0
+        self.env_steps, self.initial_steps = 0, experiment.initial_steps
 
     def advance(self, at_most: int, updates_owed: float) -> None:
         """Brings in a round of steps. A source that can stop exactly takes `at_most` that many."""
@@ -103,6 +104,7 @@ class LocalExperience(ExperienceSource):
         env = stack.enter_context(building.make_env(experiment))
         replay = stack.enter_context(building.make_replay(experiment, agent, env))
         super().__init__(experiment, replay)
+        self.initial_steps = initial_steps(experiment, env.batch_size)
         statistics, item_format = normalizer.find(agent), self.replay.item_format
         # Only Python can relabel, rate new items, find the axis of frames, and keep items' states.
         needs_python = (
@@ -110,10 +112,10 @@ class LocalExperience(ExperienceSource):
             or experiment.actor_priorities
             or item_format.history + item_format.state_bytes > 0
         )
-        is_graph = isinstance(env.prototype, TFAdapter) and experiment.buffer == "in_graph"
+        is_graph = isinstance(env.prototype, TFAdapter) and not env.prototype.calls_python
         self.collector = (
             CompiledCollector(experiment, env, self._policy, self.replay, statistics)
-            if is_graph and not needs_python
+            if is_graph and experiment.buffer == "in_graph" and not needs_python
             else make_collector(experiment, agent, self.replay, env)
         )
         self._returns: list[float] = []

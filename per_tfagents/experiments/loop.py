@@ -294,7 +294,7 @@ class Trainer:
             else:
                 source.advance(at_most, updates.owed)
         finally:
-            steps_after_warm_up = max(source.env_steps - max(before, experiment.initial_steps), 0)
+            steps_after_warm_up = max(source.env_steps - max(before, source.initial_steps), 0)
             updates.owed += steps_after_warm_up * experiment.updates_per_step
         if not self._advance_beside or updates.had_other_work or source.env_steps >= eval_at:
             is_first = updates.loss is None

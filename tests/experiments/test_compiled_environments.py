@@ -161,11 +161,40 @@ def test_an_environment_that_does_not_reset_itself_is_refused(tmp_path, is_compi
         assert trainer.source.collector.is_compiled == is_compiled
 
 
-def test_an_environment_that_xla_refuses_is_stepped_from_python(tmp_path, caplog):
-    def make():
-        return TFPyEnvironment(per.suite_gymnasium.load("CartPole-v1"))
+class Prints(Counter):
+    def _step(self, action):
+        tf.print(action, output_stream=tf.compat.v1.logging.info)
+        return super()._step(action)
 
-    experiment = per.Experiment(make, steps=200, num_envs=2, **SHORT)
+
+def test_an_environment_that_xla_refuses_is_stepped_from_python(tmp_path, caplog):
+    experiment = per.Experiment(Prints, steps=200, num_envs=2, **SHORT)
     with per.train(experiment, tmp_path, verbose=False) as run:
-        assert run.replay.num_frames() == run.metrics[-1]["env_steps"] >= 200
+        assert_holds_each_action(run, 200)
     assert "stepped from Python" in caplog.text
+
+
+def test_a_python_environment_in_tensorflows_wrapper_takes_no_more_memory(tmp_path, caplog):
+    def wide():
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (2000,))
+        env = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformObservation(env, lambda x: x.repeat(500), space)
+
+    sizes = []
+    for make in (wide, lambda: TFPyEnvironment(per.suite_gymnasium.load(wide))):
+        experiment = per.Experiment(make, steps=100, num_envs=2, capacity=5000, eval_episodes=1)
+        with per.train(experiment, tmp_path / str(len(sizes)), verbose=False) as run:
+            assert run.replay.num_frames() == run.metrics[-1]["env_steps"]
+            sizes.append(max(each.numpy().nbytes for each in run.replay.variables))
+    assert sizes[1] < 1.01 * sizes[0]
+    assert "XLA" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: CartPole(512), lambda: gymnasium.make_vec("CartPole-v1", 512)]
+)
+def test_a_batch_larger_than_num_envs_gives_items_before_training_starts(tmp_path, make):
+    experiment = per.Experiment(make, steps=4096, n_step=3, **SHORT)
+    with per.train(experiment, tmp_path, verbose=False) as run:
+        owed = 0.1 * (run.metrics[-1]["env_steps"] - 4 * 512)
+        assert owed - experiment.steps_per_call < run.train_steps <= owed

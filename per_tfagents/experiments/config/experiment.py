@@ -251,8 +251,7 @@ class Experiment:
         if self.actor_lead is not None:
             two_calls = min(2 * self.steps_per_call / self.updates_per_step, _INT64_MAX)
             self.actor_lead = max(self.actor_lead, self.sync_every, int(two_calls))
-        # The newest actions of each environment are not items yet.
-        self.initial_steps = max(self.initial_steps, item_length(self) * self.num_envs)
+        self.initial_steps = initial_steps(self, self.num_envs)
 
     def _check_types(self) -> None:
         expectations = {
@@ -322,6 +321,11 @@ def item_length(experiment: Experiment) -> int:
 def stride(experiment: Experiment) -> int:
     """Returns the steps from one item's start to the next one's."""
     return max((experiment.sequence_length or 1) // 2, 1)
+
+
+def initial_steps(experiment: Experiment, num_envs: int) -> int:
+    """Returns the steps before training, which must give each environment's first item."""
+    return max(experiment.initial_steps, item_length(experiment) * num_envs)
 
 
 def first_update_at(experiment: Experiment) -> float:
