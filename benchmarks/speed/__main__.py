@@ -7,7 +7,6 @@ import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import tensorflow as tf
 from absl import app, flags
@@ -25,7 +24,6 @@ from benchmarks.speed import (
 from benchmarks.speed.harness import Side, compare, race
 from benchmarks.speed.workloads import ATARI, CAPACITY, CARTPOLE, MINATAR, Workload
 from per_tfagents._compat import graphs
-from per_tfagents.prioritization.diagnostics import Diagnostics
 from per_tfagents.replay.reverb import library
 
 _STEPS_PER_CALL = 8
@@ -98,27 +96,19 @@ def train(workload: Workload) -> None:
         sides = {
             "stock": Side(baseline.train_step(workload.agent())),
             "stock with XLA": Side(baseline.train_step(workload.agent(), jit_compile=True)),
-            "TFUniformReplayBuffer": Side(stock.uniform_train_step(workload, workload.agent())),
         }
         for name, buffer_class in _BUFFERS.items():
             replay = stack.enter_context(buffer_class(spec, capacity=CAPACITY))
             workload.fill(replay.observer())
             sides[name], sides[f"{name}, no XLA"] = ours(replay, True), ours(replay, False)
         sides["fixed batch"] = _fixed_batch(workload.agent(), replay, workload.batch_size)
-        with mock.patch.object(Diagnostics, "record", lambda *_: None):
-            # An equal buffer would share the programs that have diagnostics.
-            plain = per.PrioritizedTFReplayBuffer(spec, capacity=CAPACITY - 1)
-            workload.fill(plain.observer())
-            sides["in-graph, no diagnostics"] = ours(plain, True)
         times = race(sides)
     baseline.close()
     measure = f"{workload.name}: sample, train, update"
     for name in ("Reverb", "Reverb, no XLA", "stock with XLA", "in-graph", "in-graph, no XLA"):
         compare(measure, times, "stock", name)
-    compare(measure, times, "TFUniformReplayBuffer", "in-graph")
     if workload is CARTPOLE:  # A convolution would slow the fixed batch's loop, and flatter us.
         compare(measure, times, "in-graph", "fixed batch")
-        compare(measure, times, "in-graph", "in-graph, no diagnostics")
 
 
 def shards() -> None:
@@ -142,12 +132,14 @@ def in_graph_step() -> None:
         replay = per.PrioritizedTFReplayBuffer(agent.collect_data_spec, capacity=CAPACITY)
         workload.fill(replay.observer())
         step = per.make_train_step(agent, replay, workload.batch_size, _STEPS_PER_CALL)
-        sides = {
-            "TFUniformReplayBuffer": Side(stock.uniform_train_step(workload, workload.agent())),
-            "in-graph": Side(step, _STEPS_PER_CALL),
+        uniform = {
+            name: Side(stock.uniform_train_step(workload, workload.agent(), "XLA" in name))
+            for name in ("TFUniformReplayBuffer", "TFUniformReplayBuffer with XLA")
         }
         measure = f"{workload.name}: train step on TensorFlow {tf.__version__}"
-        compare(measure, race(sides), *sides)
+        times = race(uniform | {"in-graph": Side(step, _STEPS_PER_CALL)})
+        for name in uniform:
+            compare(measure, times, name, "in-graph")
 
 
 def xla() -> None:

@@ -23,7 +23,9 @@ from per_tfagents.experiments.config.experiment import load_config
 from per_tfagents.replay.reverb import library
 
 _BUFFERS = {"in-graph": "in_graph", **({"Reverb": "reverb"} if library.is_available() else {})}
+_THREADS = "TF_NUM_INTRAOP_THREADS"
 _STACK = f"on TensorFlow {tf.__version__}"
+_STACK += f", {_THREADS}={os.environ[_THREADS]}" if _THREADS in os.environ else ""
 _TURN_STEPS = 1024
 _WARM_UP_STEPS = 4500  # By then a run on Reverb has compiled the loop that draws ahead.
 _SLOW_STEP_SECONDS = 0.004
@@ -128,12 +130,13 @@ def dqn_against_peers() -> None:
             for name, buffer in _BUFFERS.items()
             for suffix in ("", ", no overlap")
         }
+        ours["one step"] = run(buffer="in_graph", n_step=1)
         ours["compiled"] = run(env=compiled_cartpole.CartPole, n_step=1)
         pairs = {name: [*_BUFFERS] for name in ("SBX", "Stable-Baselines3", "Tianshou")}
         times = _against(stack, "DQN", ours, pairs | {"rejax": ["compiled"]})
     for own in _BUFFERS:
         compare(f"DQN run {_STACK}", times, f"{own}, no overlap", own)
-    compare(f"DQN run {_STACK}", times, "in-graph", "compiled")
+    compare(f"DQN run {_STACK}", times, "one step", "compiled")
 
 
 def sac_against_peers() -> None:
@@ -142,9 +145,7 @@ def sac_against_peers() -> None:
     settings: dict[str, Any] = {"env": "Pendulum-v1", "batch_size": 256, "updates_per_step": 1}
     with contextlib.ExitStack() as stack:
         run = functools.partial(_run, stack, 64, [], warm_up=1100, agent=agent, **settings)
-        ours = {"in-graph": run()}
-        for name, jit_compile in {"XLA": True, "no XLA": False}.items():
-            ours[name] = run(f"make_train_step.jit_compile = {jit_compile}")
+        ours = {"in-graph": run(), "no XLA": run("make_train_step.jit_compile = False")}
         pairs = {name: ["in-graph"] for name in ("SBX", "Stable-Baselines3")}
         square = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
         # An update has at least 16 products of that size.
@@ -152,7 +153,7 @@ def sac_against_peers() -> None:
         ours["its products in NumPy"] = Side(lambda: [products() for _ in range(64)], 64)
         times = _against(stack, "SAC", ours, pairs)
     compare(f"SAC run {_STACK}", times, "in-graph", "its products in NumPy")
-    compare(f"SAC run {_STACK}", times, "no XLA", "XLA")
+    compare(f"SAC run {_STACK}", times, "no XLA", "in-graph")
 
 
 class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -76,7 +76,7 @@ class StockReverb:
         del self.batches
 
 
-def uniform_train_step(workload: Workload, agent: Any) -> Callable[[], Any]:
+def uniform_train_step(workload: Workload, agent: Any, jit_compile: bool) -> Callable[[], Any]:
     """The usual `TFUniformReplayBuffer` loop, with the draw inside the `tf.function`."""
     replay = tf_uniform_replay_buffer.TFUniformReplayBuffer(agent.collect_data_spec, 1, CAPACITY)
 
@@ -87,4 +87,5 @@ def uniform_train_step(workload: Workload, agent: Any) -> Callable[[], Any]:
     for step in workload.steps:
         add(tf.nest.map_structure(lambda x: tf.constant(x[None]), step))
     batches = iter(replay.as_dataset(workload.batch_size, 2, num_parallel_calls=3).prefetch(3))
-    return tf.function(lambda: agent.train(next(batches)[0]).loss, autograph=False)
+    train = tf.function(agent.train, jit_compile=True) if jit_compile else agent.train
+    return tf.function(lambda: train(next(batches)[0]).loss, autograph=False)

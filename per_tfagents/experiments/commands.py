@@ -41,7 +41,7 @@ def evaluate(args: Namespace) -> None:
     experiment = settings.read(files, args.gin_bindings, _given(args, "env"), ["Experiment.env"])
     returns = api.evaluate(experiment, root, args.episodes, args.seed, args.video)
     print(
-        f"Mean return {returns.mean():.1f} (std {returns.std():.1f}) over {len(returns)} episodes."
+        f"Mean return {returns.mean():.5g} (std {returns.std():.3g}) over {len(returns)} episodes."
     )
 
 
@@ -50,7 +50,7 @@ def record(args: Namespace) -> None:
     options = _given(args, "episodes", "seed")
     dataset = recording.record_minari_dataset(args.root_dir, args.dataset, **options)
     mean = np.mean([episode.rewards.sum() for episode in dataset.iterate_episodes()])
-    print(f"Recorded {dataset.id}: {dataset.total_episodes} episodes, with mean return {mean:.1f}.")
+    print(f"Recorded {dataset.id}: {dataset.total_episodes} episodes, with mean return {mean:.5g}.")
 
 
 def study(args: Namespace) -> int:

@@ -334,7 +334,7 @@ class Trainer:
         self._best.offer(record["eval_return"], record["env_steps"])
         self._tensorboard.write(record)
         console.say(
-            f"step {record['env_steps']:>9,}   return {record['eval_return']:8.1f}   "
+            f"step {record['env_steps']:>9,}   return {record['eval_return']:9.5g}   "
             f"updates {record['train_steps']:>9,}   {record['seconds']:6.0f} s"
         )
         if self._updates.loss is not None and not self._has_checked_late_bindings:

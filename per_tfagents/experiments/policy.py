@@ -164,7 +164,7 @@ class Policy:
         for value, leaf_spec, leaf, named in zip(*leaves, strict=False):
             array = np.asarray(value, leaf.dtype)
             if array.shape != (*outer, *leaf_spec.shape):
-                takes = "act_batch takes a batch" if outer else "act takes one observation"
+                takes = "This takes a batch" if outer else "This takes one observation"
                 raise ValueError(
                     f"{takes}, whose {named.name} has shape {(*outer, *leaf_spec.shape)}, but got "
                     f"shape {array.shape}."

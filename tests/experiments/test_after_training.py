@@ -35,7 +35,7 @@ def test_a_policy_acts_on_a_batch_and_gives_its_values_in_the_rewards_units(card
     values = policy.q_values(CALL)
     assert values[0] == -np.inf
     assert values[2] == values.max() == pytest.approx(1, abs=0.15)
-    with pytest.raises(ValueError, match="act_batch takes a batch"):
+    with pytest.raises(ValueError, match="This takes a batch"):
         policy.act_batch(calls[0])
     with pytest.raises(ValueError, match="Only a BDQN"):
         policy.action_statistics(CALL)

@@ -63,7 +63,7 @@ def test_a_wheel_trains_quietly_from_an_empty_folder_then_evaluates_and_reports(
     best = max(record["eval_return"] for record in metrics_file.read(root))
     evaluate = command("eval", f"--root_dir={root}", "--seed=1000003", **options)
     assert evaluate.wait() == 0
-    assert evaluate.output.splitlines()[-1].startswith(f"Mean return {best:.1f} ")
+    assert evaluate.output.splitlines()[-1].startswith(f"Mean return {best:.5g} ")
     code, output = cli("report", root, "--output=report.png")
     assert code == 0
     assert "only_here" in output

@@ -31,7 +31,7 @@ def test_a_network_that_took_a_discrete_observation_as_one_float(tmp_path, cli, 
     old_policy = per.load_policy(root)
     actions = [old_policy.act(state) for state in range(16)]
     assert cli("eval", f"--root_dir={root}", "--seed=1000003")[1].startswith(
-        f"Mean return {before['eval_return']:.1f}"
+        f"Mean return {before['eval_return']:.5g}"
     )
     assert cli(*OLD_COMMAND, "--env=FrozenLake-v1", f"--root_dir={root}", "--steps=216")[0] == 0
     assert cli("train", f"--root_dir={root}", "--steps=224")[0] == 0

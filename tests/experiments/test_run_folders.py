@@ -86,7 +86,7 @@ def test_any_path_trains_resumes_evaluates_and_reports(cli, small_flags, tmp_pat
     assert (code, output[:7]) == (0, "Resumed")
     best = max(record["eval_return"] for record in metrics_file.read(root))
     code, output = cli("eval", flags[0], "--seed=1000003", f"--video={root}/a?b.gif")
-    assert output.startswith(f"Mean return {best:.1f} ")
+    assert output.startswith(f"Mean return {best:.5g} ")
     assert cli("report", root, f"--output={root}/report.png")[0] == 0
     assert {"a?b.gif", "report.png"} <= {path.name for path in root.iterdir()}
     assert len(list((root / "tensorboard").iterdir())) == 2

@@ -44,7 +44,7 @@ class BdqnAgent(tf_agent.TFAgent):
         exploration: The collect policy's rule, such as `ThompsonSampling()`.
         value_scale: The prior's standard deviation of every value, and the most that optimism
             promises. "auto" finds it from the rewards, and trains the network as `ValueAgent` does,
-            with errors in `reward_unit`; every fourth environment then collects without optimism.
+            with errors in `reward_unit`; part of a batch of environments then collects greedily.
             A number is the rough size of the best discounted return, in scaled reward units;
             errors are then in units of it, and a refit is the only target update.
         prior_variance: The variance of each head weight before any evidence. With `value_scale`,
@@ -169,7 +169,6 @@ class BdqnAgent(tf_agent.TFAgent):
                 *shared,
                 exploration,
                 repeat_penalty=settings.repeat_penalty,
-                tests_greedy=settings.is_auto,
                 emit_statistics=emit_action_statistics,
                 seed=seed,
             ),

@@ -35,6 +35,10 @@ _SETTLED = 0.1  # Of the noise.
 _TABLE_SWEEPS = 4  # A table's sweeps are cheap and cannot diverge, so it gets this many times more.
 
 
+def _horizon(discount: float) -> float:
+    return 1 / max(1 - float(discount), 1 / _LONGEST_HORIZON)
+
+
 def found_scale(rewards: np.ndarray, discounts: np.ndarray, gamma: float) -> float:
     """Returns twice the gains of an average episode and the costs of an endless one.
 
@@ -42,8 +46,8 @@ def found_scale(rewards: np.ndarray, discounts: np.ndarray, gamma: float) -> flo
     a long path, and a small reward at every step, before anything better has been found.
     """
     gains, costs = (np.maximum(sign * rewards, 0).mean(dtype=np.float64) for sign in (1, -1))
-    ending = np.maximum([1 - discounts.mean(), 1 - gamma], 1 / _LONGEST_HORIZON)
-    return float(max(np.abs(rewards).max(), 2 * np.sum([gains, costs] / ending)))
+    total = gains * _horizon(discounts.mean()) + costs * _horizon(gamma)
+    return float(max(np.abs(rewards).max(), 2 * total))
 
 
 class _Network(q_function.UnitQFunction):
@@ -97,6 +101,7 @@ class AutoRefit(OptimisticRefit):
         self.bellman = _SoftTargets(self._lagged, settings, self.reward_unit)
         self.acting.scale = tf.Variable(1.0, False, name="value_scale")
         self.acting.noise_std = tf.Variable(self.noise() ** 0.5, False, name="noise_std")
+        self.acting.reward_rate = self._reward_rate = tf.Variable(0.0, False, name="reward_rate")
         self._found = tf.Variable(0.0, False, dtype=tf.float64, name="found_scale")
         self._items = tf.Variable(1, False, dtype=tf.int64, name="items")
         leaves = tf.nest.flatten(settings.time_step_spec.observation)
@@ -172,6 +177,7 @@ class AutoRefit(OptimisticRefit):
         at_rows = predicted[windows.states[:, 0], windows.actions[:, 0]]
         backup = self._backup(regression, states, windows, np.array([unit, unit]))
         is_table = len(predicted) <= prior.shape[1]
+        # These are the last refit's. The present network's explore less well where reward is rare.
         values = states.values.swapaxes(0, 1)
         for sweep in range(self._settings.refit_sweeps * (_TABLE_SWEEPS if is_table else 1)):
             # These are the network's errors, and what optimism adds to the greedy targets.
@@ -196,4 +202,7 @@ class AutoRefit(OptimisticRefit):
         self._found.assign(self._now_found)
         self._items.assign(len(windows.states))
         self.acting.scale.assign(self._unit)
+        paid, discounts = windows.rewards[windows.acts] > 0, windows.discounts[windows.acts]
+        further = float(paid.mean()) * _horizon(discounts.mean()) - 1  # A lone one is a goal.
+        self._reward_rate.assign(min(max(further, 0.0), 1.0))
         self.acting.noise_std.assign(self._unit * regression.noise_variance**0.5)

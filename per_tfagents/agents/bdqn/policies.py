@@ -12,7 +12,6 @@ from per_tfagents._compat import policy_checkpoints
 from per_tfagents.agents.bdqn import exploration as rules
 from per_tfagents.agents.bdqn import networks, q_function, randomness
 
-_ROWS_FOR_A_GREEDY_ONE = 4
 _KEPT_PENALTY = 0.99  # At each step, so that a long episode's penalties do not add up without end.
 
 
@@ -50,8 +49,10 @@ class ExploringPolicy(tf_policy.TFPolicy):
     whitened features, each of length 1. Its product with an action's own is that action's deviation
     times the number of like ones that were taken.
 
-    With `tests_greedy`, every fourth environment starts from the greedy values. A network learns of
-    its errors only if they are acted on, and the optimistic values have them corrected.
+    If the Q-function has a `reward_rate`, a quarter of a batch starts from the greedy values,
+    since a network learns of its errors only if they are acted on. As that rate rises to 1, they
+    become three quarters and lose the penalty. Where reward is common, a detour only lowers the
+    n-step targets.
     """
 
     def __init__(
@@ -62,7 +63,6 @@ class ExploringPolicy(tf_policy.TFPolicy):
         exploration: rules.Exploration,
         *,
         repeat_penalty: float,
-        tests_greedy: bool,
         emit_statistics: bool,
         seed: int | None,
     ) -> None:
@@ -87,7 +87,7 @@ class ExploringPolicy(tf_policy.TFPolicy):
         is_ids = isinstance(exploration, rules.InformationDirected)
         self._ids = exploration if is_ids else rules.InformationDirected()
         self._emit_statistics = emit_statistics
-        self._repeat_penalty, self._tests_greedy = repeat_penalty, tests_greedy
+        self._repeat_penalty = repeat_penalty
         self._seeds = randomness.SeedStream(seed)
 
     def belief(
@@ -114,14 +114,16 @@ class ExploringPolicy(tf_policy.TFPolicy):
         squash, time_step = networks.with_one_batch_axis(time_step, self.time_step_spec)
         features, mask = self._q.encode(time_step.observation, time_step.step_type)
         belief = self._belief(features, mask)
-        mean = self._q.exploring_values(features) * self._q.scale
-        if self._tests_greedy:
-            is_greedy = tf.range(1, tf.shape(mean)[0] + 1) % _ROWS_FOR_A_GREEDY_ONE == 0
-            mean = tf.where(is_greedy[:, None], belief.mean, mean)
+        mean, penalty = self._q.exploring_values(features) * self._q.scale, self._repeat_penalty
+        if (rate := self._q.reward_rate) is not None:
+            so_far = tf.range(tf.shape(mean)[0] + 1, dtype=tf.float32) * (1 + 2 * rate) // 4
+            is_greedy = (so_far[1:] > so_far[:-1])[:, None]
+            mean = tf.where(is_greedy, belief.mean, mean)
+            penalty *= tf.where(is_greedy, 1 - rate, 1.0)
         state = self._current_state(time_step, policy_state)
         if self._repeat_penalty:
             state, tried = state
-            mean -= self._repeat_penalty * tf.reduce_sum(belief.whitened * tried, -1)
+            mean -= penalty * tf.reduce_sum(belief.whitened * tried, -1)
         scores, state = self._exploration.scores(
             belief._replace(mean=mean), state, lambda: self._seeds(seed)
         )

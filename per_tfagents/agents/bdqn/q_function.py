@@ -35,12 +35,14 @@ class QFunction(tf.Module):
     Attributes:
         scale: The unit of its values, in scaled rewards.
         noise_std: The unit of `InformationDirected`'s `rho`.
+        reward_rate: With "auto", an average episode's positive rewards after its first, up to 1.
         added_variance: What exploration rules and the statistics see beside the posterior's
             variance. Both policies hold it, so that either can be exported with the statistics.
     """
 
     scale: types.Float = 1.0
     noise_std: types.Float = 1.0
+    reward_rate: tf.Variable | None = None
     added_variance: float | tf.Variable = 0.0
 
     def __init__(

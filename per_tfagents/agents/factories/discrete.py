@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import gin
 import tensorflow as tf
@@ -194,7 +195,7 @@ def bdqn_agent(
     Args:
         shared: The arguments of every factory.
         exploration: The rule for collecting. The default is Thompson sampling, which with
-            `value_scale` draws again in loops.
+            "auto" draws again every 20 steps, and with another `value_scale` in loops.
         value_scale: "auto" for a new task, which also gives the network of `value_agent`, beside
             random features. `BdqnAgent` describes the other choices.
         observation_and_action_constraint_splitter: As for `dqn_agent`.
@@ -206,8 +207,10 @@ def bdqn_agent(
     splitter = observation_and_action_constraint_splitter or options.bound_on(SPLITTER, BdqnAgent)
     scale = {} if value_scale is None else {"value_scale": value_scale}
     value_scale = options.bound_on("value_scale", BdqnAgent) if value_scale is None else value_scale
-    in_loops = {"resample_in_loops": True} if scale else {}
-    rule = rules.ThompsonSampling(**in_loops) if exploration is None else exploration
+    redraw: dict[str, Any] = {"resample_in_loops": True} if scale else {}
+    if value_scale == "auto":  # Its repeat penalty changes the scores, so a loop would not show.
+        redraw = options.unless_bound(rules.ThompsonSampling, resample_period=20)
+    rule = rules.ThompsonSampling(**redraw) if exploration is None else exploration
     if isinstance(rule, rules.Exploration):  # Other runs of the experiment must not share it.
         rule = copy.deepcopy(rule) if rule.variables else copy.copy(rule)
     if value_scale == "auto":  # Each gets a normalizer, since the policies' must stand still.

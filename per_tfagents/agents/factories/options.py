@@ -167,7 +167,7 @@ def bound_on(name: str, *classes: type[TFAgent]) -> Any:
     return gin_config.borrow_bindings(first, gin.get_bindings(first, False).keys() - {name})[name]
 
 
-def unless_bound(agent_class: type[TFAgent], **defaults: Any) -> dict[str, Any]:
-    """Returns those of our defaults for an agent that no binding on its class replaces."""
-    bound = gin.get_bindings(agent_class, resolve_references=False)
+def unless_bound(configurable: type, **defaults: Any) -> dict[str, Any]:
+    """Returns those of our defaults for a class that no binding on it replaces."""
+    bound = gin.get_bindings(configurable, resolve_references=False)
     return {name: value for name, value in defaults.items() if name not in bound}
