@@ -98,6 +98,11 @@ def packer(structure: Any) -> Callable[[Sequence[Any]], Any]:
     return builder(structure)
 
 
+def _calls_python(graph: tf.compat.v1.GraphDef) -> bool:
+    nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
+    return any("PyFunc" in node.op for node in nodes)
+
+
 def _can_run_inline(concrete: Any) -> bool:
     """Returns false if an inline call would wait for further ones, which can take for ever.
 
@@ -106,9 +111,8 @@ def _can_run_inline(concrete: Any) -> bool:
     graph = concrete.graph.as_graph_def()
     inner = [node for function in graph.library.function for node in function.node_def]
     is_nested = any(x.HasField("func") or x.list.func for n in inner for x in n.attr.values())
-    return not is_nested and not any(
-        "PyFunc" in node.op or "_XlaMustCompile" in node.attr for node in (*graph.node, *inner)
-    )
+    calls_xla = any("_XlaMustCompile" in node.attr for node in (*graph.node, *inner))
+    return not (is_nested or calls_xla or _calls_python(graph))
 
 
 class Direct:
@@ -149,9 +153,7 @@ class Direct:
 
     def calls_python(self) -> bool:
         """Returns whether an op runs Python code, at any depth."""
-        graph = self._concrete.graph.as_graph_def()
-        nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
-        return any("PyFunc" in node.op for node in nodes)
+        return _calls_python(self._concrete.graph.as_graph_def())
 
     def flat(
         self, *tensors: tf.Tensor, cancellation: CancellationManager | None = None

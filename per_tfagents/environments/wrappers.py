@@ -256,7 +256,6 @@ class TFAdapter(PyEnvironment):
 
     Attributes:
         tf_env: The environment.
-        calls_python: Whether its step does, as a `TFPyEnvironment`'s does.
     """
 
     def __init__(self, env: TFEnvironment, seed: int | None) -> None:
@@ -270,8 +269,11 @@ class TFAdapter(PyEnvironment):
         with random_ops.seeded(self._key) as self._draws:
             self._reset_call = graphs.direct(tf.function(env.reset), inline=True)
             self._step_call = graphs.direct(tf.function(env.step), actions, inline=True)
-        self.calls_python = self._step_call.calls_python()
         self.seed(seed)
+
+    def calls_python(self) -> bool:
+        """Returns whether its step does, as a `TFPyEnvironment`'s does."""
+        return self._step_call.calls_python()
 
     @property
     def batched(self) -> bool:

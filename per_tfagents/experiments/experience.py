@@ -112,7 +112,7 @@ class LocalExperience(ExperienceSource):
             or experiment.actor_priorities
             or item_format.history + item_format.state_bytes > 0
         )
-        is_graph = isinstance(env.prototype, TFAdapter) and not env.prototype.calls_python
+        is_graph = isinstance(env.prototype, TFAdapter) and not env.prototype.calls_python()
         self.collector = (
             CompiledCollector(experiment, env, self._policy, self.replay, statistics)
             if is_graph and experiment.buffer == "in_graph" and not needs_python
