@@ -61,6 +61,7 @@ ARMS = {
     "learnable, quantiles": [_QUANTILES],
     "uniform, quantiles": [_UNIFORM, _QUANTILES],
 }
+_FIRST_RATE = "learning_rate/LinearSchedule.start"
 _RATES = {"uniform, half the rate": 0.5, "uniform, twice the rate": 2.0}
 _EXAMPLES = {
     "recency": "Recency",
@@ -99,6 +100,7 @@ def _noisy_share(items: Any) -> float:
 def train(case: dict[str, Any], more: list[str]) -> dict[str, Any]:
     import per_tfagents as per
     from examples import signal_schemes
+    from per_tfagents.experiments.config import resolving
 
     task, arm = TASKS[case["task"]], case["arm"]
     is_noisy = task.group == "noisy"
@@ -113,10 +115,10 @@ def train(case: dict[str, Any], more: list[str]) -> dict[str, Any]:
     if arm in _EXAMPLES:
         settings["prioritization"] = getattr(signal_schemes, _EXAMPLES[arm])()
     bindings = [*ARMS[arm], *more]
-    if arm in _RATES:
-        first = 0.03 if case["task"] in ("taxi", "frozen_lake") else 1e-3  # The recipe's.
-        bindings.append(f"learning_rate/LinearSchedule.start = {first * _RATES[arm]}")
     experiment = per.load_config([], bindings, **settings)
+    if arm in _RATES:
+        rate = resolving.resolve(experiment).config.value(_FIRST_RATE) * _RATES[arm]
+        experiment = per.load_config([], [*bindings, f"{_FIRST_RATE} = {rate}"], **settings)
     with tempfile.TemporaryDirectory() as root, per.train(experiment, root, verbose=False) as run:
         metric = "eval_clean" if is_noisy else "eval_return"
         outcome = {
