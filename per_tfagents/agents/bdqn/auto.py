@@ -203,6 +203,6 @@ class AutoRefit(OptimisticRefit):
         self._items.assign(len(windows.states))
         self.acting.scale.assign(self._unit)
         paid, discounts = windows.rewards[windows.acts] > 0, windows.discounts[windows.acts]
-        further = float(paid.mean()) * _horizon(discounts.mean()) - 1  # A lone one is a goal.
-        self._reward_rate.assign(min(max(further, 0.0), 1.0))
+        on_the_way = paid & (discounts > 0)  # A reward that ends the episode is a goal.
+        self._reward_rate.assign(min(float(on_the_way.mean()) * _horizon(discounts.mean()), 1.0))
         self.acting.noise_std.assign(self._unit * regression.noise_variance**0.5)

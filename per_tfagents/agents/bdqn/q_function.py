@@ -35,7 +35,7 @@ class QFunction(tf.Module):
     Attributes:
         scale: The unit of its values, in scaled rewards.
         noise_std: The unit of `InformationDirected`'s `rho`.
-        reward_rate: With "auto", an average episode's positive rewards after its first, up to 1.
+        reward_rate: With "auto", the positive rewards in a horizon that end no episode, up to 1.
         added_variance: What exploration rules and the statistics see beside the posterior's
             variance. Both policies hold it, so that either can be exported with the statistics.
     """

@@ -44,13 +44,14 @@ def test_until_a_reward_comes_it_pays_any_cost_to_try_what_is_new(rule, cost):
         assert agent.policy.action(first_steps(one_hot([0, 1], 4))).action.numpy().all()
 
 
-@pytest.mark.parametrize(("paid", "greedy"), [(0, 2), (10, 2), (16, 4), (20, 6)])
-def test_more_environments_collect_greedily_where_episodes_have_several_rewards(paid, greedy):
+@pytest.mark.parametrize(("paid", "greedy"), [(0, 2), (6, 4), (12, 6)])
+@pytest.mark.parametrize("goal", [0.0, 0.01])
+def test_more_environments_collect_greedily_where_rewards_come_before_the_end(goal, paid, greedy):
     """Of ten episodes. At their start, action 0 ends one, and action 1 pays to see a new state."""
     agent = make_agent(3, value_scale="auto", exploration=per.EpsilonGreedy(0.0))
     states, actions = one_hot([[0, 2]] * 10 + [[0, 1]] * 10 + [[2, 2]] * 20, 3), [0, 1, 0, 1]
     actions, discounts = np.repeat(actions, 10), np.repeat([0, 1, 1, 1], 10)
-    rewards = [0.0] * 10 + [-0.01] * 10 + [1.0] * paid + [0.0] * (20 - paid)
+    rewards = [goal] * 10 + [-0.01] * 10 + [1.0] * paid + [0.0] * (20 - paid)
     for _ in range(3):
         agent.fit_posterior(items(windows(states, actions, rewards, discounts)).repeat(20))
     taken = agent.collect_policy.action(first_steps(one_hot([0] * 8, 3))).action
