@@ -34,16 +34,16 @@ TASKS = {
     "cartpole": Task("dense", "CartPole-v1", 30_000, 20, 500),
     "acrobot": Task("dense", "Acrobot-v1", 40_000, -500, -80),
     "lunar_lander": Task("dense", "LunarLander-v3", 60_000, -200, 200, episodes=5),
-    "mountain_car": Task("rare", "MountainCar-v0", 60_000, -200, -100),
+    "mountain_car": Task("rare", "MountainCar-v0", 120_000, -200, -100),
     "door_key": Task("rare", "MiniGrid-DoorKey-5x5-v0", 30_000, 0, 0.97),
-    "frozen_lake": Task("rare", "FrozenLake-v1", 30_000, 0, 0.74, episodes=50),
+    "frozen_lake_8x8": Task("rare", "FrozenLake8x8-v1", 100_000, 0, 0.86, episodes=32),
     "taxi": Task("rare", "Taxi-v4", 40_000, -200, 8, episodes=20),
     "noisy_cartpole": Task("noisy", "CartPole-v1", 30_000, 20, 500),
     "noisy_acrobot": Task("noisy", "Acrobot-v1", 40_000, -500, -80),
     "pendulum": Task("continuous", "Pendulum-v1", 6_000, -1200, -150),
     "inverted_pendulum": Task("continuous", "InvertedPendulum-v5", 8_000, 5, 1000, episodes=5),
-    "breakout": Task("MinAtar", "MinAtar/Breakout-v1", 250_000, 0.5, 15, episodes=16),
-    "space_invaders": Task("MinAtar", "MinAtar/SpaceInvaders-v1", 250_000, 4, 80, episodes=16),
+    "breakout": Task("MinAtar", "MinAtar/Breakout-v1", 1_000_000, 0.5, 25, episodes=16),
+    "space_invaders": Task("MinAtar", "MinAtar/SpaceInvaders-v1", 1_000_000, 4, 150, episodes=16),
 }
 _UNIFORM, _QUANTILES = "Experiment.prioritization = @Uniform()", "value_agent.head = 'quantile'"
 ARMS = {
@@ -125,6 +125,10 @@ def train(case: dict[str, Any], more: list[str]) -> dict[str, Any]:
             "seconds": round(run.metrics[-1]["seconds"]),
             "curve": [round(record[metric], 2) for record in run.metrics],
         }
+        # No scheme can learn of a goal before it is reached. Taxi's penalties hide when that is.
+        if task.group == "rare" and case["task"] != "taxi":
+            has_goal = [(each["train_return"] or task.floor) > task.floor for each in run.metrics]
+            outcome["evaluations_before_goal"] = [*has_goal, True].index(True)
         if is_noisy:
             drawn = _noisy_share(run.replay.get_next(4096)[0])
             stored = _noisy_share(next(iter(run.replay.snapshot(4096, 4096)))[0])

@@ -26,7 +26,7 @@ _STAGE = flags.DEFINE_enum("stage", "confirm", ["screen", "confirm"], "Seeds fro
 def scored(row: dict[str, Any]) -> dict[str, Any]:
     """Adds a run's scores. One that never solves its task counts as needing all its steps."""
     task = TASKS[row["task"]]
-    curve = (np.array(row["curve"]) - task.floor) / (task.good - task.floor)
+    curve = (np.maximum(row["curve"], task.floor) - task.floor) / (task.good - task.floor)
     solved = np.flatnonzero(curve >= _SOLVED)
     return row | {
         "group": task.group,
