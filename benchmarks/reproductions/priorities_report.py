@@ -55,8 +55,9 @@ def _ratio(arm: pd.DataFrame, baseline: pd.DataFrame, column: str) -> float:
 
 def _summary(arm: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, str]:
     cells = {}
-    for group, runs in arm.groupby("group", sort=False):
-        cells[group] = "{:+.0f} ± {:.0f}".format(*np.multiply(100, gain(runs, baseline)))
+    for group, runs in [*arm.groupby("group", sort=False), ("all", arm)]:
+        mean, radius = np.multiply(100, gain(runs, baseline))
+        cells[group] = f"{mean:+.0f}" + (f" ± {radius:.0f}" if np.isfinite(radius) else "")
     for column in ("score", "end"):
         scores = [runs[column].to_numpy() for _, runs in arm.groupby("task")]
         cells[f"IQM of {column}"] = f"{aggregate.interquartile_mean(scores):.2f}"
