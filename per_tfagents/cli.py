@@ -53,7 +53,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "episodes": {"type": _count, "help": "The number of episodes."},
     "video": {"type": folder.path_of, "help": "An .mp4 or .gif to film the first episode into."},
     "vary": {**_REPEATED, "help": "A setting's values, such as 'Experiment.n_step=[1, 3]'."},
-    "arms": {"type": flags.ListParser().parse, "default": [], "help": "Configs, with commas."},
+    "arms": {"type": flags.ListParser().parse, "default": [], "help": "Gin files, with commas."},
     "seeds": {"type": _count, "default": 5, "help": "How many seeds each combination gets (5)."},
     "jobs": {"type": _count, "default": 1, "help": "How many runs train at a time (1)."},
     "output": {"type": folder.path_of, "help": "The .png, .svg or .pdf to write."},

@@ -54,6 +54,7 @@ ARMS = {
     "proportional 0.3": ["Experiment.prioritization = @Proportional()", "Proportional.alpha = 0.3"],
     "ranks": ["Experiment.prioritization = @RankBased()"],
     "loss-adjusted": ["Experiment.prioritization = @LossAdjusted()"],
+    "LaBER": [_UNIFORM, "make_train_step.large_batch = 4"],
     "recency": [],
     "reducible loss": [],
     "reliable": [],

@@ -34,7 +34,7 @@ class Normalized:
         return (
             f"Normalized scores on {len(self.ranges)} task{'s' * (len(self.ranges) > 1)}. On each, "
             "0 is the lowest evaluation of any run and 1 is the highest final score. Tasks count "
-            "equally. Intervals are 95% stratified bootstrap intervals over seeds."
+            "equally. Intervals are Student's t at 95%, from a stratified bootstrap over seeds."
         )
 
 

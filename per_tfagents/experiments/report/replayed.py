@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TOP, _BINS = 8, 40
+_HEADING = "The highest priorities of drawn items, and each one's sum of rewards"
 _AXES = {"age": "Age (items inserted since)", "episode_step": "Step in the episode"}
 _VALUES = {"priority": "Priority", "times_sampled": "Draws so far"}
 
@@ -66,7 +67,7 @@ def make(replay: PrioritizedReplayBuffer, output: Path | None) -> str:
         leaves = zip(specs, tf.nest.flatten(top.observation), strict=True)
         images = (channels_last(s, x[:, 0]) for s, x in leaves if image_shape(s))
         _draw(table, first, next(images, None), summary, output)
-    return f"{summary}\n\nThe highest priorities:\n{_as_text(first)}"
+    return f"{summary}\n\n{_HEADING}:\n{_as_text(first)}"
 
 
 def _as_text(first: pd.DataFrame) -> str:
@@ -83,7 +84,7 @@ def _draw(
             for axes, place in zip(row, _AXES, strict=True):
                 _draw_spread(axes, table, place, value)
         curves.legend(*row[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-        below.suptitle("The highest priorities", fontsize=9)
+        below.suptitle(_HEADING, fontsize=9)
         if images is None:
             below.text(
                 0.5, 0.45, _as_text(first), ha="center", va="center", family="monospace", size=7
