@@ -18,14 +18,18 @@ _BINS = 16
 
 
 class Diagnostics(tf.Module):
-    """Keeps a few numbers for each recent draw. The summing waits until someone asks."""
+    """Keeps a few numbers for each recent draw. The summing waits until someone asks.
 
-    def __init__(self) -> None:
+    Args:
+        may_warn: Whether skewed draws are worth a warning. Under ranks no outlier can cause them.
+    """
+
+    def __init__(self, may_warn: bool) -> None:
         super().__init__(name="diagnostics")
         # These two names are checkpoint keys. `_recent` is a ring, whose order does not matter.
         self._recent = graphs.variable(np.zeros([WINDOW, len(_COLUMNS)]), tf.float32, "recent")
         self._draws = graphs.variable(0, tf.int64, "draws")
-        self._warned = False
+        self._may_warn = may_warn
 
     def record(
         self,
@@ -58,8 +62,8 @@ class Diagnostics(tf.Module):
         # Items drawn at this multiple of the uniform rate are at most 1 / multiple of the buffer.
         multiple = np.clip(size / 4, 4, 50)
         top_share = _mean(chance >= multiple)
-        if draws >= WINDOW and (top_share or 0) > 0.5 and not self._warned:
-            self._warned = True
+        if draws >= WINDOW and (top_share or 0) > 0.5 and self._may_warn:
+            self._may_warn = False
             warnings.warn(
                 f"At most {1 / multiple:.0%} of the replay items took {top_share:.0%} of the last "
                 f"{WINDOW:,} draws. Lower alpha, raise epsilon, scale or clip the rewards, or use "

@@ -54,7 +54,7 @@ class PriorityState(tf.Module):
         self.batches = graphs.variable(0, tf.int64, "batches")
         self.skipped_updates = graphs.variable(0, tf.int64, "skipped_updates")
         self.dropped_actions = graphs.variable(0, tf.int64, "dropped_actions")
-        self.diagnostics = Diagnostics()
+        self.diagnostics = Diagnostics(may_warn=self.scheme.rerank_period is None)
         self.scheme_variables = schemes.variables_of(scheme) or None
 
     def beta(self) -> tf.Tensor:

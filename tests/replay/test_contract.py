@@ -310,6 +310,19 @@ def test_diagnostics(any_buffer):
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("error:At most")
+def test_new_items_that_take_most_draws_under_ranks_are_no_cause_for_a_warning():
+    spec = {"id": tf.TensorSpec([], tf.int32)}
+    replay = per.PrioritizedTFReplayBuffer(spec, capacity=9000, prioritization=per.RankBased())
+    replay.add_items({"id": tf.range(8000)})
+    _, info = next(iter(replay.snapshot(8000, 8000)))
+    replay.update_from_td_errors(info.key, tf.range(8000.0))
+    replay.rerank()
+    replay.add_items({"id": tf.range(80)})
+    replay.get_next(1024)
+    assert replay.stats()["top_share"] > 0.5
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
