@@ -55,7 +55,7 @@ Train = Callable[[tf.Tensor], LossInfo]
 class CompiledCollector(acting.Collector):
     """A `Collector` that takes many rounds in one call, each with the gradient steps that it earns.
 
-    If those are very many, if they need Python, as a refit or a sort does, or if XLA refuses them,
+    If those are very many, if they need Python, as a refit does, or if XLA refuses them,
     it only collects. If XLA refuses that too, it goes on as any other collector does. The functions
     in `on_episode` are given the mean return of a call's episodes, once for each.
 
@@ -113,8 +113,7 @@ class CompiledCollector(acting.Collector):
         state, pace = self._reset(), self._experiment
         updates = max(max(pace.steps_per_round, self.env.batch_size) * pace.updates_per_step, 1)
         count = min(_ROUNDS_PER_CALL, int(_UPDATES_PER_CALL // updates))
-        is_sorted = self._replay.prioritization.rerank_period is not None
-        train = self.updates.for_another_program() if count and not is_sorted else None
+        train = self.updates.for_another_program() if count else None
         nothing, device = tf.zeros(3, tf.float64), self._replay.priority_state.batches.device
         for each in dict.fromkeys([train, None]):
             self._steps = [tf.function(env.tf_env.step) for env in self.env.envs]

@@ -123,7 +123,7 @@ class TrainStep:
 
     def after_another_program(self, loss: tf.Tensor) -> None:
         """Ends a call of such a program as one of our own would end."""
-        self._round.draws.run(bool)  # Another buffer of a mixture may be due for a sort.
+        self._round.draws.run(bool)  # A sort may be due.
         self._check(loss)
 
     def has_work_between_steps(self) -> bool:

@@ -96,10 +96,22 @@ def test_a_compiled_run_stores_each_action_counts_its_episodes_and_resumes(tmp_p
         assert (assert_holds_each_action(run, 400)[200:240] != first).any()
 
 
-@pytest.mark.parametrize("config", ["cartpole_bdqn_ts", "cartpole_rank"])
-def test_work_between_steps_is_done_after_each_round(tmp_path, config):
+def test_ranks_are_sorted_between_calls_of_the_compiled_loop(tmp_path):
+    scheme = per.RankBased(rerank_period=4)
+    experiment = per.Experiment(Counter, steps=200, num_envs=3, prioritization=scheme, **SHORT)
+    with Trainer(experiment, tmp_path) as trainer:
+        trainer.train()
+        assert trainer.source.collector.rounds_per_call > 1
+        _, info = next(iter(trainer.run.replay.snapshot(200, 200)))
+        ranks = np.sort(1 / info.priority.numpy())
+        ranks = ranks[ranks > 1.5]
+        assert len(ranks) > 50
+        np.testing.assert_allclose(ranks, 2 + np.arange(len(ranks)), 1e-5)
+
+
+def test_work_between_steps_is_done_after_each_round(tmp_path):
     settings = SHORT | {"env": Counter, "steps": 200, "num_envs": 2}
-    with Trainer(per.load_config(config, **settings), tmp_path) as trainer:
+    with Trainer(per.load_config("cartpole_bdqn_ts", **settings), tmp_path) as trainer:
         trainer.train()
         collector = trainer.source.collector
         assert (collector.is_compiled, collector.rounds_per_call, trainer.train_steps) == (1, 1, 8)
