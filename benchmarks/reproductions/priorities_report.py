@@ -53,9 +53,13 @@ def _ratio(arm: pd.DataFrame, baseline: pd.DataFrame, column: str) -> float:
     return float(np.exp(np.log(own / other).mean()))
 
 
+def _groups(runs: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    return [*runs.groupby("group", sort=False), ("all", runs)]
+
+
 def _summary(arm: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, str]:
     cells = {}
-    for group, runs in [*arm.groupby("group", sort=False), ("all", arm)]:
+    for group, runs in _groups(arm):
         mean, radius = np.multiply(100, gain(runs, baseline))
         cells[group] = f"{mean:+.0f}" + (f" ± {radius:.0f}" if np.isfinite(radius) else "")
     for column in ("score", "end"):
@@ -70,8 +74,8 @@ def _summary(arm: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, str]:
 
 def _draw(runs: pd.DataFrame, baseline: pd.DataFrame) -> None:
     others = runs[runs.arm != _BASELINE.value]
-    names, groups = [*others.arm.unique()], others.groupby("group", sort=False)
-    figure = Figure((9, 1.3 + 0.35 * len(names)), layout="constrained")
+    names, groups = [*others.arm.unique()], _groups(others)
+    figure = Figure((10.5, 1.3 + 0.35 * len(names)), layout="constrained")
     row = figure.subplots(1, len(groups), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (group, own) in zip(row, groups, strict=True):
         for name, arm in own.groupby("arm"):
