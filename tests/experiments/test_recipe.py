@@ -53,6 +53,23 @@ def test_the_choice_follows_the_spaces_and_the_steps_and_whatever_the_user_sets_
     assert (stock.agent.__name__, stock.n_step) == ("dqn_agent", 1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "scheme"),
+    [
+        ({}, per.RankBased()),
+        ({"env": "Pendulum-v1", "prioritization": None}, per.RankBased()),
+        ({"capacity": 1_000_000}, per.RankBased(rerank_period=10_000)),
+        ({"bindings": ["RankBased.rerank_period = 5"]}, per.RankBased(rerank_period=5)),
+        ({"prioritization": per.Uniform()}, per.Uniform()),
+        ({"bindings": ["Proportional.alpha = 0.5"]}, None),
+        ({"actor_priorities": True}, None),
+        ({"agent": per.dqn_agent}, None),
+    ],
+)
+def test_the_scheme_is_ranks_unless_the_settings_ask_for_another(settings, scheme):
+    assert resolved(per.Experiment(**settings)).prioritization == scheme
+
+
 @pytest.mark.parametrize(("env", "agent"), [("CartPole-v1", "value"), ("Pendulum-v1", "sac")])
 def test_a_run_says_and_saves_its_choice_and_stretches_it_when_it_gets_more_steps(
     cli, tmp_path, env, agent
@@ -63,6 +80,7 @@ def test_a_run_says_and_saves_its_choice_and_stretches_it_when_it_gets_more_step
     assert f"Chose {agent}_agent" in output
     before = (tmp_path / "run/config.gin").read_text()
     assert f"Experiment.agent = @{agent}_agent" in before
+    assert "Experiment.prioritization = @RankBased()" in before
     with per.train(per.Experiment(env=env, steps=300, **SHORT), tmp_path / "run") as run:
         assert run.metrics[-1]["train_steps"] > run.metrics[0]["train_steps"] > 0
     after = (tmp_path / "run/config.gin").read_text()

@@ -148,7 +148,7 @@ class Experiment:
         buffer: "in_graph", "reverb", or "auto". That is the in-graph buffer, unless the run is on
             many machines or binds an option of the Reverb buffer.
         capacity: The most items in the buffer.
-        prioritization: The scheme. The default is `Proportional()`.
+        prioritization: The scheme. The default is the recipe's, or else `Proportional()`.
         beta: The exponent of the importance weights, or a `LinearSchedule` over gradient steps. By
             default it rises from 0.4 to 1 over the run.
         frame_stack: The number of frames in an observation, each of which is stored once.

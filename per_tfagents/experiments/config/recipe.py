@@ -62,7 +62,7 @@ def completed(config: Config) -> tuple[Config, list[str]]:
     with config.active(), suite_gymnasium.load(given.env, seed=None, batch_size=1) as env:
         observation, action = tensor_spec.from_spec((env.observation_spec(), env.action_spec()))
     rates: Callable[[Experiment], Settings]
-    if _option(config, given, "value_agent", "recurrent"):
+    if is_recurrent := _option(config, given, "value_agent", "recurrent"):
         name, pace = "value_agent", _recurrent_pace(given, observation)
         rates = functools.partial(_value_rates, False, True)
     elif is_bdqn:
@@ -81,10 +81,21 @@ def completed(config: Config) -> tuple[Config, list[str]]:
         pace["Experiment.n_step"] = 1  # The later actions were for another goal, or another policy.
     agent = _bound({"Experiment.agent": f"@{name}"} if factory is None else {})
     own = _bound(_sizes(given, observation) | pace)
-    own += _bound(rates(from_config(own + config)))
+    run = from_config(own + config)
+    own += _bound(rates(run))
     whole = own + config + agent
+    if not (is_bdqn or is_recurrent) and _may_rank(config, run):
+        # A sort's time grows with the capacity, and this keeps its share of the run's.
+        period = {"RankBased.rerank_period": max(run.capacity // 100, 1000)}
+        whole = _bound(period) + whole + _bound({"Experiment.prioritization": "@RankBased()"})
     anew = [b for b in own.bindings if b.key.name.endswith("/LinearSchedule.steps")]
     return whole, [b.key.name for b in (*agent.bindings, *anew) if whole.in_force[b.key] is b]
+
+
+def _may_rank(config: Config, run: Experiment) -> bool:
+    """Actors cannot rank new items, and a dataset may be far larger than `capacity`."""
+    is_named = run.prioritization or any(n.startswith("Proportional.") for n in config.chosen())
+    return not (is_named or run.actor_priorities or run.dataset)
 
 
 def _bound(settings: Settings) -> Config:
