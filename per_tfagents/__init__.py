@@ -2,7 +2,7 @@
 
 from per_tfagents._compat import start_up as _start_up
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 with _start_up.importing(__version__) as _needs_tensorflow:
     if _needs_tensorflow:
