@@ -111,6 +111,6 @@ def describe(own_version: str) -> str:
     return "\n".join(f"{name} {version}" for name, version in versions.items())
 
 
-def xla_convolves_slowly() -> bool:
-    """Returns whether a convolution on a CPU is slower under XLA than in TensorFlow's kernels."""
+def xla_has_slow_kernels() -> bool:
+    """Returns whether convolutions and large matrix products on a CPU are slower under XLA."""
     return tensorflow() <= WITH_REVERB

@@ -49,7 +49,7 @@ class TrainStep:
         self._steps = checks.integer("steps_per_call", steps_per_call, 1, limits.STEPS_PER_CALL)
         self._may_fall_back = checks.one_of("jit_compile", jit_compile, (None, True, False)) is None
         self._jit = jit_compile is not False
-        self._agent = agent
+        self._agent, self._batch_size = agent, batch_size
         self._round = TrainRound(agent, replay, batch_size, large_batch)
         self._loop: Callable[[], LossInfo] | None = None
         self._step: GradientStep | None = None
@@ -184,9 +184,14 @@ class TrainStep:
         sample = graphs.traced(self._round.draws.draw).structured_outputs
         spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), sample)
         learn = graphs.traced(self._learn, spec, jit_compile=self._jit)
-        devices = {variable.device for variable in self._agent.trainable_variables}
-        convolves_on_cpu = all("CPU" in name for name in devices) and _has_convolution(learn.graph)
-        if self._may_fall_back and convolves_on_cpu and versions.xla_convolves_slowly():
+        weights = self._agent.trainable_variables
+        devices = {variable.device for variable in weights}
+        is_on_cpu = all("CPU" in name for name in devices)
+        convolves_on_cpu = is_on_cpu and _has_convolution(learn.graph)
+        # TensorFlow's own kernels multiply an actor's and two critics' wide layers side by side.
+        wide = sum(x.shape.rank == 2 and min(*x.shape, self._batch_size) >= 256 for x in weights)
+        is_heavy = convolves_on_cpu or (is_on_cpu and wide >= 3)
+        if self._may_fall_back and is_heavy and versions.xla_has_slow_kernels():
             self._may_fall_back = self._jit = False
             return self._trace()
         # Inside a loop, XLA on a CPU falls back to a naive convolution that is far slower.
@@ -218,8 +223,9 @@ def make_train_step(
         steps_per_call: The number of gradient steps in each call, at most 100,000. Each draws a
             new batch.
         jit_compile: Whether the agent runs under XLA, which writes no summaries and skips
-            assertions. By default it does if XLA can compile it, unless it has convolutions and
-            runs on a CPU under TensorFlow 2.15, where XLA is slower.
+            assertions. By default it does if XLA can compile it, except where it is slower: on a
+            CPU under TensorFlow 2.15, with convolutions, or with three layers of 256x256 and a
+            batch of 256, or more.
         large_batch: Turns on LaBER. Each step draws this many times `batch_size` uniformly, and
             trains on a batch drawn from those by their present errors. No priority changes.
 

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -96,6 +98,20 @@ def test_xla_is_chosen_by_the_kind_of_convolution_and_gives_the_same_step(
     assert compiled
     np.testing.assert_allclose(kernel, steps(per.MinAtarFeatures, False)[1], atol=1e-6)
     assert steps(stock_convolution, None)[0] == (not tf.__version__.startswith("2.15"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "batch_size", "is_wide"), [(4, 255, False), (3, 256, False), (4, 256, True)]
+)
+def test_wide_products_leave_xla_where_it_is_slow(in_graph_buffer, layers, batch_size, is_wide):
+    options = {"gamma": 0.9, "n_step": 1, "train_step_counter": tf.Variable(0, dtype=tf.int64)}
+    features = functools.partial(per.MlpFeatures, fc_layer_params=[256] * layers)
+    specs = time_step_spec(SPEC.observation), SPEC.action
+    agent, replay = per.dqn_agent(*specs, features=features, **options), in_graph_buffer()
+    replay.add_episode(stack(episode(4)))
+    train_step = per.make_train_step(agent, replay, batch_size)
+    train_step.prepare()
+    assert train_step.jit_compile != (is_wide and tf.__version__.startswith("2.15"))
 
 
 def test_a_buffer_on_another_device(in_graph_buffer):
