@@ -54,8 +54,11 @@ def stable_baselines(library: str, algorithm: str) -> Callable[[int], object]:
     return lambda steps: model.learn(steps, reset_num_timesteps=False, log_interval=None)
 
 
-def rejax(*_: str) -> Callable[[int], object]:
-    """It has only one-step targets, and steps gymnax's CartPole inside its compiled loop."""
+def rejax(library: str, _: str) -> Callable[[int], object]:
+    """It has only one-step targets, and steps gymnax's CartPole inside its compiled loop.
+
+    Its time grows with its buffer, so "small rejax" has a tenth of the capacity.
+    """
     import jax
     from rejax import DQN
 
@@ -65,7 +68,7 @@ def rejax(*_: str) -> Callable[[int], object]:
         num_envs=NUM_ENVS,
         num_epochs=ROUND_UPDATES * NUM_ENVS // ROUND_STEPS,
         batch_size=BATCH,
-        buffer_size=CAPACITY,
+        buffer_size=CAPACITY // (10 if library == "small rejax" else 1),
         fill_buffer=1000,
         learning_rate=RATE,
         gamma=GAMMA,
@@ -127,7 +130,8 @@ if __name__ == "__main__":
     if threads == "1" and hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     importlib.import_module("torch").set_num_threads(int(threads))
-    advance = {"Tianshou": tianshou, "rejax": rejax}.get(name, stable_baselines)(name, kind)
+    make = stable_baselines if name in _MODULES else tianshou if name == "Tianshou" else rejax
+    advance = make(name, kind)
     for line in sys.stdin:
         advance(int(line))
         print("done", flush=True)

@@ -114,7 +114,10 @@ def _against(
             theirs[f"{name}, threads={threads}"] = Side(functools.partial(request, steps), steps)
     times = race(ours | theirs)
     for name in pairs if theirs else ():
-        best = min((s for s in theirs if s.startswith(name)), key=lambda s: np.median(times[s]))
+        best = min(
+            (side for side in theirs if side.startswith(f"{name},")),
+            key=lambda side: np.median(times[side]),
+        )
         print(f"The best of {name} is {best}.")
         for own in pairs[name]:
             compare(f"{algorithm} run {_STACK}", times | {name: times[best]}, name, own)
@@ -131,9 +134,11 @@ def dqn_against_peers() -> None:
             for suffix in ("", ", no overlap")
         }
         ours["one step"] = run(buffer="in_graph", n_step=1)
-        ours["compiled"] = run(env=compiled_cartpole.CartPole, n_step=1)
+        for name, capacity in {"compiled": CAPACITY, "compiled, small": 10_000}.items():
+            ours[name] = run(env=compiled_cartpole.CartPole, n_step=1, capacity=capacity)
         pairs = {name: [*_BUFFERS] for name in ("SBX", "Stable-Baselines3", "Tianshou")}
-        times = _against(stack, "DQN", ours, pairs | {"rejax": ["compiled"]})
+        pairs |= {"rejax": ["compiled"], "small rejax": ["compiled, small"]}
+        times = _against(stack, "DQN", ours, pairs)
     for own in _BUFFERS:
         compare(f"DQN run {_STACK}", times, f"{own}, no overlap", own)
     compare(f"DQN run {_STACK}", times, "one step", "compiled")
@@ -145,7 +150,9 @@ def sac_against_peers() -> None:
     settings: dict[str, Any] = {"env": "Pendulum-v1", "batch_size": 256, "updates_per_step": 1}
     with contextlib.ExitStack() as stack:
         run = functools.partial(_run, stack, 64, [], warm_up=1100, agent=agent, **settings)
-        ours = {"in-graph": run(), "no XLA": run("make_train_step.jit_compile = False")}
+        ours = {"in-graph": run()}
+        for name, jit_compile in {"no XLA": False, "XLA": True}.items():
+            ours[name] = run(f"make_train_step.jit_compile = {jit_compile}")
         pairs = {name: ["in-graph"] for name in ("SBX", "Stable-Baselines3")}
         square = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
         # An update has at least 16 products of that size.
@@ -153,7 +160,7 @@ def sac_against_peers() -> None:
         ours["its products in NumPy"] = Side(lambda: [products() for _ in range(64)], 64)
         times = _against(stack, "SAC", ours, pairs)
     compare(f"SAC run {_STACK}", times, "in-graph", "its products in NumPy")
-    compare(f"SAC run {_STACK}", times, "no XLA", "in-graph")
+    compare(f"SAC run {_STACK}", times, "no XLA", "XLA")
 
 
 class _Slow(gymnasium.Wrapper[Any, Any, Any, Any]):
