@@ -188,9 +188,9 @@ class TrainStep:
         devices = {variable.device for variable in weights}
         is_on_cpu = all("CPU" in name for name in devices)
         convolves_on_cpu = is_on_cpu and _has_convolution(learn.graph)
-        # TensorFlow's own kernels multiply an actor's and two critics' wide layers side by side.
+        # Without XLA, an actor, two critics and their targets multiply side by side.
         wide = sum(x.shape.rank == 2 and min(*x.shape, self._batch_size) >= 256 for x in weights)
-        is_heavy = convolves_on_cpu or (is_on_cpu and wide >= 3)
+        is_heavy = convolves_on_cpu or (is_on_cpu and wide >= 5)
         if self._may_fall_back and is_heavy and versions.xla_has_slow_kernels():
             self._may_fall_back = self._jit = False
             return self._trace()
