@@ -38,22 +38,23 @@ TASKS = {
     "frozen_lake": ("FrozenLake-v1", 50_000),
     "walker": ("Walker2d-v5", 100_000),
 }
+_PARTS = {
+    "no table": "MlpFeatures.fc_layer_params = (128, 128)",
+    "short exploration": "epsilon/LinearSchedule.steps = 2500",
+    "no dueling": "value_agent.dueling = False",
+    "no Munchausen": "value_agent.munchausen = False",
+    "no layer norm": "value_agent.layer_norm = False",
+    "SAC without layer norm": "sac_agent.layer_norm = False",
+    "one step": "Experiment.n_step = 1",
+    "constant rate": "value_agent.learning_rate = 0.001",
+}
+_PROPORTIONAL = "Experiment.prioritization = @Proportional()"  # The parts were chosen with it.
 VARIANTS: dict[str, list[str]] = {
     "default": [],
     "units x1000": [],
     "units x0.001": [],
-    "one step": ["Experiment.n_step = 1"],
-    "uniform replay": ["Experiment.prioritization = @Uniform()"],
-    "no Munchausen": ["value_agent.munchausen = False"],
-    "no layer norm": ["value_agent.layer_norm = False"],
-    "SAC without layer norm": ["sac_agent.layer_norm = False"],
-    "short exploration": ["epsilon/LinearSchedule.steps = 2500"],
-    "no dueling": ["value_agent.dueling = False"],
-    "held actions": ["ValueAgent.longest_repeat = 16"],
-    "constant rate": ["value_agent.learning_rate = 0.001"],
-    "an update in 8 steps": ["Experiment.updates_per_step = 0.125"],
-    "gamma 0.98": ["Experiment.gamma = 0.98"],
-    "no table": ["MlpFeatures.fc_layer_params = (128, 128)"],
+    "proportional": [_PROPORTIONAL],
+    **{name: [_PROPORTIONAL, binding] for name, binding in _PARTS.items()},
 }
 PEER = "Stable-Baselines3"
 EPISODES = 100

@@ -49,7 +49,7 @@ VARIANTS = {
     "r2d2": [],
     "stored state": ["Experiment.burn_in = 0"],
     "zero state": ["Experiment.burn_in = 0", "ValueAgent.stored_state = False"],
-    "default agent": [],
+    "default agent": ["Experiment.prioritization = @Proportional()"],  # As `r2d2` has.
 }
 
 _TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which to run.")

@@ -51,7 +51,7 @@ AGENTS = {
     "bdqn": [],
     "ucb": ["bdqn_agent.exploration = @UpperConfidenceBound()"],
     "ids": ["bdqn_agent.exploration = @InformationDirected()"],
-    "default": [],
+    "default": ["Experiment.prioritization = @Proportional()"],  # As BDQN has.
 }
 
 _TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which to run.")
