@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import threading
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +27,15 @@ _ENTRY = np.dtype([("key", "<u8"), (_INSERT_INDEX, "<f8"), ("error", "<f8")])
 _LEAST_LOG_LENGTH = 1024
 
 
+def _head_start(period: int, ranked: Any, before: Any, where: Any = np.where) -> Any:
+    """Returns the count of updates with which a period begins, after a sort of `ranked` items.
+
+    A sort of few items tells few ranks apart, and before the first all ranks are 1. So the first
+    update brings a sort, and while their number grows fast, the next comes after as many updates.
+    """
+    return where((2 * ranked > 3 * before) & (ranked < period), period - ranked, 0 * ranked)
+
+
 class SlotRanks(tf.Module):
     """Gives a scheme the rank that each error has among the errors of the last sort."""
 
@@ -36,7 +46,7 @@ class SlotRanks(tf.Module):
         # These three names are checkpoint keys.
         self._errors = graphs.variable(np.full(capacity + 1, _UNRANKED), tf.float64, "errors")
         self._sorted = graphs.variable(np.full(capacity + 1, _UNRANKED), tf.float64, "sorted")
-        self.updates = graphs.variable(0, tf.int64, "updates")  # Since the last sort.
+        self.updates = graphs.variable(period - 1, tf.int64, "updates")  # Towards the next sort.
 
     def rank(self, slots: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
         """Records the errors, and returns their ranks."""
@@ -58,7 +68,7 @@ class SlotRanks(tf.Module):
         self._errors.scatter_nd_update(slots[:, None], unranked)
 
     def is_due(self, after_updates: int = 0) -> bool | tf.Tensor:
-        """Returns whether `period` updates have come since the last sort, or will after more."""
+        """Returns whether a sort is due, or will be after more updates."""
         updates = graphs.read(self.updates) if tf.executing_eagerly() else self.updates
         return updates + after_updates >= self._period
 
@@ -74,15 +84,16 @@ class SlotRanks(tf.Module):
         held = slots_by_age < self._capacity
         errors = tf.where(held, tf.gather(self._errors, slots_by_age), _UNRANKED)
         errors, order = tf.math.top_k(errors, self._capacity)  # Ties go to the lower index.
+        ranked, before = (tf.math.count_nonzero(x >= 0) for x in (errors, self._sorted))
+        self.updates.assign(_head_start(self._period, ranked, before, where=tf.where))
         self._sorted.assign(tf.pad(errors, [[0, 1]], constant_values=_UNRANKED))
-        self.updates.assign(0)
         slots = tf.where(errors >= 0, tf.gather(slots_by_age, order), self._capacity)
         return slots, tf.cast(tf.range(1, self._capacity + 1), tf.float64)
 
     def reset(self) -> None:
         """Forgets the last sort."""
         self._sorted.assign(tf.fill(self._sorted.shape, tf.constant(_UNRANKED, tf.float64)))
-        self.updates.assign(0)
+        self.updates.assign(self._period - 1)
 
     def take_from(self, old: SlotRanks, old_slots: tf.Tensor) -> None:
         """Keeps each item's error, given its old slot, and as much of the last sort as fits."""
@@ -122,7 +133,7 @@ class KeyRanks:
             self._log = np.empty(_LEAST_LOG_LENGTH, _ENTRY)
             self._used = 0
             self._ascending_errors = np.empty(0)
-            self._updates = 0
+            self._updates = self._period - 1
 
     def record(
         self, keys: np.ndarray, insert_indices: np.ndarray, errors: np.ndarray | float = np.nan
@@ -171,8 +182,9 @@ class KeyRanks:
             held = entries[_INSERT_INDEX] >= inserts - size
             entries = entries[held & ~np.isnan(entries["error"])]
             entries = entries[np.argsort(-entries["error"], kind="stable")]
+            before = len(self._ascending_errors)
+            self._updates = int(_head_start(self._period, len(entries), before))
             self._ascending_errors = entries["error"][::-1].copy()
-            self._updates = 0
             return entries["key"]
 
     def save(self, path: Path) -> None:

@@ -94,8 +94,9 @@ class RankBased(Scheme):
     Args:
         alpha: How strongly priorities shape the draws; 0 is uniform. On the in-graph buffer it may
             be a `LinearSchedule`.
-        rerank_period: All items are sorted again after this many updates. In between, an updated
-            item takes the rank that its error has in the last sort.
+        rerank_period: All items are sorted after this many gradient steps, and sooner at first,
+            while few have an error. In between, an error takes the rank that it has in the last
+            sort.
 
     Raises:
         ValueError: If `alpha` is negative, or `rerank_period` is not a positive integer.

@@ -67,7 +67,7 @@ class Machine(RuleBasedStateMachine):
         self.observer = replay.observer()
         self.folder = tempfile.mkdtemp()
         self.items, self.insert_priority, self.sorted_errors = [], 1.0, []
-        self.saved, self.keys, self.next_id = None, {}, 0
+        self.saved, self.keys, self.next_id, self.until_sort = None, {}, 0, 1
 
     def teardown(self):
         if self.ranked and self.items:  # Hypothesis may have left these rules out.
@@ -163,6 +163,9 @@ class Machine(RuleBasedStateMachine):
             return 1 / rank if self.ranked else item.error + 0.01
 
         self.update(self.replay.update_from_td_errors, picks, to_priority)
+        self.until_sort -= 1
+        if self.ranked and not self.until_sort:
+            self.sort()
 
     @precondition(lambda self: self.keys)
     @rule(picks=st.lists(st.tuples(st.integers(0, 99), st.floats(0.2, 9)), min_size=1, max_size=8))
@@ -173,9 +176,13 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def rerank(self):
         self.replay.rerank()
+        self.sort()
+
+    def sort(self):
         known = sorted((item for item in self.items if item.error), key=lambda item: -item.error)
         for rank, item in enumerate(known, 1):
             item.priority = 1 / rank
+        self.until_sort = len(known) if len(known) > 1.5 * len(self.sorted_errors) else np.inf
         self.sorted_errors = [item.error for item in known]
         self.totals["reranked"] += 1
 
@@ -184,6 +191,7 @@ class Machine(RuleBasedStateMachine):
     def clear(self):
         self.replay.clear()
         self.items, self.insert_priority, self.sorted_errors, self.keys = [], 1.0, [], {}
+        self.until_sort = 1
 
     def state(self):
         return copy.deepcopy((self.items, self.insert_priority, self.sorted_errors, self.keys))
@@ -192,13 +200,14 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def save(self):
         self.replay.save(self.folder)
-        self.saved = self.state()
+        self.saved = self.state(), self.until_sort
 
     @precondition(lambda self: self.saved is not None)
     @rule()
     def restore(self):
         self.replay.restore(self.folder)
-        self.items, self.insert_priority, self.sorted_errors, self.keys = self.saved
+        state, self.until_sort = self.saved
+        self.items, self.insert_priority, self.sorted_errors, self.keys = state
         self.saved = None
         self.totals["restored"] += 1
 

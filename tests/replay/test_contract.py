@@ -213,6 +213,24 @@ def test_ranks_by_search_between_sorts_and_ties_by_age(any_buffer):
     np.testing.assert_allclose(1 / priorities(replay), [2, 4, 3, 1, 1])
 
 
+def test_ranks_act_from_the_first_update_and_sort_sooner_while_they_are_few(any_buffer):
+    replay, keys = filled(any_buffer, 6, prioritization=per.RankBased())
+
+    def ranks_after(chosen, errors):
+        replay.update_from_td_errors(keys[chosen], errors)
+        return np.round(1 / priorities(replay)).tolist()
+
+    assert ranks_after([0, 1], [1.0, 2.0]) == [2, 1, 1, 1, 1, 1]
+    assert ranks_after([2, 3], [3.0, 4.0]) == [2, 1, 1, 1, 1, 1]
+    assert ranks_after([4], [5.0]) == [5, 4, 3, 2, 1, 1]  # Two were sorted, two updates ago.
+    for _ in range(5):
+        ranks = ranks_after([5], [6.0])
+    assert ranks == [6, 5, 4, 3, 2, 1]
+    for _ in range(10):  # Their number has stopped growing, so the whole period must pass.
+        ranks = ranks_after([0], [7.0])
+    assert ranks == [1, 5, 4, 3, 2, 1]
+
+
 def test_a_snapshot_can_be_read_eagerly_and_then_in_a_graph(any_buffer):
     replay = any_buffer(ITEM_SPEC, uniform_view=True)
     add_ids(replay, range(8), np.ones(8))

@@ -89,7 +89,8 @@ def test_any_scheme_can_ask_for_ranks(any_buffer):
     add_ids(replay, range(3))
     keys = contents(replay)[1].key
     replay.update_from_td_errors(keys[:2], [5.0, 7.0])
-    replay.update_from_td_errors(keys[2:], [6.0])
+    for _ in range(2):
+        replay.update_from_td_errors(keys[2:], [6.0])
     np.testing.assert_allclose(priorities(replay), [1 / 9, 1, 1 / 4])
 
 

@@ -60,6 +60,10 @@ def test_a_loop_draws_the_same_batches_as_if_nothing_waited(in_graph_buffer, opt
 def test_a_round_is_one_call_that_copies_no_storage(in_graph_buffer, calls, options):
     replay = in_graph_buffer(capacity=100_000, **options)
     play(replay, 2)
+    if replay.prioritization.rerank_period:  # A sort with no new items ends the early ones.
+        replay.rerank()
+        replay.rerank()
+        play(replay, 2)
     calls.clear()
     play(replay, 10)
     assert len(calls) == 10

@@ -19,7 +19,7 @@ def test_it_traces_once_takes_its_steps_and_outlives_a_restore(any_buffer, tmp_p
         return tf.square(targets - predictions)
 
     agent = zoo.make("ddqn", 0.01, td_errors_loss_fn=loss)
-    replay = any_buffer(prioritization=per.RankBased(rerank_period=8))
+    replay = any_buffer(prioritization=per.RankBased(rerank_period=1))
     replay.add_episode(stack(episode(4)))
     replay.save(tmp_path)
     train_step = per.make_train_step(agent, replay, batch_size=32, steps_per_call=8)
