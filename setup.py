@@ -24,7 +24,7 @@ REVERB_PLATFORM = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 CURRENT_TENSORFLOW = [
     "gym==0.23.0",
     "gymnasium>=1.3,<2",
-    "numpy>=1.26,<3",
+    "numpy>=1.26,<2.6",  # TensorFlow 2.22 allows 2.6, and cannot be imported with it.
     "pillow",
     "setuptools",  # It provides distutils.
     "tensorboard",

@@ -54,7 +54,7 @@ def stable_baselines(library: str, algorithm: str) -> Callable[[int], object]:
     return lambda steps: model.learn(steps, reset_num_timesteps=False, log_interval=None)
 
 
-def rejax(library: str, _: str) -> Callable[[int], object]:
+def rejax(library: str, *_: str) -> Callable[[int], object]:
     """It has only one-step targets, and steps gymnax's CartPole inside its compiled loop.
 
     Its time grows with its buffer, so "small rejax" has a tenth of the capacity.
@@ -130,8 +130,9 @@ if __name__ == "__main__":
     if threads == "1" and hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     importlib.import_module("torch").set_num_threads(int(threads))
-    make = stable_baselines if name in _MODULES else tianshou if name == "Tianshou" else rejax
-    advance = make(name, kind)
+    others: dict[str, Callable[[str, str], Callable[[int], object]]]
+    others = {"Tianshou": tianshou, "rejax": rejax, "small rejax": rejax}
+    advance = others.get(name, stable_baselines)(name, kind)
     for line in sys.stdin:
         advance(int(line))
         print("done", flush=True)
