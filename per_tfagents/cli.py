@@ -47,7 +47,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "env": {"help": "Any id that gymnasium.make takes."},
     "steps": {"type": _count, "help": "Environment steps to train for."},
     "checkpoint_every": {"type": _count, "help": "Environment steps between checkpoints."},
-    "seed": {"type": functools.partial(_count, least=0), "help": "The seed, or the first one."},
+    "seed": {
+        "type": functools.partial(_count, least=0),
+        "help": "The seed; of a study, the first.",
+    },
     "dataset": {"type": _text, "help": "The id of a Minari dataset."},
     "buffer": {"choices": ["auto", "in_graph", "reverb"], "help": "Where the replay is kept."},
     "episodes": {"type": _count, "help": "The number of episodes."},

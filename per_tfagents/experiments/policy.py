@@ -164,10 +164,10 @@ class Policy:
         for value, leaf_spec, leaf, named in zip(*leaves, strict=False):
             array = np.asarray(value, leaf.dtype)
             if array.shape != (*outer, *leaf_spec.shape):
-                takes = "This takes a batch" if outer else "This takes one observation"
+                takes = "a batch" if outer else "one observation, where act_batch takes many"
                 raise ValueError(
-                    f"{takes}, whose {named.name} has shape {(*outer, *leaf_spec.shape)}, but got "
-                    f"shape {array.shape}."
+                    f"This takes {takes}. Its {named.name} must have the shape "
+                    f"{(*outer, *leaf_spec.shape)}, but has {array.shape}."
                 )
             if spaces.is_categorical(leaf_spec):
                 shifted = array - np.asarray(leaf.start)

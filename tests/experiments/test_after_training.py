@@ -101,7 +101,8 @@ def test_inspect_draws_numbers_or_pictures(cli, tmp_path):
     code, output = cli("inspect", "run", "--output=replay.svg")
     assert code == 0, output
     assert "(100%), and 100% of the items were never drawn" in output
-    assert "<image" not in (tmp_path / "replay.svg").read_text()
+    assert "<image" not in (svg := (tmp_path / "replay.svg").read_text())
+    assert svg.count("PolyCollection_") == 2  # Only the draws have bands, as no item was drawn.
     experiment = per.Experiment(env=tasks.Everything, steps=100)
     per.train(experiment, "images", verbose=False).close()
     per.inspect_run("images", "replay.svg", experiment)

@@ -77,7 +77,7 @@ def test_a_run_says_and_saves_its_choice_and_stretches_it_when_it_gets_more_step
     short = [f"--gin_param=Experiment.{name}={value}" for name, value in SHORT.items()]
     code, output = cli("train", f"--env={env}", "--steps=200", "--root_dir=run", *short)
     assert code == 0, output
-    assert f"Chose {agent}_agent" in output
+    assert f"Chose {agent}_agent, with RankBased replay" in output
     before = (tmp_path / "run/config.gin").read_text()
     assert f"Experiment.agent = @{agent}_agent" in before
     assert "Experiment.prioritization = @RankBased()" in before

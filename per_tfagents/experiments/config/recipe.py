@@ -26,6 +26,7 @@ from per_tfagents.experiments.config.experiment import (
     from_config,
     may_have_recipe,
 )
+from per_tfagents.prioritization.schemes import Proportional
 
 Settings = dict[str, Any]
 
@@ -225,8 +226,10 @@ def _sac_rates(run: Experiment) -> Settings:
 
 def summary(experiment: Experiment) -> str:
     """Returns a line that says what a run has chosen."""
+    scheme = type(experiment.prioritization or Proportional()).__name__
+    start = f" It starts from {experiment.warm_start}." if experiment.warm_start else ""
     return (
-        f"Chose {objects.short_name(experiment.agent)}, with {experiment.n_step}-step targets and "
-        f"{experiment.updates_per_step:g} updates of {experiment.batch_size} items for each step. "
-        "config.gin has all the settings, and a binding changes one."
+        f"Chose {objects.short_name(experiment.agent)}, with {scheme} replay, {experiment.n_step}-"
+        f"step targets and {experiment.updates_per_step:g} updates of {experiment.batch_size} "
+        f"items for each step.{start} config.gin has all the settings, and a binding changes one."
     )

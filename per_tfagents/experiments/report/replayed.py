@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _TOP, _BINS = 8, 40
 _HEADING = "The highest priorities of drawn items, and each one's sum of rewards"
 _AXES = {"age": "Age (items inserted since)", "episode_step": "Step in the episode"}
-_VALUES = {"priority": "Priority", "times_sampled": "Draws so far"}
+_VALUES = {"priority": "Priority of drawn items", "times_sampled": "Draws so far"}
 
 
 def survey(replay: PrioritizedReplayBuffer) -> tuple[pd.DataFrame, Trajectory]:
@@ -99,6 +99,8 @@ def _draw(
 
 def _draw_spread(axes: Axes, table: pd.DataFrame, place: str, value: str) -> None:
     axes.set(xlabel=_AXES[place], ylabel=_VALUES[value])
+    if value == "priority":  # The insert priority of the others would look like a finding.
+        table = table[table.times_sampled > 0]
     if len(known := table.dropna(subset=place)):
         groups = known.groupby(known[place] // np.ceil((known[place].max() + 1) / _BINS))
         x, values = groups[place].mean(), groups[value]

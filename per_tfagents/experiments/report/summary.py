@@ -102,7 +102,7 @@ def table(results: Results, metric: str = RETURN) -> str:
     sides = ["left"] + ["right"] * (len(columns) - 1)
     lines = zip(*cells, strict=True)
     text = tabulate(lines, headers, "plain", disable_numparse=True, colalign=sides)
-    caption = textwrap.fill(f"{_caption(metric)} +- is the standard deviation.", 100)
+    caption = textwrap.fill(f"{_caption(metric)} +- is the deviation, dividing by the runs.", 100)
     notes = [f"{row.group}: {row.note}." for row in rows.itertuples() if row.note]
     return "\n".join([text, "", caption, *notes])
 
