@@ -57,7 +57,7 @@ class CartPole(TFEnvironment):
 def main(_: list[str]) -> None:
     experiment = per.Experiment(env=CartPole, steps=1000 + 32 * flags.FLAGS.iterations)
     with tempfile.TemporaryDirectory() as root, per.train(experiment, root) as run:
-        print(f"Final insert priority {run.replay.stats()['insert_priority']:.2f}")
+        print(f"Final effective sample size {run.replay.stats()['effective_sample_size']:.2f}")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ def test_example(script, launch):
     output = launch(script, f"--iterations={200 if script == 'dynamics_model.py' else 10}")
     if errors := re.search(r"error ([\d.]+) before, ([\d.]+) after", output):
         assert float(errors[2]) < float(errors[1]) / 2
+    elif sizes := re.findall(r"effective sample size ([\d.]+)", output):  # Ranks have weights.
+        assert float(sizes[0]) < 0.99
     else:  # Errors have come back as priorities.
         assert float(re.findall(r"insert priority ([\d.]+)", output)[0]) > 1
 
@@ -106,7 +108,7 @@ def test_the_page_on_runs(execute):
 
 def test_the_tutorial_solves_its_maze_compares_tunes_and_serves(execute, tmp_path, capsys):
     shorter = {
-        "[per.Uniform, per.Proportional]": "[per.Uniform]",
+        "[per.Uniform, per.RankBased]": "[per.RankBased]",
         "range(3)": "range(1)",
         "scheme(), seed=seed": "scheme(), steps=400",
         'warm_start="runs/maze"': 'warm_start="runs/maze", steps=400',
