@@ -122,7 +122,7 @@ def test_the_tutorial_solves_its_maze_compares_tunes_and_serves(execute, tmp_pat
     assert list(scope["moves"]) == [1, 2]
     assert scope["first_move"] == scope["lite_move"] == 1
     output = capsys.readouterr().out
-    assert re.search(r"^Uniform ", output, re.MULTILINE)
+    assert re.search(r"^RankBased ", output, re.MULTILINE)
     assert re.search(r"Before: -?\d.*\nAfter: -?\d", output, re.DOTALL)
     assert scope["tuned"].metrics[-1]["env_steps"] >= 400
     for figure in ("replay.png", "compare.png"):
