@@ -56,7 +56,10 @@ def test_a_masked_task_is_learned_without_one_illegal_action(name, tmp_path):
     for observation, message in (
         ({"called": 12, "action_mask": [0] * 4}, "allows no action at step 5 since reset"),
         ({"called": 2, "action_mask": [1] * 4}, "called 2 is outside its space"),
-        ({"called": [12], "action_mask": [1] * 4}, r"called has shape \(\), but got shape \(1,\)"),
+        (
+            {"called": [12], "action_mask": [1] * 4},
+            r"called must have the shape \(\), but has \(1,\)",
+        ),
         ({"called": 12}, "must be laid out as"),
     ):
         with pytest.raises(ValueError, match=message):
