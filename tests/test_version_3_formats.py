@@ -13,9 +13,9 @@ import tensorflow as tf
 from tf_agents.trajectories.time_step import restart
 
 import per_tfagents as per
-from per_tfagents.experiments import study
 from per_tfagents.experiments.folder import metrics_file
 from tests.episodes import assert_same_stats, contents, episode, stack
+from tests.support.stored import finished_study
 
 FIXTURES = Path(__file__).parent / "fixtures/version_3"
 SMALL = {"initial_steps": 96, "capacity": 100, "eval_episodes": 2, "eval_max_steps": 30}
@@ -81,11 +81,7 @@ def assert_same_draws(found, recorded):
 
 
 def test_a_study_of_the_default_recipe(tmp_path):
-    shutil.copytree(FIXTURES / "study", tmp_path / "study")
-    assert study.run(study.Study(tmp_path / "study", **STUDY)).finished == ["base/seed_0"]
-    root = tmp_path / "study/base/seed_0"
-    assert not root.with_suffix(".log").exists()  # Nothing was left to train.
-    (before,) = metrics_file.read(root)
+    root, before = finished_study(FIXTURES, tmp_path, STUDY)
     policy, states = per.load_policy(root), np.random.default_rng(0).normal(size=(20, 4))
     with per.train(per.load_config(str(root / "config.gin")), root) as run:
         assert run.evaluate() == before["eval_return"]

@@ -81,6 +81,24 @@ def test_a_warm_start_has_the_networks_and_settings_but_its_own_steps(cards, tmp
         assert run.metrics[-1]["eval_return"] == 8
 
 
+def in_hundredths():
+    env = gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 100 * r)
+    space = spaces.Box(-np.inf, np.inf, (4,))
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: 100 * seen, space)
+
+
+def test_a_warm_start_keeps_the_units_of_observations_and_rewards(tmp_path):
+    source = per.Experiment(env=in_hundredths, steps=2500)
+    tuning = dataclasses.replace(source, warm_start=tmp_path / "source", steps=8)
+    states = np.float32(np.random.default_rng(0).normal(0, 5, (10, 4)))
+    values = []
+    for name, experiment in (("source", source), ("tuned", tuning)):
+        per.train(experiment, tmp_path / name, verbose=False).close()
+        values.append(list(map(per.load_policy(tmp_path / name).q_values, states)))
+    assert np.min(values[0]) > 100
+    np.testing.assert_allclose(*values, rtol=0.01)
+
+
 def test_a_survey_has_every_item_with_its_priority_draws_age_and_place(any_buffer):
     replay = any_buffer(capacity=300, prioritization=per.Proportional(alpha=0.5))
     for first, actions in ((0, 150), (1000, 200)):

@@ -230,6 +230,7 @@ def summary(experiment: Experiment) -> str:
     start = f" It starts from {experiment.warm_start}." if experiment.warm_start else ""
     return (
         f"Chose {objects.short_name(experiment.agent)}, with {scheme} replay, {experiment.n_step}-"
-        f"step targets and {experiment.updates_per_step:g} updates of {experiment.batch_size} "
-        f"items for each step.{start} config.gin has all the settings, and a binding changes one."
+        f"step targets and {experiment.updates_per_step:g} gradient steps on "
+        f"{experiment.batch_size} items for each step.{start} config.gin has all the settings, "
+        "and a binding changes one."
     )
