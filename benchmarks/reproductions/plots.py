@@ -28,7 +28,8 @@ def _axes(title: str, x: str, y: str) -> Any:
 
 
 def cliffwalk() -> None:
-    axes = _axes("Blind Cliffwalk: median and range over seeds", "States (n)", "Updates to learn Q")
+    title = "Blind Cliffwalk: median and range over seeds"
+    axes = _axes(title, "States (n)", "Gradient steps to learn Q")
     rows = results.load("cliffwalk")
     for index, scheme in enumerate(dict.fromkeys(row["scheme"] for row in rows)):
         own = sorted((row for row in rows if row["scheme"] == scheme), key=lambda row: row["n"])

@@ -251,7 +251,7 @@ class Trainer:
             return False
         logging.warning(
             "This run will end without a gradient step: it has %s steps, and initial_steps=%s, "
-            "updates_per_step=%g and steps_per_call=%s put the first update at step %s.",
+            "updates_per_step=%g and steps_per_call=%s put the first at step %s.",
             f"{experiment.steps:,}",
             f"{experiment.initial_steps:,}",
             experiment.updates_per_step,
