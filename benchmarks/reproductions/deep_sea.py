@@ -12,7 +12,6 @@ from typing import Any
 from absl import app, flags
 
 from benchmarks import results, training
-from benchmarks.reproductions import plots
 from per_tfagents.experiments import experience, loop
 from per_tfagents.experiments.config.experiment import load_config
 
@@ -35,8 +34,8 @@ RULES = {
 }
 
 _RULES = flags.DEFINE_list("rules", list(RULES), "Which to run.")
-_SIZES = flags.DEFINE_list("sizes", ["10", "14", "20"], "Grid sizes.")
-_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "Seeds.")
+_SIZES = flags.DEFINE_list("sizes", ["10", "20"], "Grid sizes.")
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "Seeds.")
 _CAP = flags.DEFINE_integer("cap", 1000, "Episodes after which a run has failed.")
 _BINDINGS = flags.DEFINE_multi_string("gin_bindings", [], "Further bindings.")
 
@@ -81,7 +80,6 @@ def main(_: list[str]) -> None:
             for seed in map(int, _SEEDS.value):
                 outcome = solve(rule, size, seed, _CAP.value)
                 results.record("deep_sea", {"rule": rule, "size": size, "seed": seed}, outcome)
-    plots.deep_sea()
 
 
 if __name__ == "__main__":

@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import results
-
-_RULE_LABELS = {
-    "thompson": "Thompson, optimism",
-    "ucb": "UCB, optimism",
-    "ids": "IDS, optimism",
-    "published": "Thompson, optimism 0",
-    "ddqn": "Epsilon-greedy DDQN",
-}
 
 
 def _axes(title: str, x: str, y: str) -> Any:
@@ -44,24 +35,3 @@ def cliffwalk() -> None:
     axes.plot([], [], "o", color="white", markeredgecolor="black", label="on Reverb")
     axes.legend(frameon=False)
     axes.figure.savefig(results.path("cliffwalk.png"), dpi=100)
-
-
-def deep_sea() -> None:
-    title = "Deep Sea: each seed, and the median. A cross is unsolved at the cap"
-    axes = _axes(title, "Size", "Episodes to solve")
-    rows = results.load("deep_sea")
-    for index, (rule, label) in enumerate(_RULE_LABELS.items()):
-        own, color, shift = [r for r in rows if r["rule"] == rule], f"C{index}", 0.35 * (index - 2)
-        for row in own:
-            marker = "." if row["episodes"] else "x"
-            axes.plot(
-                row["size"] + shift, row["episodes"] or row["cap"], marker, color=color, alpha=0.7
-            )
-        sizes = np.unique([row["size"] for row in own])
-        medians = [
-            np.median([r["episodes"] or np.inf for r in own if r["size"] == n]) for n in sizes
-        ]
-        axes.plot(sizes + shift, medians, "_-", color=color, label=label)
-    axes.set_xticks(np.unique([row["size"] for row in rows]))
-    axes.legend(frameon=False, loc="lower right")
-    axes.figure.savefig(results.path("deep_sea.png"), dpi=100)
