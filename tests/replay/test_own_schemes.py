@@ -105,3 +105,22 @@ def test_an_incomplete_scheme_is_named(any_buffer):
     replay = any_buffer(prioritization=scheme(alpha=1, priorities=lambda _, e: tf.reduce_sum(e)))
     with pytest.raises(ValueError, match="one priority for each error"):
         replay.update_from_td_errors(np.uint64([1]), [1.0])
+
+
+def test_periodic_sorts_do_not_run_the_scheme_eagerly(any_buffer):
+    """Eager ops leak on Python 3.11, which adds up over the sorts of a long run."""
+    eager = []
+
+    class Watched(SquaredRank):
+        def priorities(self, errors):
+            eager.append(tf.executing_eagerly())
+            return super().priorities(errors)
+
+    replay = any_buffer(ITEM_SPEC, prioritization=Watched())
+    add_ids(replay, range(3))
+    keys = contents(replay)[1].key
+    eager.clear()
+    for _ in range(3):
+        replay.update_from_td_errors(keys, [5.0, 7.0, 6.0])
+    np.testing.assert_allclose(priorities(replay), [1 / 9, 1, 1 / 4])
+    assert not any(eager)

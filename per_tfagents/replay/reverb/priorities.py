@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -89,8 +90,10 @@ class PriorityWriter:
         )
         arguments = self._clipped(update.keys, priorities, usable)
 
-        def rerank() -> None:
-            in_graph(lambda: self.rerank(abandoned), [], [])
+        def rerank() -> None:  # The scheme stays in the graph, since eager ops leak a little.
+            keys = tf.reshape(in_graph(self._sort, [], tf.uint64), [-1])
+            send = functools.partial(self._send, abandoned=abandoned)
+            in_graph(send, [keys, *self._by_rank(keys)], [])
 
         with tf.control_dependencies(self._table.write_priorities(*arguments, abandoned)):
             tf.cond(tf.reshape(due, []), rerank, lambda: None)
@@ -119,11 +122,28 @@ class PriorityWriter:
 
     def rerank(self, abandoned: Callable[[], bool] = bool) -> None:
         """Sorts the items that are still held, and writes the priorities of their ranks."""
+        keys = self._sort()
+        priorities, usable = self._by_rank(keys)
+        self._send(keys, priorities.numpy(), usable.numpy(), abandoned)
+
+    def _sort(self) -> np.ndarray:
         assert self.ranks is not None
-        keys = self.ranks.sort(*self._table.counts())
-        ranks = tf.constant(np.arange(1.0, len(keys) + 1))
+        return self.ranks.sort(*self._table.counts())
+
+    def _by_rank(self, keys: np.ndarray | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the priorities of sorted keys, and the mask of those that can be used."""
+        ranks = tf.cast(tf.range(tf.size(keys)) + 1, tf.float64)
         priorities, usable = self._state.apply_scheme(ranks, tf.ones_like(ranks, tf.bool))
-        keys, priorities = keys[usable.numpy()], self._state.clip(priorities[usable]).numpy()
+        return self._state.clip(priorities), usable
+
+    def _send(
+        self,
+        keys: np.ndarray,
+        priorities: np.ndarray,
+        usable: np.ndarray,
+        abandoned: Callable[[], bool],
+    ) -> None:
+        keys, priorities = keys[usable], priorities[usable]
         for start in range(0, len(keys), _KEYS_PER_CALL):
             part = slice(start, start + _KEYS_PER_CALL)
             self._table.send_priorities(keys[part], priorities[part], abandoned)
