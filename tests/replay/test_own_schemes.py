@@ -120,6 +120,7 @@ def test_periodic_sorts_do_not_run_the_scheme_eagerly(any_buffer):
     add_ids(replay, range(3))
     keys = contents(replay)[1].key
     eager.clear()
+    replay.update_from_td_errors(keys, [np.nan] * 3)  # Its sort finds no errors.
     for _ in range(3):
         replay.update_from_td_errors(keys, [5.0, 7.0, 6.0])
     np.testing.assert_allclose(priorities(replay), [1 / 9, 1, 1 / 4])
