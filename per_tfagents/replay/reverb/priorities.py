@@ -120,11 +120,11 @@ class PriorityWriter:
             indices = self._table.layout.insert_indices_of_arrays(data)
             self._record(np.asarray(keys), indices, np.nan)
 
-    def rerank(self, abandoned: Callable[[], bool] = bool) -> None:
+    def rerank(self) -> None:
         """Sorts the items that are still held, and writes the priorities of their ranks."""
         keys = self._sort()
         priorities, usable = self._by_rank(keys)
-        self._send(keys, priorities.numpy(), usable.numpy(), abandoned)
+        self._send(keys, priorities.numpy(), usable.numpy())
 
     def _sort(self) -> np.ndarray:
         assert self.ranks is not None
@@ -141,7 +141,7 @@ class PriorityWriter:
         keys: np.ndarray,
         priorities: np.ndarray,
         usable: np.ndarray,
-        abandoned: Callable[[], bool],
+        abandoned: Callable[[], bool] = bool,
     ) -> None:
         keys, priorities = keys[usable], priorities[usable]
         for start in range(0, len(keys), _KEYS_PER_CALL):
